@@ -1,0 +1,29 @@
+"""The errors that a user can cause. A fault in the compiler itself is an `InternalError`."""
+
+
+class Error(Exception):
+    """Base of opweld's errors. `source` is the user's line, shown under the message."""
+
+    def __init__(self, message: str, source: object = None) -> None:
+        super().__init__(f"{message}\n  {source}" if source else message)
+        self.message, self.source = message, source
+
+
+class InvalidArgument(Error, ValueError):
+    """A shape, axis, dtype, name or value that an op or a call does not accept."""
+
+
+class IndexOutOfRange(Error, IndexError):
+    """An index, label or id outside the tensor that it points into."""
+
+
+class DivisionByZero(Error, ZeroDivisionError):
+    """An integer divided by zero."""
+
+
+class Unsupported(Error):
+    """Valid code that opweld cannot compile faithfully. The message gives a way out."""
+
+
+class InternalError(RuntimeError):
+    """A broken invariant of the compiler: our bug, not the user's."""

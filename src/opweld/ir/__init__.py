@@ -1,0 +1,1 @@
+"""The data that the compiler passes from stage to stage: sizes, graphs and loops."""

@@ -1,0 +1,319 @@
+"""Scalar expressions: how one element of a tensor is computed from elements of buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from opweld.errors import Error
+from opweld.ir import sizes
+from opweld.ir.dtypes import BOOL, INT64, DType, limits
+from opweld.ir.interning import Interned, exact
+from opweld.ir.sizes import Atom, Shape, Size, Variable
+from opweld.ir.source import Source
+
+ChangeExpr = Callable[["Expr"], "Expr"]
+ChangeSize = Callable[[Size], Size]
+COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory for one tensor. `layout` lists its axes from the outermost to the innermost."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    layout: tuple[int, ...] = field(default=())
+
+    def __post_init__(self) -> None:
+        self.layout = self.layout or tuple(range(len(self.shape)))
+
+    def address(self, index: Shape) -> Size:
+        """The offset of an element, counted in elements."""
+        return sizes.flatten([index[a] for a in self.layout], [self.shape[a] for a in self.layout])
+
+    @property
+    def bytes(self) -> Size:
+        return sizes.product(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`variable` runs over `count` values from `start`. Both may be loaded from memory."""
+
+    variable: Variable
+    start: Size
+    count: Size
+
+    @staticmethod
+    def over(variable: Variable) -> Loop:
+        return Loop(variable, 0, variable.extent)
+
+    def rebuild(self, change: ChangeSize) -> Loop:
+        return Loop(self.variable, change(self.start), change(self.count))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What to raise when a check fails. `message` may name {value}, {position} and {bound}."""
+
+    error: type[Error]
+    message: str
+    source: Source | None
+
+    def exception(self, value: object, position: int, bound: int) -> Error:
+        text = self.message
+        for name, number in {"value": value, "position": position, "bound": bound}.items():
+            text = text.replace(f"{{{name}}}", str(number))
+        return self.error(text, self.source)
+
+
+class Expr(Interned):
+    """Base of all expressions. Equal expressions are one object."""
+
+    dtype: DType
+
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+        """The same kind of expression with its direct parts changed."""
+        return self
+
+    @cached_property
+    def parts(self) -> tuple[tuple[Expr, ...], tuple[Size, ...]]:
+        """The expressions and the sizes directly inside this one."""
+        exprs: list[Any] = []
+        found: list[Any] = []
+        self.rebuild(lambda e: exprs.append(e) or e, lambda s: found.append(s) or s)  # type: ignore[func-returns-value]
+        return tuple(exprs), tuple(found)
+
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        """The expressions directly inside this one, those within its sizes included."""
+        exprs, inner = self.parts
+        return (*exprs, *(expr for size in inner for expr in computed_in(size)))
+
+    @cached_property
+    def leaves(self) -> frozenset[Atom]:
+        """The loop variables and symbols that the value depends on."""
+        exprs, inner = self.parts
+        return frozenset().union(*(e.leaves for e in exprs), *map(sizes.leaves, inner))
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    value: float
+    dtype: DType
+
+    @staticmethod
+    def identity(*fields: Any) -> Hashable:
+        return exact(fields)
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Expr):
+    """A size or a position, as a number to compute with."""
+
+    size: Size
+    dtype = INT64
+
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+        return Index(size(self.size))
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    buffer: Buffer
+    index: Shape
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.buffer.dtype
+
+    @cached_property
+    def address(self) -> Size:
+        return self.buffer.address(self.index)
+
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+        return Load(self.buffer, tuple(map(size, self.index)))
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    """A row of the pointwise table, or `cast` or `bitcast` to `dtype`."""
+
+    function: str
+    operands: tuple[Expr, ...]
+    dtype: DType
+
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+        return Apply(self.function, tuple(map(expr, self.operands)), self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Expr):
+    """Combines `body` over `loops`, starting from `initial`.
+
+    `kind` is sum, prod, max or min; `dot` is a sum of products that rounds once for each term.
+    Terms are taken in order, unless `interleaved`: then the one loop's terms are dealt out to
+    the lanes of four vectors, which are combined at the end.
+    """
+
+    kind: str
+    loops: tuple[Loop, ...]
+    body: Expr
+    initial: Expr
+    interleaved: bool
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.body.dtype
+
+    @cached_property
+    def leaves(self) -> frozenset[Atom]:
+        exprs, inner = self.parts
+        inside = frozenset().union(self.body.leaves, *map(sizes.leaves, inner))
+        return inside - {loop.variable for loop in self.loops} | self.initial.leaves
+
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+        loops = tuple(loop.rebuild(size) for loop in self.loops)
+        return Fold(self.kind, loops, expr(self.body), expr(self.initial), self.interleaved)
+
+
+@dataclass(frozen=True, eq=False)
+class Checked(Expr):
+    """`value` where `valid` holds. Elsewhere it is zero, and the call fails."""
+
+    value: Expr
+    valid: Expr
+    position: Size
+    bound: Size
+    failure: Failure
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.value.dtype
+
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+        where = size(self.position), size(self.bound)
+        return Checked(expr(self.value), expr(self.valid), *where, self.failure)
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(Atom):
+    """An integer expression inside an address or a loop bound. It is never negative."""
+
+    expr: Expr
+
+    @cached_property
+    def leaves(self) -> frozenset[Atom]:
+        return self.expr.leaves
+
+    def bounds(self) -> tuple[Size | None, Size | None]:
+        return 0, None
+
+    def estimate(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Write:
+    """For every point of `loops`, puts `value` at `index`, or combines it with what is there."""
+
+    loops: tuple[Loop, ...]
+    index: Shape
+    value: Expr
+    combine: str | None = None
+
+
+COMBINERS = {"sum": "add", "dot": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def neutral(kind: str, dtype: DType) -> float:
+    """The value that a reduction of `kind` starts from."""
+    least, greatest = limits(dtype)
+    return {"prod": 1, "max": least, "min": greatest}.get(kind, 0)
+
+
+def apply(function: str, *operands: Expr) -> Expr:
+    return Apply(function, operands, BOOL if function in COMPARISONS else operands[-1].dtype)
+
+
+def cast(expr: Expr, dtype: DType) -> Expr:
+    return expr if expr.dtype == dtype else Apply("cast", (expr,), dtype)
+
+
+def fold(kind: str, loops: Iterable[Loop], body: Expr, interleaved: bool = False) -> Expr:
+    start = Const(neutral(kind, body.dtype), body.dtype)
+    return Fold(kind, tuple(loops), body, start, interleaved)
+
+
+def as_size(expr: Expr) -> Size:
+    """An integer expression as a term of an address."""
+    if isinstance(expr, Const):
+        return int(expr.value)
+    return expr.size if isinstance(expr, Index) else Computed(expr).size
+
+
+def computed_in(size: Size) -> Iterator[Expr]:
+    for atom in size.atoms if isinstance(size, sizes.Poly) else ():
+        if isinstance(atom, Computed):
+            yield atom.expr
+        elif isinstance(atom, sizes.Binary):
+            yield from (*computed_in(atom.left), *computed_in(atom.right))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every expression under `roots` once, each after its parts."""
+    seen: dict[Expr, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            seen[expr] = None
+        elif expr not in seen:
+            stack.append((expr, True))
+            stack.extend((child, False) for child in reversed(expr.children))
+    return list(seen)
+
+
+class Rewriter:
+    """Replaces variables by `values`, then each expression by what `rule` makes of it."""
+
+    def __init__(
+        self, values: Mapping[Any, Size] | None = None, rule: ChangeExpr | None = None
+    ) -> None:
+        self.values, self.rule = values or {}, rule
+        self._done: dict[Expr, Expr] = {}
+
+    def expr(self, expr: Expr) -> Expr:
+        if self.rule is None and expr.leaves.isdisjoint(self.values):
+            return expr
+        if expr not in self._done:
+            rebuilt = self._for_body_of(expr)._rebuild(expr)
+            self._done[expr] = self.rule(rebuilt) if self.rule else rebuilt
+        return self._done[expr]
+
+    def size(self, size: Size) -> Size:
+        if sizes.leaves(size).isdisjoint(self.values) and not any(computed_in(size)):
+            return size
+        return sizes.map_atoms(size, self._atom)
+
+    def _rebuild(self, expr: Expr) -> Expr:
+        return expr.rebuild(self.expr, self.size)
+
+    def _for_body_of(self, expr: Expr) -> Rewriter:
+        """A fold's own variables hide outer ones of the same name."""
+        bound = {loop.variable for loop in expr.loops} if isinstance(expr, Fold) else set()
+        if bound.isdisjoint(self.values):
+            return self
+        return Rewriter({k: v for k, v in self.values.items() if k not in bound}, self.rule)
+
+    def _atom(self, atom: Atom) -> Size:
+        if isinstance(atom, Computed):
+            return as_size(self.expr(atom.expr))
+        return self.values[atom] if atom in self.values else atom.rebuild(self.size)

@@ -1,0 +1,47 @@
+"""The user's line behind a node, for errors and reports."""
+
+import contextlib
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        place = f"{os.path.basename(self.file)}:{self.line} in {self.function}"
+        code = linecache.getline(self.file, self.line).strip()
+        return f"{place}: {code}" if code else place
+
+
+_pinned: ContextVar[tuple[Source | None] | None] = ContextVar("source", default=None)
+
+
+@contextlib.contextmanager
+def at_source(source: Source | None) -> Iterator[None]:
+    """Credits the nodes made and the errors raised inside to `source`."""
+    token = _pinned.set((source,))
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
+
+
+def current_source() -> Source | None:
+    """The line set by `at_source`, or else the innermost caller outside opweld."""
+    if pinned := _pinned.get():
+        return pinned[0]
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
