@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from opweld.ir.dtypes import DType
-from opweld.ir.graph import Value
+from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Shape, Size
 
 Lowering = Callable[..., Any]
@@ -36,14 +36,27 @@ class Site(Protocol):
         """The shape of the first result."""
 
     @property
+    def types(self) -> list[Type]:
+        """The type of each result."""
+
+    @property
     def common_dtype(self) -> DType:
         """The dtype to which PyTorch promotes the first two arguments."""
 
     def random_key(self) -> Value:
         """An int64 scalar that no other random op draws from."""
 
+    def require(self, condition: Any, message: str) -> None:
+        """Fails the call unless every element of the condition holds, used or not."""
+
+    def resize(self, x: Value, axis: int, size: Size) -> Value:
+        """`x` with an axis's size restated as another that PyTorch holds to be equal."""
+
+    def strides(self) -> tuple[Shape, Size]:
+        """The first argument's strides and storage offset in eager PyTorch."""
+
     def storage(self) -> tuple[Value, Size]:
-        """The flat memory behind the first argument, and where the argument starts in it."""
+        """The flat tensor that the first argument is a view of, and its storage offset."""
 
 
 def lowers(*names: str) -> Callable[[Function], Function]:

@@ -1,0 +1,79 @@
+"""Which ATen ops PyTorch takes apart for us, so that the table can stay short."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opweld.pytorch import private
+from opweld.pytorch.aten.table import find_lowering
+
+# Decompositions beyond those that export applies by default.
+_EXTRA = [
+    "split",
+    "unsafe_split",
+    "roll",
+    "rot90",
+    "glu",
+    "diag_embed",
+    "trace",
+    "heaviside",
+    "isposinf",
+    "isneginf",
+    "deg2rad",
+    "rad2deg",
+    "aminmax",
+    "logspace",
+    "linalg_cross",
+    "renorm",
+    "im2col",
+    "col2im",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "channel_shuffle",
+    "tril_indices",
+    "triu_indices",
+    "block_diag",
+    "special_entr",
+    "soft_margin_loss",
+    "_euclidean_dist",
+    "reflection_pad1d",
+    "reflection_pad2d",
+    "reflection_pad3d",
+    "replication_pad1d",
+    "replication_pad2d",
+    "replication_pad3d",
+    "narrow_copy",
+]
+
+# Ops that stay whole although we lack them, by the start of their names. Their parts would fall
+# back too, and tracing chooses among those parts as if no gradient were needed.
+_WHOLE = ("linalg_", "fft_", "svd", "stft", "istft", "ctc_loss", "nuclear_norm", "pinverse")
+_NOT_WHOLE = [
+    "linalg_cross",
+    "linalg_diagonal",
+    "linalg_matmul",
+    "linalg_multi_dot",
+    "linalg_vander",
+    "linalg_vecdot",
+    "fft_fftshift",
+    "fft_ifftshift",
+]
+
+
+def _stays_whole(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return find_lowering(op) is not None or name.startswith(_WHOLE) and name not in _NOT_WHOLE
+
+
+@functools.cache
+def _candidates() -> dict[Any, Callable[..., Any]]:
+    extra = private.get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA])
+    defaults = torch.export.default_decompositions().materialize()
+    return {**extra, **{op: rule for op, rule in defaults.items() if op.namespace == "aten"}}
+
+
+def decomposition_table() -> dict[Any, Callable[..., Any]]:
+    """What to pass to `run_decompositions`: ops that have a lowering stay whole."""
+    return {op: rule for op, rule in _candidates().items() if not _stays_whole(op)}

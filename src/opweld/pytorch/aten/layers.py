@@ -1,0 +1,153 @@
+"""Matrix products, norms and attention."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+
+from opweld.ir import dtypes
+from opweld.ir.dtypes import BOOL
+from opweld.ir.graph import Value
+from opweld.ir.sizes import Size
+from opweld.ops import norms
+from opweld.ops.attention import attention
+from opweld.ops.formulas import widen
+from opweld.ops.matmul import matmul
+from opweld.ops.pointwise import cast, stop_gradient, where
+from opweld.ops.reductions import reduce
+from opweld.ops.sources import full
+from opweld.ops.views import expand_dims, reshape, transpose
+from opweld.pytorch.aten.pointwise import scaled
+from opweld.pytorch.aten.table import Decline, Site, lowers
+
+
+@lowers("matmul", "mm.default", "bmm.default", "mv", "dot", "vdot")
+def _matmul(a: Value, b: Value) -> Value:
+    if a.dtype == BOOL:
+        raise Decline
+    return matmul(a, b)
+
+
+@lowers("linear")
+def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
+    product = matmul(x, transpose(weight))
+    return product if bias is None else product + cast(bias, product.dtype)
+
+
+def _added_to(multiply: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def lowering(
+        x: Value, a: Value, b: Value, *, site: Site, beta: Any = 1, alpha: Any = 1
+    ) -> Value:
+        product = scaled(multiply(cast(a, site.dtype), cast(b, site.dtype)), alpha)
+        # With a beta of 0, even a NaN in x is ignored.
+        addend = where(False, x, False) if beta == 0 else scaled(cast(x, site.dtype), beta)
+        return cast(product + addend, site.dtype)
+
+    return lowering
+
+
+lowers("addmm.default", "baddbmm.default", "addmv")(_added_to(matmul))
+lowers("addbmm")(_added_to(lambda a, b: reduce(matmul(a, b), "sum", 0)))
+lowers("addr")(_added_to(lambda a, b: expand_dims(a, 1) * b))
+
+
+def _known(eps: Any) -> float:
+    if not isinstance(eps, int | float):
+        raise Decline
+    return eps
+
+
+def _statistics(site: Site, *found: Value) -> list[Value]:
+    """Saved statistics in the types that PyTorch gives them. They have no gradient there."""
+    return [
+        cast(reshape(stop_gradient(x), wanted.shape), wanted.dtype)
+        if 0 not in wanted.shape
+        else full(wanted.shape, 0, wanted.dtype)
+        for x, wanted in zip(found, site.types[1:], strict=False)
+    ]
+
+
+@lowers("layer_norm")
+def _layer_norm(
+    x: Value, shape: Sequence[Size], weight: Any, bias: Any, eps: Any, _: bool
+) -> Value:
+    return norms.layer_norm(x, weight, bias, axis=-len(shape), eps=_known(eps)).output
+
+
+@lowers("native_layer_norm")
+def _native_layer_norm(
+    x: Value, shape: Sequence[Size], weight: Any, bias: Any, eps: Any, *, site: Site
+) -> list[Value]:
+    result = norms.layer_norm(x, weight, bias, axis=-len(shape), eps=_known(eps))
+    return [result.output, *_statistics(site, result.mean, result.inverse_std)]
+
+
+@lowers("rms_norm")
+def _rms_norm(x: Value, shape: Sequence[Size], weight: Any, eps: Any, *, site: Site) -> Value:
+    eps = float(ml_dtypes.finfo(dtypes.accumulator(x.dtype)).eps) if eps is None else _known(eps)
+    return cast(norms.rms_norm(x, weight, axis=-len(shape), eps=eps).output, site.dtype)
+
+
+@lowers("group_norm")
+def _group_norm(x: Value, groups: int, weight: Any, bias: Any, eps: Any, _: bool) -> Value:
+    return norms.group_norm(x, groups, weight, bias, eps=_known(eps)).output
+
+
+@lowers("native_group_norm")
+def _native_group_norm(x: Value, weight: Any, bias: Any, *rest: Any, site: Site) -> list[Value]:
+    groups, eps = rest[-2:]
+    result = norms.group_norm(x, groups, weight, bias, eps=_known(eps))
+    return [result.output, *_statistics(site, result.mean, result.inverse_std)]
+
+
+@lowers("_native_batch_norm_legit_functional")
+def _batch_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+    *,
+    site: Site,
+) -> list[Any]:
+    if x.ndim > 5:
+        raise Decline
+    if isinstance(momentum, Value):
+        momentum = cast(momentum, widen(x).dtype)
+    options: Any = {"training": training, "momentum": momentum, "eps": _known(eps)}
+    result = norms.batch_norm(x, mean, variance, weight, bias, **options)
+    running = [stop_gradient(y) for y in (result.running_mean, result.running_var) if y is not None]
+    return [result.output, *_statistics(site, result.mean, result.inverse_std), *running]
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _batch_norm_by_running(*args: Any, site: Site) -> list[Any]:
+    return _batch_norm(*args[:5], False, *args[5:], site=site)[:3]  # type: ignore[call-arg]
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def _batch_norm_without_running(*args: Any, site: Site) -> list[Any]:
+    return _batch_norm(*args[:3], None, None, *args[3:], site=site)  # type: ignore[call-arg]
+
+
+@lowers("scaled_dot_product_attention")
+def _attention(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    mask: Value | None,
+    dropout: Any,
+    causal: bool,
+    *,
+    site: Site,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if not isinstance(scale, int | float | None):
+        queries, scale = scaled(queries, scale), 1.0
+    key = site.random_key() if _known(dropout) else None
+    options: Any = {"causal": causal, "scale": scale, "grouped": enable_gqa, "dropout": dropout}
+    return attention(queries, keys, values, mask, random_key=key, **options)

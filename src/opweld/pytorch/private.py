@@ -1,0 +1,84 @@
+"""Every use of PyTorch's private modules, so that a new release has one file to check."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
+from torch._export.utils import (
+    _compiling_state_context,
+    _is_preservable_cia_op,
+    _special_op_to_preserve_cia,
+)
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd.function import _SingleLevelFunction
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn.modules import module as _module
+from torch.optim import optimizer as _optimizer
+from torch.utils._pytree import tree_leaves
+
+FORWARD_HOOKS = (_module._global_forward_hooks, _module._global_forward_pre_hooks)
+FunctionBase: Any = _SingleLevelFunction
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that tensors have the type, dtype, device, sizes and strides of these."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    shared = _module._global_backward_hooks or _module._global_backward_pre_hooks
+    return bool(shared or module._backward_hooks or module._backward_pre_hooks)
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """The hooks to call before and after a step, in order."""
+    own: Any = optimizer
+    before = (_optimizer._global_optimizer_pre_hooks, own._optimizer_step_pre_hooks)
+    after = (own._optimizer_step_post_hooks, _optimizer._global_optimizer_post_hooks)
+    return [*before[0].values(), *before[1].values()], [*after[0].values(), *after[1].values()]
+
+
+def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
+    source = ConstantSource(name)
+    symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
+    return shapes.create_symintnode(symbol, hint=size, source=source)
+
+
+@contextlib.contextmanager
+def export_context(is_kept_whole: Callable[[Any], bool], names: Sequence[str]) -> Iterator[None]:
+    """Traces as `torch.export` does. Composite ATen ops among `names` may be kept whole."""
+    whole = [op for op in _composites(tuple(names)) if is_kept_whole(op)]
+    with (
+        _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
+        enable_python_dispatcher(),
+        _compiling_state_context(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def symbolic_python() -> Iterator[None]:
+    """Lets indexing, `min` and `max` take symbolic sizes without fixing them."""
+    with _override_builtin_ops(), _NonStrictTorchFunctionHandler():
+        yield
+
+
+@functools.cache
+def _composites(names: tuple[str, ...]) -> list[Any]:
+    packets = (getattr(torch.ops.aten, name, None) for name in names)
+    overloads = (getattr(p, name) for p in packets if p for name in p.overloads())
+    return [op for op in overloads if _is_preservable_cia_op(op)]
+
+
+# For the importer.
+OpOverload = torch._ops.OpOverload
+pytree = torch.utils._pytree
+get_decompositions = torch._decomp.get_decompositions
