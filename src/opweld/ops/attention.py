@@ -49,7 +49,7 @@ class Attention(Op):
             mask = arrays[3]
             scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == BOOL else mask)
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(*scores.shape[-2:]) > 0, scores, -np.inf)
         weights = Softmax(scores.ndim - 1, masked=True).reference(scores)
         if self.dropout:
             bits = random.RandomBits(scores.shape).reference(arrays[-1])

@@ -7,7 +7,7 @@ import numpy as np
 from opweld.ir.graph import Value
 from opweld.ops.activations import sigmoid
 from opweld.ops.arithmetic import isinf, isnan, nonzero_or_one, rsqrt
-from opweld.ops.formulas import formula
+from opweld.ops.formulas import Function, formula
 from opweld.ops.pointwise import (
     cos,
     equal,
@@ -93,7 +93,9 @@ atan = formula(
     "atan", np.arctan, lambda x: pointwise("atan2", x, 1), lambda g, y, x: g / (1 + x * x)
 )
 sinh = formula("sinh", np.sinh, _sinh, lambda g, y, x: g * cosh(x))
-cosh = formula("cosh", np.cosh, lambda x: _half_exp(x) + _half_exp(-x), lambda g, y, x: g * sinh(x))
+cosh: Function = formula(
+    "cosh", np.cosh, lambda x: _half_exp(x) + _half_exp(-x), lambda g, y, x: g * sinh(x)
+)
 asinh = formula("asinh", np.arcsinh, _asinh, lambda g, y, x: g * rsqrt(x * x + 1))
 acosh = formula("acosh", np.arccosh, _acosh, lambda g, y, x: g * rsqrt(x * x - 1))
 atanh = formula(
@@ -113,14 +115,14 @@ logaddexp = formula(
     lambda g, y, a, b: [g * sigmoid(a - b), g * sigmoid(b - a)],
     inputs=2,
 )
-xlogy = formula(
+xlogy: Function = formula(
     "xlogy",
     lambda a, b: np.where((a == 0) & ~np.isnan(b), 0, a * np.log(b)),
     lambda a, b: _times_unless_zero(a, b, log(b)),
     lambda g, y, a, b: [where(equal(a, 0) & (b <= 0), 0, xlogy(g, b)), g * a / b],
     inputs=2,
 )
-xlog1py = formula(
+xlog1py: Function = formula(
     "xlog1py",
     lambda a, b: np.where((a == 0) & ~np.isnan(b), 0, a * np.log1p(b)),
     lambda a, b: _times_unless_zero(a, b, log1p(b)),

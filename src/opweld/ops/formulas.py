@@ -11,13 +11,15 @@ from opweld.ir.graph import Node, Op, Type, Value
 from opweld.ops.pointwise import Operand, as_value, cast, result_dtype
 from opweld.ops.views import broadcast_shapes, broadcast_to
 
+Function = Callable[..., Value]
+
 
 @dataclass(frozen=True)
 class Rules:
     """Each takes the inputs, then the constants. `gradient` first takes `grad` and the output."""
 
     reference: Callable[..., Any]
-    forward: Callable[..., Value]
+    forward: Function
     gradient: Callable[..., Value | Sequence[Value]]
 
 
@@ -55,10 +57,10 @@ class Formula(Op):
 def formula(
     name: str,
     reference: Callable[..., Any],
-    forward: Callable[..., Value],
+    forward: Function,
     gradient: Callable[..., Value | Sequence[Value]],
     inputs: int = 1,
-) -> Callable[..., Value]:
+) -> Function:
     """Defines an op. The function returned takes `inputs` tensors, then the constants."""
     FORMULAS[name] = Rules(reference, forward, gradient)
 

@@ -43,7 +43,7 @@ class RandomBits(Op):
         return Type(self.shape, UINT32)
 
     def reference(self, key: np.ndarray) -> np.ndarray:
-        position = np.arange(sizes.product(self.shape)).astype(UINT32)  # type: ignore[call-overload]
+        position = np.arange(sizes.product(self.shape)).astype(UINT32)  # type: ignore[arg-type]
         bits = _scramble(position, key.astype(UINT32), (key >> 32).astype(UINT32))
         return bits.reshape(self.shape)
 

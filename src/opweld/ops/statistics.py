@@ -56,20 +56,21 @@ class Pick(Op):
 
 
 @dataclass(frozen=True)
-class Shared(Op):
-    """Passes on `result`, the extreme of all of `x`. The `winners` in `x` share its gradient."""
+class Overall(Op):
+    """The `max` or `min` of all elements. Ties share the gradient, and so do NaNs."""
 
-    name = "shared_extreme"
+    kind: str
+    name = "overall_extreme"
 
-    def reference(self, x: np.ndarray, result: np.ndarray, winners: np.ndarray) -> np.ndarray:
-        return result
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x.max() if self.kind == "max" else x.min()
 
-    def gradient(self, node: Node, grad: Value) -> list[Value | None]:
-        winners = node.inputs[2]
-        return [where(winners, cast(widen(grad) / sum(winners), grad.dtype), 0), None, None]
+    def gradient(self, node: Node, grad: Value) -> list[Value]:
+        winners = equal(*node.inputs, *node.outputs) | isnan(*node.inputs)
+        return [where(winners, cast(widen(grad) / sum(winners), grad.dtype), 0)]
 
-    def decompose(self, x: Value, result: Value, winners: Value) -> Value:
-        return result
+    def decompose(self, x: Value) -> Value:
+        return _extreme(x, self.kind, None, keepdims=False)
 
 
 def positions(x: Value, axis: int) -> Value:

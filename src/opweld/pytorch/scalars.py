@@ -42,42 +42,39 @@ def _round(x: Value, digits: Value | None = None) -> Value:
 
 
 # Keyed by the names of the functions in an fx graph, and of PyTorch's SymPy classes.
-_ON_VALUES: dict[str, Callable[..., Value]] = {
-    name: function
-    for names, function in {
-        "add Add": operator.add,
-        "sub": operator.sub,
-        "mul Mul": operator.mul,
-        "neg": operator.neg,
-        "abs Abs": abs,
-        "pos Identity": lambda x: x,
-        "truediv FloatTrueDiv IntTrueDiv": _on_floats(operator.truediv),
-        "floordiv FloorDiv CleanDiv": arithmetic.floor_divide,
-        "mod Mod PythonMod": arithmetic.remainder,
-        "pow Pow PowByNatural FloatPow": arithmetic.power,
-        "sym_max max Max": maximum,
-        "sym_min min Min": pointwise.minimum,
-        "eq Equality": pointwise.equal,
-        "ne Unequality": pointwise.not_equal,
-        "lt StrictLessThan": operator.lt,
-        "le LessThan": operator.le,
-        "gt StrictGreaterThan": operator.gt,
-        "ge GreaterThan": operator.ge,
-        "and_ And": operator.and_,
-        "or_ Or": operator.or_,
-        "xor": operator.xor,
-        "lshift": operator.lshift,
-        "rshift": operator.rshift,
-        "sym_not not_ Not": lambda x: ~cast(x, BOOL),
-        "sym_ite": where,
-        "sym_float ToFloat": lambda x: cast(x, FLOAT64),
-        "sym_int trunc TruncToInt": _to_integer("trunc"),
-        "floor FloorToInt": _to_integer("floor"),
-        "ceil ceiling CeilToInt": _to_integer("ceil"),
-        "round RoundToInt RoundDecimal": _round,
-    }.items()
-    for name in names.split()
+_SYNONYMS: dict[str, Callable[..., Value]] = {
+    "add Add": operator.add,
+    "sub": operator.sub,
+    "mul Mul": operator.mul,
+    "neg": operator.neg,
+    "abs Abs": abs,
+    "pos Identity": lambda x: x,
+    "truediv FloatTrueDiv IntTrueDiv": _on_floats(operator.truediv),
+    "floordiv FloorDiv CleanDiv": arithmetic.floor_divide,
+    "mod Mod PythonMod": arithmetic.remainder,
+    "pow Pow PowByNatural FloatPow": arithmetic.power,
+    "sym_max max Max": maximum,
+    "sym_min min Min": pointwise.minimum,
+    "eq Equality": pointwise.equal,
+    "ne Unequality": pointwise.not_equal,
+    "lt StrictLessThan": operator.lt,
+    "le LessThan": operator.le,
+    "gt StrictGreaterThan": operator.gt,
+    "ge GreaterThan": operator.ge,
+    "and_ And": operator.and_,
+    "or_ Or": operator.or_,
+    "xor": operator.xor,
+    "lshift": operator.lshift,
+    "rshift": operator.rshift,
+    "sym_not not_ Not": lambda x: ~cast(x, BOOL),
+    "sym_ite": where,
+    "sym_float ToFloat": lambda x: cast(x, FLOAT64),
+    "sym_int trunc TruncToInt": _to_integer("trunc"),
+    "floor FloorToInt": _to_integer("floor"),
+    "ceil ceiling CeilToInt": _to_integer("ceil"),
+    "round RoundToInt RoundDecimal": _round,
 }
+_ON_VALUES = {name: function for names, function in _SYNONYMS.items() for name in names.split()}
 _ON_VALUES |= {
     prefix + function.__name__: _on_floats(function)
     for prefix in ("sym_", "_sym_", "OpaqueUnaryFn_")
@@ -89,7 +86,7 @@ _ON_VALUES |= {
 }
 
 
-def _on_sizes(function: Callable[..., Value], a: Size, b: Size = 0) -> Size | bool | None:
+def _on_sizes(function: Callable[..., Any], a: Size, b: Size = 0) -> Size | bool | None:
     """The result where the algebra of sizes can give it."""
     if function in (operator.add, operator.sub, operator.mul):
         return function(a, b)

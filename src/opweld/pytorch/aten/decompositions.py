@@ -70,7 +70,7 @@ def _stays_whole(op: Any) -> bool:
 @functools.cache
 def _candidates() -> dict[Any, Callable[..., Any]]:
     extra = private.get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA])
-    defaults = torch.export.default_decompositions().materialize()
+    defaults: dict[Any, Any] = torch.export.default_decompositions().materialize()
     return {**extra, **{op: rule for op, rule in defaults.items() if op.namespace == "aten"}}
 
 

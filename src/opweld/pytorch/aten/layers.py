@@ -125,12 +125,14 @@ def _batch_norm(
 
 @lowers("_native_batch_norm_legit_no_training")
 def _batch_norm_by_running(*args: Any, site: Site) -> list[Any]:
-    return _batch_norm(*args[:5], False, *args[5:], site=site)[:3]  # type: ignore[call-arg]
+    x, weight, bias, mean, variance, momentum, eps = args
+    return _batch_norm(x, weight, bias, mean, variance, False, momentum, eps, site=site)[:3]
 
 
 @lowers("_native_batch_norm_legit.no_stats")
 def _batch_norm_without_running(*args: Any, site: Site) -> list[Any]:
-    return _batch_norm(*args[:3], None, None, *args[3:], site=site)  # type: ignore[call-arg]
+    x, weight, bias, training, momentum, eps = args
+    return _batch_norm(x, weight, bias, None, None, training, momentum, eps, site=site)
 
 
 @lowers("scaled_dot_product_attention")

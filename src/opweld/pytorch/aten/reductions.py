@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opweld.ir.dtypes import BOOL, FLOATS, DType
+from opweld.ir.dtypes import BOOL, DType
 from opweld.ir.graph import Value
 from opweld.ops import statistics
 from opweld.ops.arithmetic import isnan
 from opweld.ops.formulas import widen
-from opweld.ops.pointwise import cast, equal, stop_gradient, where
+from opweld.ops.pointwise import cast, where
 from opweld.ops.softmax import LogSoftmax, Softmax
 from opweld.ops.views import reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers
@@ -70,17 +70,6 @@ lowers("any")(_logical(statistics.any))
 lowers("all")(_logical(statistics.all))
 
 
-def _overall(extreme: Callable[..., Value]) -> Callable[[Value], Value]:
-    def lowering(x: Value) -> Value:
-        if x.dtype not in FLOATS:
-            return extreme(x)
-        # Unlike in amax, NaNs share the gradient, and the other elements get zero.
-        found = extreme(stop_gradient(x))
-        return statistics.Shared()(x, found, equal(x, found) | isnan(x))
-
-    return lowering
-
-
 def _with_position(position_of: Callable[..., Value]) -> Callable[..., list[Value]]:
     def lowering(x: Value, dim: int, keep: bool, *, site: Site) -> list[Value]:
         axis, lines = wrap_axis(dim, x), x if x.ndim else reshape(x, (1,))
@@ -90,8 +79,8 @@ def _with_position(position_of: Callable[..., Value]) -> Callable[..., list[Valu
     return lowering
 
 
-lowers("max.default")(_overall(statistics.amax))
-lowers("min.default")(_overall(statistics.amin))
+lowers("max.default")(lambda x: statistics.Overall("max")(x))
+lowers("min.default")(lambda x: statistics.Overall("min")(x))
 lowers("max.dim")(_with_position(statistics.argmax))
 lowers("min.dim")(_with_position(statistics.argmin))
 
