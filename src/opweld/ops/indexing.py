@@ -12,11 +12,17 @@ from opweld.ir import dtypes, scalar
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Form, Node, Op, Reader, Type, Value, loops_over, reject
 from opweld.ir.scalar import Expr, Write
-from opweld.ir.sizes import Shape, Size
+from opweld.ir.sizes import Shape, Size, product
+from opweld.ops.index_structure import (
+    known_in_range,
+    unexpanded,
+    unexpanded_across,
+    without_unit_axes,
+)
 from opweld.ops.pointwise import cast, check, equal, where
 from opweld.ops.reductions import UFUNCS
-from opweld.ops.sources import zeros_like
-from opweld.ops.views import broadcast_index, normalize_axis, replace_axis, reshape
+from opweld.ops.sources import Full, full, zeros_like
+from opweld.ops.views import broadcast_index, broadcast_to, normalize_axis, replace_axis, reshape
 
 
 def _require_index(op: str, index: Type, like: Type, axis: int) -> None:
@@ -32,6 +38,7 @@ class Take(Op):
     """`x` with its position along `axis` read from `index`: NumPy's `take_along_axis`."""
 
     axis: int
+    memory_share: float | None = None
     name = "take"
     form = Form.VIEW
 
@@ -44,7 +51,7 @@ class Take(Op):
 
     def gradient(self, node: Node, grad: Value) -> list[Value | None]:
         x, index = node.inputs
-        return [ScatterReduce("sum", self.axis)(zeros_like(x), index, grad), None]
+        return [combine_at("sum", self.axis, zeros_like(x), index, grad), None]
 
     def element(self, node: Node, index: Shape, x: Reader, positions: Reader) -> Expr:
         position = positions(broadcast_index(index, node.inputs[1].shape))
@@ -62,10 +69,12 @@ class ScatterReduce(Op):
     """Combines each element of `source` into `base`, at the position along `axis` in `index`.
 
     `kind` is sum, prod, max, min, or set, under which the last of several writers wins.
+    `memory_share` is the part of the scratch memory that its schedule may use.
     """
 
     kind: str
     axis: int
+    memory_share: float | None = None
     name = "scatter_reduce"
     form = Form.STORED
 
@@ -104,12 +113,8 @@ class ScatterReduce(Op):
             to_base = where(count > zeros[0], 0, scaled / nonzero[0])
             to_source = where(take(count, index) > zeros[1], 0, take(scaled, index) / nonzero[1])
             return [to_base, None, to_source]
-        wide = dtypes.accumulator(grad.dtype)
-        base_wins = cast(equal(base, result), wide)
-        source_wins = cast(equal(source, take(result, index)), wide)
-        share = grad / add(base_wins, index, source_wins)
-        to_base, to_source = base_wins * share, source_wins * take(share, index)
-        return [cast(to_base, grad.dtype), None, cast(to_source, grad.dtype)]
+        to_base, to_source = share_among_winners(self.axis, base, index, source, result, grad)
+        return [to_base, None, to_source]
 
     def writes(self, node: Node, *readers: Reader) -> list[Write]:
         base, positions, source = readers
@@ -126,27 +131,76 @@ class ScatterReduce(Op):
         return position == 1 and node.inputs[1].shape != node.inputs[2].shape
 
 
+def widened(x: Value) -> Value:
+    """`x` in the dtype in which it is accumulated. A `full` stays one."""
+    wide = dtypes.accumulator(x.dtype)
+    return full(x.shape, x.op.value, wide) if isinstance(x.op, Full) else cast(x, wide)
+
+
+def combine_at(kind: str, axis: int, base: Value, index: Value, source: Value) -> Value:
+    """`ScatterReduce` for every dtype: halves accumulate in float32, and bools as or and and."""
+    if base.dtype == dtypes.BOOL:
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+    if kind not in ("sum", "prod"):
+        return ScatterReduce(kind, axis)(base, index, source)
+    return cast(ScatterReduce(kind, axis)(widened(base), index, widened(source)), base.dtype)
+
+
+def count_writers(index: Value, axis: int, extent: Size) -> Value:
+    """How often `index` names each position along `axis`. It has size 1 where `index` repeats."""
+    index = unexpanded_across(index, axis)
+    zeros = full(replace_axis(index.shape, axis, extent), 0, INT64)
+    return ScatterReduce("sum", axis)(zeros, index, full(index.shape, 1, INT64))
+
+
+def share_among_winners(
+    axis: int, base: Value, index: Value, source: Value, result: Value, grad: Value
+) -> tuple[Value, Value]:
+    """The gradients of a scattered max or min: what equals the result shares it evenly."""
+    take, wide = Take(axis), dtypes.accumulator(grad.dtype)
+    base_wins = cast(equal(base, result), wide)
+    source_wins = cast(equal(source, take(result, index)), wide)
+    zeros = full(base.shape, 0, wide)
+    share = grad / (base_wins + ScatterReduce("sum", axis)(zeros, index, source_wins))
+    return cast(base_wins * share, grad.dtype), cast(source_wins * take(share, index), grad.dtype)
+
+
+def in_range(index: Value, extent: Size, *, wrap: bool) -> Value:
+    return (index >= (-extent if wrap else 0)) & (index < extent)
+
+
+def wrap_negative(index: Value, extent: Size) -> Value:
+    return where(index < 0, index + extent, index)
+
+
 def check_index(op: str, index: Value, extent: Size, *, wrap: bool = False) -> Value:
     """`index` as int64, failing the call unless it is in range. `wrap` allows negative ones."""
     if index.dtype not in dtypes.INTEGERS:
         reject(op, "an integer index", index.dtype.name)
-    index = cast(index, INT64)
-    valid = (index >= (-extent if wrap else 0)) & (index < extent)
+    if 0 in index.shape or known_in_range(index, extent):
+        return cast(index, INT64)
+    # Each distinct element is checked once, and by the same node however it is laid out.
+    part = unexpanded(index)
+    core = cast(without_unit_axes(part), INT64)
     span = "[-{bound}, {bound})" if wrap else "[0, {bound})"
     message = f"{op} needs indices in {span}, got {{value}} at position {{position}}"
-    checked = check(index, valid, IndexOutOfRange, message, extent)
-    return where(checked < 0, checked + extent, checked) if wrap else checked
+    checked = check(core, in_range(core, extent, wrap=wrap), IndexOutOfRange, message, extent)
+    checked = wrap_negative(checked, extent) if wrap else checked
+    return broadcast_to(reshape(checked, part.shape), index.shape)
 
 
 def along_axis(index: Value, axis: int, ndim: int) -> Value:
     """`index`, flattened and laid along one of `ndim` axes, so that it picks whole slices."""
-    count = reshape(index, (-1,)).shape[0]
-    return reshape(index, replace_axis((1,) * ndim, axis, count))
+    return reshape(index, replace_axis((1,) * ndim, axis, product(index.shape)))
+
+
+def take_slices(x: Value, index: Value, axis: int) -> Value:
+    """`take` for an index that is known to be in range."""
+    rows = Take(axis)(x, along_axis(index, axis, x.ndim))
+    return reshape(rows, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
 
 def take(x: Value, index: Value, axis: int = 0, *, op: str = "take", wrap: bool = False) -> Value:
     """NumPy's `take`: the axis is replaced by the axes of `index`. `op` names it in errors."""
     axis = normalize_axis(op, axis, x.ndim)
-    checked = check_index(op, index, x.shape[axis], wrap=wrap)
-    rows = Take(axis)(x, along_axis(checked, axis, x.ndim))
-    return reshape(rows, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+    return take_slices(x, check_index(op, index, x.shape[axis], wrap=wrap), axis)

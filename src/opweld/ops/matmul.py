@@ -24,6 +24,7 @@ from opweld.ops.views import (
 class Matmul(Op):
     """[..., m, k] times [..., k, n], with equal batch axes."""
 
+    memory_share: float | None = None
     name = "matmul"
     form = Form.STORED
 

@@ -6,9 +6,13 @@ import numpy as np
 
 from opweld.ir import dtypes
 from opweld.ir.dtypes import BOOL, INT64
-from opweld.ir.graph import Form, Op, Type, reject
+from opweld.ir.graph import Form, Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
+from opweld.ops.indexing import ScatterReduce, along_axis
+from opweld.ops.pointwise import cast, equal, not_equal, where
 from opweld.ops.reductions import UFUNCS
+from opweld.ops.sources import iota, zeros_like
+from opweld.ops.views import flip
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,30 @@ class Scan(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         wide = np.float64 if x.dtype in dtypes.FLOATS else x.dtype
         return UFUNCS[self.kind].accumulate(x, 1, wide)
+
+    def gradient(self, node: Node, grad: Value) -> list[Value]:
+        (x,), (y,) = node.inputs, node.outputs
+        if self.kind == "sum":
+            return [_sum_to_end(grad)]
+        if self.kind == "prod":
+            # Up to the first zero a factor can be divided out, and after it none matters.
+            zero = equal(x, 0)
+            zeros_so_far = Scan("sum")(cast(zero, INT64))
+            first_zero = zero & equal(zeros_so_far, 1)
+            at_first_zero = where(first_zero, _sum_to_end(grad * self(where(first_zero, 1, x))), 0)
+            divided = _sum_to_end(grad * y) / where(zero, 1, x)
+            return [where(equal(zeros_so_far, 0), divided, at_first_zero)]
+        return [ScatterReduce("sum", 1)(zeros_like(x), running_winner(x, y), grad)]
+
+
+def _sum_to_end(x: Value) -> Value:
+    return flip(Scan("sum")(flip(x, 1)), 1)
+
+
+def running_winner(x: Value, running: Value) -> Value:
+    """Where each element of a running max or min comes from: the latest tie, or the latest NaN."""
+    wins = equal(x, running) | not_equal(x, x)
+    return Scan("max")(where(wins, along_axis(iota(x.shape[1]), 1, 3), 0))
 
 
 @dataclass(frozen=True)

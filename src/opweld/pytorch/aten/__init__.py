@@ -1,3 +1,13 @@
 """Lowerings of ATen ops, one file for each family. Importing a file fills in the table."""
 
-from opweld.pytorch.aten import creation, layers, losses, pointwise, reductions, views  # noqa: F401
+from opweld.pytorch.aten import (  # noqa: F401
+    contractions,
+    creation,
+    indexing,
+    layers,
+    losses,
+    memory_hint,
+    pointwise,
+    reductions,
+    views,
+)

@@ -1,0 +1,134 @@
+"""Rewrites of gathers and scatters, on a graph of primitives."""
+
+import dataclasses
+from collections import defaultdict
+from functools import partial
+
+from opweld.ir.graph import Graph, Node, Op, Value, nodes_behind
+from opweld.ir.sizes import Size
+from opweld.ir.source import at_source
+from opweld.ops.grouped_scatter import GroupedScatter
+from opweld.ops.index_structure import unexpanded_across, without_unit_axes
+from opweld.ops.indexing import ScatterReduce, Take, in_range, wrap_negative
+from opweld.ops.pointwise import Check
+from opweld.transforms.edge_products import move_matmul_off_edges
+from opweld.transforms.log import RewriteLog
+from opweld.transforms.rewriting import remake, rewrite
+
+
+def rewrite_indexing(graph: Graph, log: RewriteLog) -> Graph:
+    """Leaves each index in its smallest form, and as one value for all the ops that use it."""
+    graph = _spread_memory_shares(graph)
+    graph = rewrite(graph, partial(_remove_expansion, log))
+    graph = _share_checks(graph)
+    return rewrite(graph, partial(move_matmul_off_edges, log))
+
+
+def _spread_memory_shares(graph: Graph) -> Graph:
+    """A hint makes a limited copy of its op. Other readers of the op must use that copy too."""
+
+    def unlimited(node: Node) -> tuple[Op, tuple[Value, ...]]:
+        return dataclasses.replace(node.op, memory_share=None), node.inputs  # type: ignore[call-arg]
+
+    able = [node for node in graph.nodes if "memory_share" in node.op.attributes]
+    shares: dict[tuple[Op, tuple[Value, ...]], float] = {}
+    for node in able:
+        if share := node.op.attributes["memory_share"]:
+            shares[unlimited(node)] = min(share, shares.get(unlimited(node), 1.0))
+    same = {}
+    for node in able:
+        if share := shares.get(unlimited(node)):
+            with at_source(node.source):
+                limited = dataclasses.replace(node.op, memory_share=share)  # type: ignore[call-arg]
+                same[node.outputs[0]] = limited(*node.inputs)
+    return _merge(graph, same)
+
+
+def _remove_expansion(log: RewriteLog, node: Node) -> Value | None:
+    """Both primitives repeat an index of size 1 themselves, so it need not be expanded."""
+    if not isinstance(node.op, Take | ScatterReduce):
+        return None
+    first, index, *rest = node.inputs
+    small = unexpanded_across(index, node.op.axis)
+    if small.shape == index.shape:
+        return None
+    picks_slices = isinstance(node.op, Take) and without_unit_axes(small).ndim <= 1
+    log.note("gather_to_take" if picks_slices else "remove_index_expansion", node.source)
+    return node.op(first, small, *rest)
+
+
+def _share_checks(graph: Graph) -> Graph:
+    """Ops that check one index against one bound use the first of those checks.
+
+    Where one of them refuses negative indices, the others have none to wrap.
+    """
+    strict: dict[tuple[Value, Size], Value] = {}
+    wrapping: dict[tuple[Value, Size], Value] = {}
+    ranges: dict[Node, tuple[Value, Size]] = {}
+    for node in (node for node in graph.nodes if isinstance(node.op, Check)):
+        (index, valid), bound = node.inputs, node.op.attributes["bound"]
+        for wrap, first in ((False, strict), (True, wrapping)):
+            if valid is in_range(index, bound, wrap=wrap):
+                ranges[node] = index, bound
+                first.setdefault((index, bound), node.outputs[0])
+    same: dict[Value, Value] = {}
+    for node, (index, bound) in ranges.items():
+        (checked,) = node.outputs
+        if (index, bound) in strict:
+            same[checked] = same[wrap_negative(checked, bound)] = strict[index, bound]
+        else:
+            same[checked] = wrapping[index, bound]
+    return _merge(graph, same)
+
+
+def _merge(graph: Graph, same: dict[Value, Value]) -> Graph:
+    """Replaces values by equal ones, which may stand later in the graph."""
+    new: dict[Value, Value] = {}
+    for old in graph.nodes if same else ():
+        made = same.get(old.outputs[0], old.outputs[0])
+        for node in nodes_behind([made], new):
+            with at_source(node.source):
+                new.update(zip(node.outputs, remake(node, new, {}).outputs, strict=True))
+        new[old.outputs[0]] = new[made]
+    return _with_outputs(graph, new)
+
+
+def group_scatters(graph: Graph, log: RewriteLog) -> Graph:
+    """Makes one op of scatters that have the same reduction, axis and types, and are independent.
+
+    Scatters are independent if equally many others stand on the longest way to each of them.
+    """
+    depth: dict[Node, int] = {}
+    like: dict[object, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        before = (x.node for x in node.needs if x.node)
+        depth[node] = max((depth[n] + _is_scatter(n) for n in before), default=0)
+        if _is_scatter(node):
+            like[depth[node], node.op, *(x.type for x in node.inputs)].append(node)
+    groups = {node: group for group in like.values() if len(group) > 1 for node in group}
+    if not groups:
+        return graph
+
+    new: dict[Value, Value] = {}
+    for node in sorted(graph.nodes, key=lambda node: (depth[node], _is_scatter(node))):
+        if node.outputs[0] in new:
+            continue
+        with at_source(node.source):
+            if node in groups:
+                op = GroupedScatter(**node.op.attributes, group=len(groups[node]))
+                results = op(*(new.get(x, x) for member in groups[node] for x in member.inputs))
+                new.update(
+                    zip((member.outputs[0] for member in groups[node]), results, strict=True)
+                )
+                log.note("group_scatters", node.source)
+            else:
+                new.update(zip(node.outputs, remake(node, new, {}).outputs, strict=True))
+    return _with_outputs(graph, new)
+
+
+def _is_scatter(node: Node) -> bool:
+    return isinstance(node.op, ScatterReduce)
+
+
+def _with_outputs(graph: Graph, new: dict[Value, Value]) -> Graph:
+    return dataclasses.replace(graph, outputs=tuple(new.get(y, y) for y in graph.outputs))
