@@ -1,0 +1,71 @@
+"""Compiles a model's inference or whole training step into fused native kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opweld import ops
+from opweld.errors import DivisionByZero, Error, IndexOutOfRange, InvalidArgument, Unsupported
+from opweld.ir.graph import Graph, Value
+from opweld.ir.spec import Spec
+from opweld.ops.custom import define_op
+from opweld.options import Options
+from opweld.runtime.functions import build, interpret
+from opweld.training import initializers
+from opweld.training.model import Model
+from opweld.training.workspace import Workspace
+from opweld.transforms.decomposition import to_prim
+from opweld.transforms.serialization import from_json, to_json
+from opweld.transforms.tracing import grad, trace, vjp
+
+if TYPE_CHECKING:
+    from opweld.pytorch.aten.memory_hint import set_available_memory
+    from opweld.pytorch.markers import declare_constant, identity_loss
+    from opweld.pytorch.models import compile, inference_model
+    from opweld.pytorch.training import training_model
+
+# These need PyTorch, so their modules in `opweld.pytorch` load on first use.
+_PYTORCH_MODULES = {
+    "compile": "models",
+    "declare_constant": "markers",
+    "identity_loss": "markers",
+    "inference_model": "models",
+    "set_available_memory": "aten.memory_hint",
+    "training_model": "training",
+}
+
+__all__ = [
+    "DivisionByZero",
+    "Error",
+    "Graph",
+    "IndexOutOfRange",
+    "InvalidArgument",
+    "Model",
+    "Options",
+    "Spec",
+    "Unsupported",
+    "Value",
+    "Workspace",
+    "build",
+    "compile",
+    "declare_constant",
+    "define_op",
+    "from_json",
+    "grad",
+    "identity_loss",
+    "inference_model",
+    "initializers",
+    "interpret",
+    "ops",
+    "set_available_memory",
+    "to_json",
+    "to_prim",
+    "trace",
+    "training_model",
+    "vjp",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PYTORCH_MODULES:
+        raise AttributeError(f"module 'opweld' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"opweld.pytorch.{_PYTORCH_MODULES[name]}"), name)

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,20 +12,27 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
 from torch._export.utils import (
+    _collect_all_valid_cia_ops,
     _compiling_state_context,
-    _is_preservable_cia_op,
     _special_op_to_preserve_cia,
 )
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd.function import _SingleLevelFunction
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.modules import module as _module
 from torch.optim import optimizer as _optimizer
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 FORWARD_HOOKS = (_module._global_forward_hooks, _module._global_forward_pre_hooks)
+BACKWARD_HOOKS = (_module._global_backward_hooks, _module._global_backward_pre_hooks)
+BACKWARD_HOOKS_OF = operator.attrgetter("_backward_hooks")
+ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
+NoTorchFunction = torch._C.DisableTorchFunction
+outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
 
 
@@ -34,8 +42,7 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    shared = _module._global_backward_hooks or _module._global_backward_pre_hooks
-    return bool(shared or module._backward_hooks or module._backward_pre_hooks)
+    return any((*BACKWARD_HOOKS, module._backward_hooks, module._backward_pre_hooks))
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
@@ -46,6 +53,11 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     return [*before[0].values(), *before[1].values()], [*after[0].values(), *after[1].values()]
 
 
+def note_step(optimizer: Any) -> None:
+    """Tells learning-rate schedulers that the optimizer has stepped."""
+    optimizer._opt_called = True
+
+
 def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
     source = ConstantSource(name)
     symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
@@ -53,9 +65,9 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
 
 
 @contextlib.contextmanager
-def export_context(is_kept_whole: Callable[[Any], bool], names: Sequence[str]) -> Iterator[None]:
-    """Traces as `torch.export` does. Composite ATen ops among `names` may be kept whole."""
-    whole = [op for op in _composites(tuple(names)) if is_kept_whole(op)]
+def export_context(decomposed: Container[Any]) -> Iterator[None]:
+    """Traces as `torch.export` does. A composite ATen op stays whole unless it is `decomposed`."""
+    whole = [op for op in _composites() if op not in decomposed]
     with (
         _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
         enable_python_dispatcher(),
@@ -72,10 +84,8 @@ def symbolic_python() -> Iterator[None]:
 
 
 @functools.cache
-def _composites(names: tuple[str, ...]) -> list[Any]:
-    packets = (getattr(torch.ops.aten, name, None) for name in names)
-    overloads = (getattr(p, name) for p in packets if p for name in p.overloads())
-    return [op for op in overloads if _is_preservable_cia_op(op)]
+def _composites() -> list[Any]:
+    return [op for op in _collect_all_valid_cia_ops() if op.namespace == "aten"]
 
 
 # For the importer.

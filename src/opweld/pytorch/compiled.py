@@ -1,0 +1,233 @@
+"""What every compiled model shares: it finds or makes the version that fits each call."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.errors import Error, InvalidArgument, Unsupported
+from opweld.ir.graph import Graph
+from opweld.ir.source import current_source
+from opweld.options import Options
+from opweld.pytorch import private
+from opweld.pytorch.capture import Capture, describe
+from opweld.pytorch.layouts import layout_of
+from opweld.pytorch.lazy import materialize
+from opweld.pytorch.markers import marked_losses
+from opweld.pytorch.program import Program, Run
+from opweld.pytorch.recording import record, sizes_of
+from opweld.pytorch.survey import Survey, Watch
+from opweld.runtime.report import Report, join_reports
+
+logger = logging.getLogger("opweld")
+MAX_VERSIONS = 64
+MAX_BINDINGS = 256
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Family:
+    """The versions for calls that differ only in their sizes."""
+
+    first_sizes: tuple[int, ...]
+    varying: set[int] = field(default_factory=set)
+    programs: list[Program] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A version, made ready for arguments of exact sizes and for the model's present tensors."""
+
+    program: Program
+    run: Run
+    state: list[Tensor]
+    state_fits: Callable[..., bool]
+    arguments_fit: Callable[..., bool]
+    is_flat: bool  # the arguments are distinct tensors and nothing else
+
+
+class CompiledModel:
+    """Call it as you would the model. Other attributes are the model's own."""
+
+    def __init__(self, model: Callable[..., Any], options: Options | None) -> None:
+        if not callable(model):
+            raise InvalidArgument(f"the model must be a module or a function, got {model!r}")
+        if not isinstance(options, Options | None):
+            raise InvalidArgument(f"options must be an opweld.Options, got {options!r}")
+        self.__wrapped__ = self._function = model
+        self._options = options or Options()
+        self._families: dict[Hashable, Family] = {}
+        self._bindings: dict[Hashable, Binding] = {}
+        self._last: tuple[Binding, Hashable] | None = None
+        self._latest: Program | None = None
+        self._watch: Watch | None = None
+        self._compilations = 0
+        self._lock = threading.RLock()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a compiled model cannot be copied or pickled; do that to the model itself")
+
+    def report(self) -> Report:
+        """The kernels, rewrites, fallbacks and memory of the version that ran last."""
+        executables = self._latest.executables() if self._latest else []
+        return join_reports((x.report() for x in executables), self._compilations)
+
+    def graph(self, stage: str = "optimized") -> Graph:
+        """The graph of the version that ran last, as "captured" or "optimized"."""
+        if stage not in ("captured", "optimized"):
+            raise InvalidArgument(f'graph needs "captured" or "optimized", got {stage!r}')
+        if self._latest is None:
+            raise InvalidArgument("graph needs a model that has been called once")
+        program = self._latest
+        return program.capture.graph() if stage == "captured" else program.launcher.executable.graph
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if marked_losses.get() is not None:  # inside the trace of another model
+            return self._function(*args, **kwargs)
+        mode = self._mode()
+        if (last := self._last) and not kwargs and self._is_current():
+            binding = last[0]
+            if (
+                last[1] == mode
+                and len(args) + len(binding.state) == len(binding.program.capture.inputs)
+                and binding.arguments_fit(*args)
+                and len(set(map(id, args))) == len(args)
+                and binding.state_fits(*binding.state)
+            ):
+                tensors = [*args, *binding.state]
+                if binding.program.constants_hold(tensors):
+                    return binding.program.capture.finish(binding.run(tensors), tensors, ())
+        with self._lock:
+            arguments = Survey((args, kwargs), data=True)
+            binding = self._find_binding((args, kwargs), arguments, mode)
+            self._last, self._latest = (binding, mode) if binding.is_flat else None, binding.program
+            surveys = self._state, arguments
+        tensors = [*arguments.tensors, *binding.state]
+        return binding.program.capture.finish(binding.run(tensors), tensors, surveys)
+
+    def _mode(self) -> Hashable:
+        """The settings of PyTorch that a trace depends on."""
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        return self._differentiates(), autocast, torch.get_default_dtype()
+
+    def _differentiates(self) -> bool:
+        raise NotImplementedError
+
+    def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
+        raise NotImplementedError
+
+    def _state_tensors(self, capture: Capture) -> list[Tensor] | None:
+        return capture.state_tensors(self._state)
+
+    def _is_current(self) -> bool:
+        return self._watch is not None and self._watch.unchanged()
+
+    def _refresh(self, *also_watched: Any) -> None:
+        """Surveys the model anew."""
+        self._state = Survey((self._function, private.FORWARD_HOOKS))
+        self._state_key: Hashable = self._state.key
+        watched = (*self._state.containers, *self._state.bindings, *private.BACKWARD_HOOKS)
+        self._watch = Watch((*watched, *also_watched))
+        self._bindings.clear()
+        self._last = None
+
+    def _find_binding(self, call: Call, arguments: Survey, mode: Hashable) -> Binding:
+        if not self._is_current():
+            self._refresh()
+            if materialize(self._function, call, self._state):
+                self._refresh()
+        sizes = sizes_of(arguments)
+        exact = mode, arguments.key, sizes, tuple(map(describe, arguments.tensors))
+        binding = self._bindings.get(exact)
+        if binding and binding.state_fits(*binding.state):
+            if binding.program.constants_hold([*arguments.tensors, *binding.state]):
+                return binding
+        elif binding:
+            self._refresh()
+        if len(self._bindings) >= MAX_BINDINGS:
+            self._bindings.clear()
+
+        kinds = tuple((describe(x)[2], layout_of(x)) for x in arguments.tensors)
+        key = mode, self._state_key, arguments.key, kinds
+        family = self._families.setdefault(key, Family(sizes))
+        program, state, symbol_values = self._find_program(family, call, arguments)
+        count = len(arguments.tensors)
+        run = program.bind([*arguments.tensors, *state], count, symbol_values)
+        args, kwargs = call
+        flat = not kwargs and list(map(id, args)) == list(map(id, arguments.tensors))
+        guards = map(private.tensor_guard, (state, arguments.tensors))
+        binding = Binding(program, run, state, *guards, flat and not program.capture.assigns)  # type: ignore[call-arg, arg-type]
+        self._bindings[exact] = binding
+        return binding
+
+    def _find_program(
+        self, family: Family, call: Call, arguments: Survey
+    ) -> tuple[Program, list[Tensor], tuple[int, ...]]:
+        sizes, count = sizes_of(arguments), len(arguments.tensors)
+        for position, program in enumerate(family.programs):
+            symbol_values = program.capture.symbol_values(sizes)
+            state = None if symbol_values is None else self._state_tensors(program.capture)
+            if state is not None and symbol_values is not None:
+                if not program.constants_hold(tensors := [*arguments.tensors, *state]):
+                    family.programs[position] = self._compile(program.capture, tensors, count)
+                    self._bindings.clear()
+                return family.programs[position], state, symbol_values
+
+        capture = self._capture(family, call, arguments)
+        state, symbol_values = self._state_tensors(capture), capture.symbol_values(sizes)
+        assert state is not None and symbol_values is not None, "a trace fits its own call"
+        program = self._compile(capture, [*arguments.tensors, *state], count)
+        family.programs.append(program)
+        del family.programs[:-MAX_VERSIONS]
+        for stale in list(self._families)[:-MAX_VERSIONS]:
+            del self._families[stale]
+        return program, state, symbol_values
+
+    def _compile(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
+        program = self._build(capture, tensors, count)
+        self._compilations += 1
+        if self._compilations == 16:
+            logger.warning(
+                "A model has been compiled 16 times. A Python number among its arguments or "
+                "attributes may be changing: make it a tensor."
+            )
+        return program
+
+    def _capture(self, family: Family, call: Call, arguments: Survey) -> Capture:
+        differentiates = self._differentiates()
+        if differentiates and any(map(private.has_backward_hooks, self._state.modules)):
+            message = "a module's backward hook cannot be compiled; use a torch.autograd.Function"
+            raise Unsupported(message, current_source())
+
+        def attempt(varying: Sequence[int]) -> Capture:
+            with torch.inference_mode(False), torch.set_grad_enabled(differentiates):
+                recording = record(self._function, call, arguments, self._state, varying)
+            return Capture(recording, arguments, self._state, self._options.strict)
+
+        pairs = enumerate(zip(sizes_of(arguments), family.first_sizes, strict=True))
+        if changed := {position for position, (now, first) in pairs if now != first}:
+            family.varying |= changed | _likely_to_vary(arguments)
+            try:
+                return attempt(sorted(family.varying))
+            except Error as error:
+                logger.info("compiling for fixed sizes, as symbolic ones failed: %s", error)
+        return attempt(())
+
+
+def _likely_to_vary(arguments: Survey) -> set[int]:
+    """The first axis of each tensor, every axis of an index or mask, and integers in objects."""
+    flags = [
+        axis == 0 or not tensor.is_floating_point()
+        for tensor in arguments.tensors
+        for axis in range(tensor.ndim)
+    ]
+    return {i for i, flag in enumerate([*flags, *[True] * len(arguments.numbers)]) if flag}

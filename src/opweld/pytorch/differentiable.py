@@ -1,0 +1,103 @@
+"""A compiled forward that autograd can go back through."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.errors import Unsupported
+from opweld.ir.graph import Graph
+from opweld.pytorch.capture import Output
+from opweld.pytorch.launch import Launcher, OverlapCheck, draw_seed
+from opweld.pytorch.layouts import Layout, layout_of
+from opweld.pytorch.program import Program, Run
+from opweld.runtime.executable import Executable
+from opweld.transforms.partition import Partition
+
+
+class DifferentiableProgram(Program):
+    """A backward is compiled on first use, for the gradients that arrive and their strides."""
+
+    def overwrites(self, position: int, change: Output) -> bool:
+        return super().overwrites(position, change) and not change.differentiable
+
+    def build(self, graph: Graph, constants: Sequence[int]) -> Launcher:
+        inputs = self.capture.inputs
+        self._targets = [i for i, x in enumerate(inputs) if x.requires_grad]
+        overwritten = {inputs[i].stored for i in self.capture.changes}
+        self._partition = partition = Partition(
+            graph,
+            [i for i, x in enumerate(self.outputs) if x.differentiable],
+            [inputs[i].stored for i in self._targets],
+            overwritten,
+        )
+        outputs = partition.forward.outputs
+        fresh = (*outputs[: len(self.outputs)], *partition.extra)
+        positions = {value: i for i, value in enumerate((*graph.inputs, *fresh))}
+        positions.update({x: i for i, x in enumerate(graph.inputs) if x not in overwritten})
+        self._saved = [positions[value] for value in partition.saved]
+        self._backwards: dict[Any, tuple[Launcher, list[int]]] = {}
+        return super().build(partition.forward, constants)
+
+    def executables(self) -> list[Executable]:
+        latest = list(self._backwards.values())[-1:]
+        return [*super().executables(), *(launcher.executable for launcher, _ in latest)]
+
+    def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
+        changed = list(self.capture.changes)
+        check = OverlapCheck(tensors, count, changed) if changed else None
+        return lambda tensors: self.write_back(_Call.apply(self, sizes, check, *tensors), tensors)
+
+    def forward(
+        self, context: Any, sizes: tuple[int, ...], check: Any, tensors: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        seeds = [draw_seed()] if self.random else []
+        results = self.launch(tensors, sizes, check, *seeds)
+        everything = [*tensors, *seeds, *results]
+        context.save_for_backward(*(everything[i] for i in self._saved))
+        counts = results[len(results) - len(self._partition.counts) :]
+        context.program, context.sizes = self, (*sizes, *map(int, counts))
+        context.set_materialize_grads(False)
+        pairs = list(zip(results, self.outputs, strict=False))
+        context.mark_non_differentiable(*(y for y, output in pairs if not output.differentiable))
+        return tuple(y for y, _ in pairs)
+
+    def backward(self, context: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        if torch.is_grad_enabled():
+            raise Unsupported("create_graph=True cannot go through a compiled model")
+        inputs = self.capture.inputs
+        tensors = [
+            inputs[i].layout.pack(x) if i in self.copied_in else x
+            for i, x in zip(self._saved, context.saved_tensors, strict=True)
+        ]
+        layouts = {}
+        for position, grad in enumerate(grads):
+            if grad is not None and self.outputs[position].differentiable:
+                stored = grad.detach().to_dense().permute(self.outputs[position].layout.order)
+                layouts[position] = layout = layout_of(stored)
+                tensors.append(stored if layout.packed else layout.pack(stored))
+        key = tuple(layouts.items())
+        if key not in self._backwards:
+            self._backwards[key] = self._build_backward(layouts)
+        launcher, reached = self._backwards[key]
+        results = launcher.run(list(map(Tensor.data_ptr, tensors)), context.sizes)
+        found = dict(zip(reached, results, strict=True))
+        return [found.get(position) for position in range(len(inputs))]
+
+    def _build_backward(self, layouts: dict[int, Layout]) -> tuple[Launcher, list[int]]:
+        graph, flags = self._partition.backward({i: x.receive for i, x in layouts.items()})
+        reached = [target for target, flag in zip(self._targets, flags, strict=True) if flag]
+        symbols = [*self.capture.symbols, *self._partition.symbols]
+        orders = [self.capture.inputs[i].layout for i in reached]
+        return Launcher(graph, self.options, symbols, orders), reached
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, program: Any, sizes: Any, check: Any, *tensors: Tensor) -> Any:
+        return program.forward(context, sizes, check, list(tensors))
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor | None) -> Any:
+        return None, None, None, *context.program.backward(context, grads)

@@ -1,0 +1,75 @@
+"""How a tensor's strides meet a graph, whose inputs and outputs are dense and row-major."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opweld.ir.graph import Type, Value
+from opweld.ops.views import broadcast_to, inverse_order, transpose
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`order` lists the axes from the outermost in memory. `repeated` axes have stride 0.
+
+    A tensor with gaps or overlaps is not `packed`: compiled code gets a copy of it.
+    """
+
+    order: tuple[int, ...]
+    repeated: tuple[int, ...] = ()
+    packed: bool = True
+
+    def receive(self, type: Type, name: str = "") -> tuple[Value, Value]:
+        """A graph input for the tensor's memory, and the tensor as a view of that input."""
+        shape = tuple(1 if axis in self.repeated else type.shape[axis] for axis in self.order)
+        stored = Value(Type(shape, type.dtype), name=name)
+        return stored, broadcast_to(self.load(stored), type.shape)
+
+    def load(self, stored: Value) -> Value:
+        return transpose(stored, inverse_order(self.order))
+
+    def store(self, value: Value) -> Value:
+        return transpose(value, self.order)
+
+    def strides(self, shape: Sequence[Any]) -> list[Any]:
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(self.order):
+            if axis not in self.repeated:
+                strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
+        return strides
+
+    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's elements in this layout."""
+        stored = tensor.detach().resolve_neg().permute(self.order).contiguous()
+        return stored.permute(inverse_order(self.order))
+
+
+def axis_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes by falling stride. One that never moves through memory keeps its place."""
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    return tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    if tensor.is_contiguous():
+        return Layout(tuple(range(tensor.ndim)), packed=not tensor.is_neg())
+    shape, strides = tensor.shape, tensor.stride()
+    order = axis_order(shape, strides)
+    repeated = tuple(axis for axis, size in enumerate(shape) if size > 1 and not strides[axis])
+    dense = Layout(order, repeated).strides(shape)
+    packed = all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
+    # Each copy of a repeated element has a gradient of its own.
+    if packed and not tensor.is_neg() and not (repeated and tensor.requires_grad):
+        return Layout(order, repeated)
+    return Layout(order, packed=False)
+
+
+def byte_span(tensor: torch.Tensor) -> int:
+    """The distance from a tensor's first byte to just past its last."""
+    if not tensor.numel():
+        return 0
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in pairs)) * tensor.element_size()

@@ -1,0 +1,37 @@
+"""Gives lazy modules their parameters, which a trace cannot do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from opweld.pytorch.survey import Survey, copy_with
+
+
+def materialize(function: Callable[..., Any], call: Any, state: Survey) -> bool:
+    """Runs the model once in PyTorch if it has lazy parameters, and says whether it did.
+
+    That run is in evaluation mode, on copies of the arguments, and its buffers are put back.
+    """
+    if not any(map(is_lazy, state.tensors)):
+        return False
+    modes = [module.training for module in state.modules]
+    buffers = [x for x in state.tensors if not is_lazy(x) and not x.requires_grad]
+    arguments = Survey(call, data=True)
+    with torch.inference_mode(False), torch.no_grad():
+        originals = [x.clone() for x in buffers]
+        parts = {id(x): x.clone() for x in arguments.tensors}
+        parts |= {id(x): x for x in (*arguments.opaque, *(x for x, *_ in arguments.sparse))}
+        args, kwargs = copy_with(call, parts)
+        try:
+            for module in state.modules:
+                module.training = False
+            function(*args, **kwargs)
+        finally:
+            for module, mode in zip(state.modules, modes, strict=True):
+                module.training = mode
+            for buffer, original in zip(buffers, originals, strict=True):
+                if not torch.equal(buffer, original):
+                    buffer.copy_(original)
+    return True

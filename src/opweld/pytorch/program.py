@@ -1,0 +1,105 @@
+"""One compiled version of a model, and how a call runs it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from opweld.ir.graph import Graph
+from opweld.options import Options
+from opweld.pytorch.capture import Capture, Output, with_seed
+from opweld.pytorch.launch import Launcher, OverlapCheck, draw_seed
+from opweld.pytorch.markers import is_constant
+from opweld.runtime.executable import Executable
+
+# From the tensors of a capture's inputs to the tensors of its outputs.
+Run = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+class Program:
+    """Runs the forward with no gradients. Subclasses add to its graph.
+
+    An input that the model changes is overwritten by the compiled code, unless it has gaps or the
+    change has a gradient. Then its new value is one more output, which PyTorch copies back.
+    """
+
+    def __init__(
+        self, capture: Capture, options: Options, tensors: Sequence[Tensor], frozen: Sequence[int]
+    ) -> None:
+        self.capture, self.options = capture, options
+        inputs, changes = capture.inputs, capture.changes
+        self.copied_in = [i for i, x in enumerate(inputs) if not x.layout.packed]
+        self.copied_back = [i for i in changes if not self.overwrites(i, changes[i])]
+        self.outputs = [*capture.outputs, *(changes[i] for i in self.copied_back)]
+        self.writes = {i: x.stored for i, x in changes.items() if i not in self.copied_back}
+        self.inputs = [x.stored for x in inputs]
+        self.extend(tensors)
+
+        declared = (i for i, tensor in enumerate(tensors) if is_constant(tensor) or i in frozen)
+        fixed = [i for i in declared if i not in changes and i not in self.writes]
+        self._constants = {i: (tensors[i], *_contents(tensors[i])) for i in fixed}
+        graph = self.graph()
+        self.random = capture.seed in graph.inputs
+        self.launcher = self.build(graph, fixed)
+
+    def overwrites(self, position: int, change: Output) -> bool:
+        layout = self.capture.inputs[position].layout
+        return layout.packed and not layout.repeated
+
+    def extend(self, tensors: Sequence[Tensor]) -> None:
+        """Adds to `inputs` and `writes`."""
+
+    def graph(self) -> Graph:
+        outputs = (*(x.stored for x in self.outputs), *self.writes.values())
+        return with_seed(Graph(tuple(self.inputs), outputs), self.capture.seed)
+
+    def build(self, graph: Graph, constants: Sequence[int]) -> Launcher:
+        updates = dict(enumerate(self.writes, start=len(self.outputs)))
+        layouts = [x.layout for x in self.outputs]
+        return Launcher(graph, self.options, self.capture.symbols, layouts, updates, constants)
+
+    def executables(self) -> list[Executable]:
+        return [self.launcher.executable]
+
+    def constants_hold(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the constants are those of the first call. They are kept, so none is reused."""
+        return all(_contents(tensors[i]) == x[1:] for i, x in self._constants.items())
+
+    def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
+        """A function for calls with tensors like these, of which `count` are arguments."""
+        written = [*self.writes, *self.copied_back]
+        check = OverlapCheck(tensors, count, written) if written else None
+        return lambda tensors: self.write_back(self.launch(tensors, sizes, check), tensors)
+
+    def launch(
+        self,
+        tensors: list[Tensor],
+        sizes: tuple[int, ...],
+        check: OverlapCheck | None,
+        seed: Tensor | None = None,
+    ) -> list[Tensor]:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if check:
+            check(addresses)
+        copies = [self.capture.inputs[i].layout.pack(tensors[i]) for i in self.copied_in]
+        for position, copy in zip(self.copied_in, copies, strict=True):
+            addresses[position] = copy.data_ptr()
+        if self.random:
+            seed = draw_seed() if seed is None else seed
+            addresses.append(seed.data_ptr())
+        results = self.launcher.run(addresses, sizes)
+        if self.writes:
+            increment_version(list(map(tensors.__getitem__, self.writes)))
+        return results
+
+    def write_back(self, results: Sequence[Tensor], tensors: list[Tensor]) -> Sequence[Tensor]:
+        for index, position in enumerate(self.copied_back, start=len(self.capture.outputs)):
+            with torch.set_grad_enabled(results[index].requires_grad):
+                tensors[position].copy_(results[index])
+        return results
+
+
+def _contents(tensor: Tensor) -> tuple[int, Any]:
+    return tensor.data_ptr(), None if tensor.is_inference() else tensor._version

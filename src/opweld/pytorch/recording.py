@@ -1,0 +1,234 @@
+"""Runs the user's code once on tensors that hold no data, and records a functional ATen graph.
+
+This is `torch.export`'s machinery in a single pass, with tensors as the only inputs.
+"""
+
+import threading
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+
+from opweld.errors import Error, InvalidArgument, Unsupported
+from opweld.ir.source import current_source
+from opweld.pytorch import private
+from opweld.pytorch.dtypes import from_torch
+from opweld.pytorch.importer import decomposition_table
+from opweld.pytorch.layouts import Layout, layout_of
+from opweld.pytorch.markers import marked_losses
+from opweld.pytorch.private import FunctionalTensor
+from opweld.pytorch.survey import DELETED, Assignment, Snapshot, Survey, copy_with
+from opweld.pytorch.tracing import Retrace, Tracer, user_frame
+
+# A trace changes PyTorch's dispatch tables while it runs.
+_one_at_a_time = threading.RLock()
+
+
+@dataclass
+class Operand:
+    """A tensor that the code reads: the real one, its placeholder, and what the code sees."""
+
+    real: Tensor
+    layout: Layout
+    fake: Tensor
+    traced: Tensor
+    history: Any
+
+
+def sizes_of(arguments: Survey) -> tuple[int, ...]:
+    """Every size in the arguments that could be symbolic."""
+    axes = (size for tensor in arguments.tensors for size in tensor.shape)
+    return (*axes, *(container[name] for container, name in arguments.numbers))
+
+
+class Recording:
+    """`module` takes `operands`, of which the arguments come first, then the `numbers`.
+
+    It returns the `results`, then the new value of each operand in `changed`. The sizes at the
+    positions `varying` in `sizes_of(arguments)` are symbolic.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: tuple[tuple[Any, ...], dict[str, Any]],
+        arguments: Survey,
+        state: Survey,
+        varying: Collection[int],
+    ) -> None:
+        self._function, self._call, self._arguments, self._state = function, call, arguments, state
+        self.shapes = private.ShapeEnv(duck_shape=False, specialize_zero_one=True)
+        self._fake_mode = private.FakeTensorMode(shape_env=self.shapes, export=True)
+        self.sizes = [
+            private.size_symbol(self.shapes, f"size{i}", size)
+            if i in varying and size > 1
+            else size
+            for i, size in enumerate(sizes_of(arguments))
+        ]
+        self.operands: list[Operand] = []
+        self._lifted: dict[int, Tensor] = {}
+        self.numbers = self.sizes[len(self.sizes) - len(arguments.numbers) :]
+        sizes = iter(self.sizes)
+        fakes = [self._fake(x, [next(sizes) for _ in x.shape]) for x in arguments.tensors]
+        table = decomposition_table()
+        with self._fake_mode, private.export_context(table):
+            self.module = make_fx(lambda *given: self._trace(*given), table)(fakes, self.numbers)
+        self._tidy(len(fakes))
+
+    def _fake(self, real: Tensor, shape: Sequence[Any]) -> Tensor:
+        if not real.is_cpu or real.layout != torch.strided or real.is_nested:
+            message = f"needs dense or CSR tensors on the CPU, got {real.layout} on {real.device}"
+            raise Unsupported(f"a compiled model {message}", current_source())
+        if type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            message = f"a compiled model needs plain tensors, got a {type(real).__name__}"
+            raise Unsupported(message, current_source())
+        from_torch(real.dtype)
+        with self._fake_mode:
+            return torch.empty_strided(shape, layout_of(real).strides(shape), dtype=real.dtype)
+
+    def _add(self, real: Tensor, fake: Tensor) -> Tensor:
+        traced = FunctionalTensor.to_functional(fake).requires_grad_(real.requires_grad)
+        self.operands.append(Operand(real, layout_of(real), fake, traced, None))
+        return traced
+
+    def _lift(self, real: Tensor) -> Tensor:
+        if id(real) not in self._lifted:
+            with private.outside_trace(), private.NoTorchFunction():
+                fake = self._fake(real, real.shape)
+            with private.NoTorchFunction():
+                self._lifted[id(real)] = self._add(real, fake)
+        return self._lifted[id(real)]
+
+    def _trace(self, fakes: list[Tensor], numbers: list[Any]) -> list[Any]:
+        with private.FunctionalTensorMode(export=True):
+            tracer = Tracer(self._lift)
+            args, kwargs, copied = self._stand_in_arguments(tracer, fakes, numbers)
+            snapshots = Snapshot(self._state), Snapshot(copied)
+            token = marked_losses.set(losses := [])
+            try:
+                with private.symbolic_python(), tracer.running():
+                    self.result = self._function(*args, **kwargs)
+            finally:
+                marked_losses.reset(token)
+                undone = [snapshot.undo() for snapshot in snapshots]
+            self.marked_loss = losses[-1] if losses else None
+            self.assignments: list[list[Assignment]] = [found for found, _ in undone]
+            if lost := [name for _, names in undone for name in names]:
+                message = f"the model changes {lost[0]}, which a compiled call would not repeat"
+                raise Unsupported(f"{message}; keep it in a buffer, or change it between calls")
+            return self._collect(tracer)
+
+    def _stand_in_arguments(
+        self, tracer: Tracer, fakes: list[Tensor], numbers: list[Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], Survey]:
+        arguments = self._arguments
+        if any(isinstance(x, np.ndarray) for x in arguments.opaque):
+            message = "a compiled model needs tensors, got a NumPy array; use torch.from_numpy"
+            raise InvalidArgument(message, current_source())
+        for real, fake in zip(arguments.tensors, fakes, strict=True):
+            self._add(real, fake)
+            # Unlike a leaf, the result of an op may be changed in place.
+            if real.requires_grad and torch.is_grad_enabled():
+                operand = self.operands[-1]
+                operand.traced = operand.traced.clone()
+                operand.history = operand.traced.grad_fn
+        traced = [operand.traced for operand in self.operands]
+        self._initial = [_current(x) for x in traced]
+        parts: dict[int, Any] = {id(x): x for x in arguments.opaque}
+        parts.update(zip(map(id, arguments.tensors), traced, strict=True))
+        with private.outside_trace():
+            parts.update(
+                {id(x): x.detach().requires_grad_(x.requires_grad) for x, *_ in arguments.sparse}
+            )
+            args, kwargs = copy_with(self._call, parts)
+            copied = Survey((args, kwargs), data=True)
+        for (container, name), number in zip(copied.numbers, numbers, strict=True):
+            container[name] = number
+        for survey, tensors in ((copied, traced), (self._state, self._state.tensors)):
+            for matrix, first, extent in survey.sparse:
+                tracer.sparse.add(matrix, tensors[first : first + 3], extent["columns"])
+        return args, kwargs, copied
+
+    def _collect(self, tracer: Tracer) -> list[Any]:
+        values = [change.value for found in self.assignments for change in found]
+        with private.outside_trace():
+            found = Survey((self.result, self.marked_loss, values), data=True)
+        if found.sparse:
+            raise Unsupported("a compiled model cannot return or store a sparse matrix")
+        self.shared = [*found.opaque, DELETED]
+        stand_ins = [tracer.stand_in(x) for x in found.tensors]
+        positions = {id(operand.traced): i for i, operand in enumerate(self.operands)}
+        pairs = list(zip(found.tensors, stand_ins, strict=True))
+        # From the id of an object in the result to the operand that it is.
+        self.passed = {id(x): positions[id(y)] for x, y in pairs if id(y) in positions}
+        self.results = [*(x for x, y in pairs if id(y) not in positions), *found.scalars]
+        initial = [*self._initial, *(x.fake for x in self.operands[len(self._initial) :])]
+        self.changed = [
+            i for i, x in enumerate(self.operands) if _current(x.traced) is not initial[i]
+        ]
+        for operand in self.operands:
+            if operand.traced.shape != operand.fake.shape:
+                raise Unsupported(
+                    "the model resizes an argument or buffer; give it its final shape"
+                )
+        returned = [*self.results, *(self.operands[i].traced for i in self.changed)]
+        return [_current(x) if isinstance(x, Tensor) else x for x in returned]
+
+    def _tidy(self, argument_count: int) -> None:
+        """Makes placeholders of the tensors lifted on the way, and drops what nothing uses."""
+        graph = self.module.graph
+        graph.set_codegen(torch.fx.graph.CodeGen())
+        after_arguments = list(graph.nodes)[argument_count]
+        placeholders = {}
+        with graph.inserting_before(after_arguments):
+            for position, operand in enumerate(self.operands[argument_count:]):
+                placeholders[id(operand.fake)] = node = graph.placeholder(f"state{position}")
+                node.meta["val"] = operand.fake
+        for node in graph.find_nodes(op="get_attr"):
+            if placeholder := placeholders.get(id(getattr(self.module, node.target))):
+                node.replace_all_uses_with(placeholder)
+                graph.erase_node(node)
+        insert_deferred_runtime_asserts(self.module, self.shapes, "opweld", export=True)
+        graph.eliminate_dead_code()
+
+
+def record(*request: Any) -> Recording:
+    """A `Recording`, or an error with the user's line and a way out."""
+    with _one_at_a_time:
+        while True:
+            try:
+                return Recording(*request)
+            except Retrace:
+                continue
+            except Error:
+                raise
+            except Exception as error:
+                raise _explain(error) from error
+
+
+def _explain(error: Exception) -> Error:
+    source = user_frame(reversed(list(traceback.walk_tb(error.__traceback__)))) or current_source()
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return Unsupported(
+            "the model's Python code depends on a tensor's values, which are unknown when it is "
+            "compiled; use torch.where or a mask, or do that part outside the compiled code",
+            source,
+        )
+    reason = str(error).strip().partition("\n")[0]
+    return Unsupported(
+        f"the model cannot be captured: {type(error).__name__}: {reason}\n"
+        "  If it runs in plain PyTorch, do this line's work outside the compiled code.",
+        source,
+    )
+
+
+def _current(traced: Any) -> Tensor:
+    """The fake tensor that holds a traced tensor's value after all changes so far."""
+    return traced.from_functional()

@@ -1,0 +1,210 @@
+"""Watches the user's code as it is traced, and keeps what a trace alone would lose."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+
+from opweld.errors import Unsupported
+from opweld.ir.source import Source
+from opweld.pytorch import custom_functions
+from opweld.pytorch.private import FunctionalTensor, FunctionBase, tree_leaves
+from opweld.pytorch.sparse_inputs import SparseInputs
+
+_NOT_USER = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
+)
+_HOOKS = "use a torch.autograd.Function, or register it outside the compiled code"
+_REFUSED = {
+    "register_hook": f"a tensor hook cannot be compiled; {_HOOKS}",
+    "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
+    "backward": "backward() cannot be called inside compiled code; return the loss instead",
+    "grad": "autograd.grad cannot be called inside compiled code; call it on the result",
+    "__set__": "assigning to a tensor's .data or .grad cannot be compiled; use copy_",
+}
+
+# The globals of each Python module that has called `int` on a traced tensor.
+_scopes_with_int: dict[int, dict[str, Any]] = {}
+
+
+class Retrace(BaseException):
+    """The trace has learnt something that it needed from the start."""
+
+
+class _SymbolicIntType(type):
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, int | torch.SymInt)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], FunctionalTensor):
+            return args[0].long().item()
+        if len(args) == 1 and isinstance(args[0], torch.SymInt):
+            return args[0]
+        return int(*args, **kwargs)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is int or other is cls
+
+    __hash__ = type.__hash__
+
+
+class _SymbolicInt(int, metaclass=_SymbolicIntType):
+    """Takes the place of `int`, whose result Python does not allow to be symbolic."""
+
+
+def user_frame(frames: Iterator[tuple[FrameType, int]]) -> Source | None:
+    """The first of `frames` that is in neither PyTorch nor opweld."""
+    for frame, line in frames:
+        code = frame.f_code
+        if not code.co_filename.startswith((*_NOT_USER, contextlib.__file__)):
+            return Source(code.co_filename, line, code.co_name)
+    return None
+
+
+def _callers() -> Iterator[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def refuse(message: str) -> NoReturn:
+    raise Unsupported(message, user_frame(_callers()))
+
+
+def map_tensors(change: Callable[[Tensor], Any], x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return change(x)
+    if type(x) is dict:
+        return {name: map_tensors(change, item) for name, item in x.items()}
+    if isinstance(x, list | tuple) and not isinstance(x, torch.Size):
+        items = [map_tensors(change, item) for item in x]
+        return items if isinstance(x, list) else tuple(items)
+    return x
+
+
+class Tracer(TorchFunctionMode):
+    """Sees each call into PyTorch.
+
+    A real tensor, wherever the code found it, is replaced by `lift(tensor)`, so the model itself
+    is never patched. Each new node gets the user's line, and `no_grad` becomes `detach`.
+    """
+
+    def __init__(self, lift: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._lift = lift
+        self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        self._differentiating = torch.is_grad_enabled()
+        # From the id of an alias that has no gradient to itself and the tensor that has one.
+        self._detached: dict[int, tuple[Tensor, Tensor]] = {}
+        self.sparse = SparseInputs(self.stand_in, refuse)
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        return x if isinstance(x, FunctionalTensor) else self._lift(x)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            args = map_tensors(self.stand_in, args)
+            results = super(FunctionBase, function).apply(*args, **kwargs)
+            return custom_functions.attach_backward(function, args, results, refuse)
+
+        scopes = [scope for scope in _scopes_with_int.values() if "int" not in scope]
+        FunctionBase.apply = classmethod(apply)
+        for scope in scopes:
+            scope["int"] = _SymbolicInt
+        try:
+            with self:
+                yield
+        finally:
+            del FunctionBase.apply
+            for scope in scopes:
+                del scope["int"]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _REFUSED and (self._differentiating or name == "__set__"):
+            if getattr(getattr(func, "__self__", None), "__name__", "") != "requires_grad":
+                refuse(_REFUSED[name])
+        if name == "__int__":
+            scope = next(f for f, _ in _callers() if not f.f_code.co_filename.startswith(_NOT_USER))
+            if id(scope.f_globals) not in _scopes_with_int:
+                _scopes_with_int[id(scope.f_globals)] = scope.f_globals
+                raise Retrace
+        if self.sparse.takes_part(args):
+            result = self.sparse.call(func, args, kwargs or {})
+        else:
+            args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
+            call = self._call_minding_gradients if self._differentiating else _call
+            result = call(func, args, kwargs)
+        self._credit_new_nodes()
+        return result
+
+    def _credit_new_nodes(self) -> None:
+        trace = None
+        for node in reversed(self._graph.nodes):
+            if node.meta.get("stack_trace") or node.op == "placeholder":
+                return
+            if trace is None and (source := user_frame(_callers())):
+                trace = f'  File "{source.file}", line {source.line}, in {source.function}\n'
+            node.meta["stack_trace"] = trace
+
+    def _call_minding_gradients(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Our autodiff sees only the graph, so whatever autograd would skip must show in it."""
+        name = getattr(func, "__name__", "")
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if name in ("__get__", "detach"):
+            result = func(*args, **kwargs)
+            if isinstance(result, Tensor) and (owner := self._owner(given[0])) is not None:
+                if name == "detach" or not result.requires_grad or not torch.is_grad_enabled():
+                    result = result.detach()
+                    self._detached[id(result)] = result, owner
+            return result
+        if name in ("detach_", "requires_grad_", "__set__") and given[0].requires_grad:
+            if name == "detach_" or False in (*args[1:], *kwargs.values()):
+                refuse(f"{name} cannot be compiled on a tensor that has a gradient; use detach()")
+
+        originals = {}
+        if not torch.is_grad_enabled():
+            cut = {id(x): x.detach() for x in given if x.requires_grad}
+            originals = {id(cut[id(x)]): x for x in given if x.requires_grad}
+            self._detached.update({id(cut[id(x)]): (cut[id(x)], x) for x in originals.values()})
+            args, kwargs, given = map_tensors(lambda x: cut.get(id(x), x), (args, kwargs, given))
+        aliases = [self._detached[id(x)] for x in given if id(x) in self._detached]
+        before = [(x._version, owner.clone()) for x, owner in aliases]
+        tracked = [(x, x._version, x.grad_fn) for x in given if x.requires_grad]
+
+        result = func(*args, **kwargs)
+
+        if any(x._version != version and x.grad_fn is old for x, version, old in tracked):
+            if not aliases:
+                refuse(f"{name} changes a weight behind autograd's back; do that between calls")
+        for (alias, owner), (version, old) in zip(aliases, before, strict=True):
+            if alias._version != version:
+                with torch.no_grad():
+                    owner.copy_(custom_functions.keep_gradient(owner, old))
+            for x in tree_leaves(result):
+                if isinstance(x, Tensor) and _root(x) is _root(alias):
+                    self._detached[id(x)] = x, owner
+        return originals.get(id(result), result)
+
+    def _owner(self, x: Tensor) -> Tensor | None:
+        """The tensor with a gradient whose memory `x` shares, if there is one."""
+        return x if x.requires_grad else self._detached.get(id(x), (None, None))[1]
+
+
+def _call(func: Any, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def _root(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base

@@ -1,0 +1,96 @@
+"""Splits a differentiated graph into a forward and a backward that run in separate calls."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from opweld.errors import InternalError
+from opweld.ir import sizes
+from opweld.ir.dtypes import INT64
+from opweld.ir.graph import DataSize, Form, Graph, Type, Value, nodes_behind
+from opweld.ir.sizes import Atom, Size, Symbol
+from opweld.ops.sources import full
+from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.custom_gradient import Incoming
+from opweld.transforms.decomposition import to_prim
+from opweld.transforms.rewriting import replay
+
+# From the type of an output's gradient to a graph input, and the gradient as a view of that input.
+Receive = Callable[[Type], tuple[Value, Value]]
+
+
+class Partition:
+    """Chooses what the forward keeps for the gradients of `targets`.
+
+    It keeps the inputs and the results that took loops of their own, such as products and sums.
+    Pointwise chains, views and lookups are computed again, which costs less than storing them.
+    An input in `overwritten` will not last until the backward, so the forward copies it.
+
+    `forward` gives the graph's outputs, then `extra` values. `saved` lists the inputs and outputs
+    of `forward` that a backward reads, and `counts` its outputs that hold data-dependent sizes.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        differentiable: Sequence[int],
+        targets: Sequence[Value],
+        overwritten: Collection[Value] = (),
+    ) -> None:
+        self._graph, self._targets = graph, targets
+        self._primitives = to_prim(graph)
+        outputs = self._primitives.outputs
+        gradients = [g for g in self._gradients(differentiable) if g is not None]
+        stored = {
+            value
+            for node in self._primitives.nodes
+            if node.inputs and node.op.form not in (Form.VIEW, Form.POINTWISE)
+            for value in node.outputs
+        }
+        available = stored.union(graph.inputs)
+        nodes = nodes_behind(gradients, stored)
+        needed = dict.fromkeys([*gradients, *(x for node in nodes for x in node.needs)])
+        self.saved = [value for value in needed if value in available]
+
+        shapes = (x.shape for x in (*self.saved, *outputs))
+        leaves = {leaf for shape in shapes for size in shape for leaf in sizes.leaves(size)}
+        self._data_sizes = sorted(
+            (leaf for leaf in leaves if isinstance(leaf, DataSize)), key=lambda leaf: leaf.serial
+        )
+        self.counts = [leaf.value for leaf in self._data_sizes]
+        self.symbols = [Symbol(f"n{x.serial}", x.typical, 0) for x in self._data_sizes]
+        kept = [x for x in self.saved if x in overwritten or x.node and x not in outputs]
+        self.extra = [*kept, *self.counts]
+        self.forward = Graph(graph.inputs, (*outputs, *self.extra))
+
+    def backward(self, incoming: Mapping[int, Receive]) -> tuple[Graph, list[bool]]:
+        """The backward for gradients of some outputs, and whether it reaches each target.
+
+        Its inputs are `saved`, then the gradients. It takes `counts` as the sizes `symbols`.
+        """
+        pairs = list(zip(self._data_sizes, self.symbols, strict=True))
+        known: dict[Atom, Size] = {leaf: symbol.size for leaf, symbol in pairs}
+
+        def outside(type: Type) -> Type:
+            return Type(tuple(sizes.substitute(size, known) for size in type.shape), type.dtype)
+
+        inputs = [Value(outside(x.type), name=x.name) for x in self.saved]
+        given = dict(zip(self.saved, inputs, strict=True))
+        given.update({leaf.value: full((), symbol.size, INT64) for leaf, symbol in pairs})
+        for position, receive in incoming.items():
+            type = self._primitives.outputs[position].type
+            stored, given[Incoming(f"output {position}", type)()] = receive(outside(type))
+            inputs.append(stored)
+        gradients = self._gradients(list(incoming))
+        found = replay((g for g in gradients if g is not None), given, sizes=known)
+        graph = Graph(tuple(inputs), found)
+        if lost := {x for node in graph.nodes for x in node.inputs if not x.node} - set(inputs):
+            raise InternalError(f"the backward needs {lost}, which the forward did not save")
+        return graph, [g is not None for g in gradients]
+
+    def _gradients(self, positions: Sequence[int]) -> list[Value | None]:
+        """In primitives. Nodes are interned, so these share the forward's own nodes."""
+        outputs = self._graph.outputs
+        seeds = [(outputs[i], Incoming(f"output {i}", outputs[i].type)()) for i in positions]
+        gradients = backpropagate(seeds, self._targets)
+        present = tuple(g for g in gradients if g is not None)
+        found = iter(to_prim(Graph(self._graph.inputs, present)).outputs)
+        return [None if g is None else next(found) for g in gradients]
