@@ -54,7 +54,7 @@ ELEMENTARY = [
     *(torch.atanh, torch.log2, torch.log10, torch.exp2, torch.logit, torch.nan_to_num),
     *(lambda x: x.clamp(-1, 1), lambda x: x.clamp(min=0), lambda x: x.clamp(1, -1)),
     *(lambda x, n=n: x**n for n in (0, 1, 2, 3, 0.5, -1, 1.5)),
-    *(lambda x: x // 0.5, lambda x: x % -2, lambda x: 2**x),
+    *(lambda x: x.div(0.5, rounding_mode="floor"), lambda x: x % -2, lambda x: 2**x),
 ]
 
 

@@ -37,6 +37,7 @@ ROWS = [
     ),
     together("on_all_reals", elementary, "atan sinh cosh asinh", X, order=2),
     together("on_the_unit_range", elementary, "tan asin acos atanh", UNIT, order=2),
+    together("logit", elementary, "logit", abs(UNIT), order=2),
     together("above_one", elementary, "acosh log2 log10", POSITIVE, order=2),
     together("of_two", elementary, "hypot logaddexp xlogy xlog1py", X, POSITIVE, order=2),
     together("roots", arithmetic, "square reciprocal rsqrt norm_root", POSITIVE, order=2),

@@ -129,3 +129,14 @@ xlog1py: Function = formula(
     lambda g, y, a, b: [where(equal(a, 0) & (b <= -1), 0, xlog1py(g, b)), g * a / (b + 1)],
     inputs=2,
 )
+logit = formula(
+    "logit",
+    lambda x: np.log(x / (1 - x)),
+    lambda x: log(x / (1 - x)),
+    lambda g, y, x: where((x < 0) | (x > 1), math.nan, g / abs(x * (1 - x))),
+)
+
+
+def clamped_logit(x: Value, eps: float) -> Value:
+    """The logit of `x`, kept `eps` away from 0 and 1."""
+    return logit(where(x < eps, eps, where(x > 1 - eps, 1 - eps, x)))

@@ -21,6 +21,7 @@ from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Shape, Size
 from opweld.ir.source import Source, at_source, current_source
 from opweld.ops import random
+from opweld.ops.pointwise import stop_gradient
 from opweld.ops.sources import constant
 from opweld.ops.views import reshape, transpose
 from opweld.pytorch import control_flow
@@ -274,19 +275,18 @@ class _Site:
         return tuple(map(size, traced.stride())), size(traced.storage_offset())
 
     def storage(self) -> tuple[Value, Size]:
-        base: Any = self.node.args[0]
-        while getattr(base.target, "is_view", False) or _is_piece_of_view(base):
-            base = base.args[0]
-        traced = _traced(base)
-        order = traced.dim_order()
-        if (
-            traced.dtype != _traced(self.node.args[0]).dtype
-            or not traced.permute(order).is_contiguous()
-        ):
+        chain: list[Any] = [self.node.args[0]]
+        while getattr(chain[-1].target, "is_view", False) or _is_piece_of_view(chain[-1]):
+            chain.append(chain[-1].args[0])
+        view, base = _traced(chain[0]), _traced(chain[-1])
+        order = base.dim_order()
+        if base.dtype != view.dtype or not base.permute(order).is_contiguous():
             message = f"{self.node.target} needs memory without gaps; call contiguous() first"
             raise Unsupported(message, current_source())
-        flat = reshape(transpose(self.importer.results[base], order), (-1,))
-        return flat, self.importer.symbols.size(traced.storage_offset())
+        flat = reshape(transpose(self.importer.results[chain[-1]], order), (-1,))
+        if any(node.target is torch.ops.aten.detach.default for node in chain):
+            flat = stop_gradient(flat)
+        return flat, self.importer.symbols.size(base.storage_offset())
 
 
 def _is_piece_of_view(node: Any) -> bool:

@@ -15,7 +15,6 @@ from opweld.ops.formulas import widen
 from opweld.ops.pointwise import (
     cast,
     equal,
-    log,
     maximum,
     minimum,
     not_equal,
@@ -25,7 +24,6 @@ from opweld.ops.pointwise import (
     stop_gradient,
     where,
 )
-from opweld.ops.sources import full_like
 from opweld.ops.views import broadcast_to
 from opweld.pytorch.aten.table import Decline, Site, lowers
 
@@ -111,13 +109,6 @@ def _lerp(start: Value, end: Value, weight: Any) -> Value:
     return where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
-def _logit(x: Value, eps: float | None) -> Value:
-    x = x if eps is None else where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
-    # Outside [0, 1] the gradient is NaN, like the value.
-    x = x * where((x < 0) | (x > 1), math.nan, full_like(x, 1))
-    return log(x / (1 - x))
-
-
 def _sinc(x: Value) -> Value:
     angle = arithmetic.nonzero_or_one(x) * math.pi
     return where(equal(x, 0), 1, sin(angle) / angle)
@@ -185,7 +176,9 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "logaddexp2": _widened(
         lambda a, b: elementary.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
     ),
-    "logit": _widened(_logit),
+    "logit": lambda x, eps: (
+        elementary.logit(x) if eps is None else elementary.clamped_logit(x, eps)
+    ),
     "sinc": _widened(_sinc),
     "square": lambda x: arithmetic.power(x, 2),
     "reciprocal": arithmetic.reciprocal,

@@ -10,8 +10,8 @@ from opweld.ir.graph import Value, reject
 from opweld.ir.sizes import Shape, Size
 from opweld.ops import views
 from opweld.ops.indexing import ScatterReduce, Take, check_index, take
-from opweld.ops.pointwise import cast, equal, where
-from opweld.ops.sources import full, iota
+from opweld.ops.pointwise import cast, equal, stop_gradient, where
+from opweld.ops.sources import full, full_like, iota
 from opweld.ops.statistics import positions
 from opweld.ops.views import broadcast_to, concat, expand_dims, narrow, replace_axis, reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers
@@ -249,8 +249,13 @@ def _addresses(shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> 
 def _as_strided(
     x: Value, shape: Shape, strides: Shape, offset: Size | None, *, site: Site
 ) -> Value:
-    memory, start = site.storage()
-    offset = site.strides()[1] if offset is None else offset
+    (memory, start), (own_strides, own_offset) = site.storage(), site.strides()
+    if memory.shape[0] != sizes.product(x.shape) or 0 in own_strides:
+        # Memory outside `x` may be read, but PyTorch sends no gradient there.
+        own = reshape(_addresses(x.shape, own_strides, own_offset - start), (-1,))
+        inside = ScatterReduce("set", 0)(full(memory.shape, 0, INT64), own, full_like(own, 1))
+        memory = where(inside, memory, stop_gradient(memory))
+    offset = own_offset if offset is None else offset
     return take(memory, _addresses(shape, strides, offset - start), op="as_strided")
 
 
