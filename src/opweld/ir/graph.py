@@ -210,10 +210,14 @@ class Node(Interned):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A pure function from `inputs` to `outputs`."""
+    """A pure function from `inputs` to `outputs`.
+
+    `structure` is how a call returns the outputs: their positions, nested in tuples and dicts.
+    """
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    structure: Any = None
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -1,9 +1,9 @@
 """The one driver that every graph pass runs on."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from opweld.errors import InternalError
-from opweld.ir.graph import DataSize, Graph, Node, Value, as_tuple, nodes_behind
+from opweld.ir.graph import DataSize, Graph, Node, Op, Value, as_tuple, nodes_behind
 from opweld.ir.sizes import Atom, Size
 from opweld.ir.source import at_source
 from opweld.ops.sources import as_size
@@ -43,19 +43,36 @@ def replay(
 
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
-    return Graph(graph.inputs, replay(graph.outputs, rules=rules))
+    return Graph(graph.inputs, replay(graph.outputs, rules=rules), graph.structure)
+
+
+def rewrite_nodes(
+    graph: Graph, chosen: Container[Node], rule: Callable[[Node], Value | Sequence[Value]]
+) -> Graph:
+    """Replaces exactly the chosen nodes. `rule` sees each one on its new inputs."""
+    new: dict[Value, Value] = {}
+    for old in graph.nodes:
+        with at_source(old.source):
+            node = remake(old, new, {})
+            results = as_tuple(rule(node)) if old in chosen else node.outputs
+        new.update(zip(old.outputs, results, strict=True))
+    return Graph(graph.inputs, tuple(new.get(y, y) for y in graph.outputs))
 
 
 def remake(node: Node, new: Mapping[Value, Value], sizes: Mapping[Atom, Size]) -> Node:
     """The node's op on the new versions of its inputs and sizes."""
-    moved = {
+    op, inputs = moved_op(node, new, sizes), tuple(new.get(x, x) for x in node.inputs)
+    return node if op is node.op and inputs == node.inputs else Node(op, inputs)
+
+
+def moved_op(node: Node, new: Mapping[Value, Value], sizes: Mapping[Atom, Size]) -> Op:
+    """The node's op, with its data-dependent sizes taken from the new values."""
+    moved: dict[Atom, Size] = {
         leaf: as_size(new[leaf.value], leaf.typical)
         for leaf in node.op.leaves
         if isinstance(leaf, DataSize) and new.get(leaf.value, leaf.value) is not leaf.value
     }
-    op = node.op.with_sizes({**moved, **sizes})  # type: ignore[dict-item]
-    inputs = tuple(new.get(value, value) for value in node.inputs)
-    return node if op is node.op and inputs == node.inputs else Node(op, inputs)
+    return node.op.with_sizes({**moved, **sizes})
 
 
 def _first_match(rules: Sequence[Rule], node: Node) -> tuple[Value, ...] | None:
