@@ -127,9 +127,6 @@ class ScatterReduce(Op):
             Write(loops, replace_axis(index, self.axis, position), source(index), self.kind),
         ]
 
-    def rereads(self, node: Node, position: int) -> bool:
-        return position == 1 and node.inputs[1].shape != node.inputs[2].shape
-
 
 def widened(x: Value) -> Value:
     """`x` in the dtype in which it is accumulated. A `full` stays one."""

@@ -11,6 +11,7 @@ from opweld.ir.sizes import Shape, product
 from opweld.ops.pointwise import Operand, as_value, cast, result_dtype
 from opweld.ops.reductions import reduce
 from opweld.ops.views import (
+    Transpose,
     broadcast_shapes,
     broadcast_to,
     expand_dims,
@@ -39,7 +40,10 @@ class Matmul(Op):
 
     def gradient(self, node: Node, grad: Value) -> list[Value]:
         a, b = node.inputs
-        return [self(grad, swap_axes(b)), self(swap_axes(a), grad)]
+        # Each gradient is made in its operand's own memory order, which its update then shares.
+        to_a = swap_axes(self(b, swap_axes(grad))) if _is_swapped(a) else self(grad, swap_axes(b))
+        to_b = swap_axes(self(swap_axes(grad), a)) if _is_swapped(b) else self(swap_axes(a), grad)
+        return [to_a, to_b]
 
     def simplify(self, a: Value, b: Value) -> Value | None:
         # With a single row, column or term, no operand is reused in two directions.
@@ -55,6 +59,10 @@ class Matmul(Op):
 
     def rereads(self, node: Node, position: int) -> bool:
         return True
+
+
+def _is_swapped(x: Value) -> bool:
+    return isinstance(x.op, Transpose) and x.op.axes[-2] == x.ndim - 1
 
 
 def matmul(a: Operand, b: Operand) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld.ir.graph import Value
-from opweld.ops import einsum
+from opweld.ops import contractions
 from opweld.ops.pointwise import cast
 from opweld.pytorch.aten.table import Site, lowers
 
@@ -12,16 +12,16 @@ from opweld.pytorch.aten.table import Site, lowers
 @lowers("einsum")
 def _einsum(equation: str, operands: Sequence[Value], *, site: Site, **_: Any) -> Value:
     # PyTorch's dtype is wider than the operands' where it sums integers outside a product.
-    return einsum.einsum(equation, *(cast(x, site.dtype) for x in operands))
+    return contractions.einsum(equation, *(cast(x, site.dtype) for x in operands))
 
 
 @lowers("tensordot")
 def _tensordot(
     a: Value, b: Value, of_a: Sequence[int], of_b: Sequence[int], *, site: Site
 ) -> Value:
-    return einsum.tensordot(cast(a, site.dtype), cast(b, site.dtype), (of_a, of_b))
+    return contractions.tensordot(cast(a, site.dtype), cast(b, site.dtype), (of_a, of_b))
 
 
 @lowers("meshgrid")
 def _meshgrid(lines: Sequence[Value], *, indexing: str = "ij") -> tuple[Value, ...]:
-    return einsum.meshgrid(*lines, indexing=indexing)
+    return contractions.meshgrid(*lines, indexing=indexing)

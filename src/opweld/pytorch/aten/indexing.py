@@ -6,7 +6,7 @@ from typing import Any
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
-from opweld.ops import embedding, indexing, runs, scans, scatter, search, sorting, subscripts
+from opweld.ops import embeddings, indexing, runs, scans, scatters, search, sorting, subscripts
 from opweld.ops.pointwise import Operand, cast, where
 from opweld.ops.statistics import norm
 from opweld.ops.views import narrow, reshape
@@ -21,12 +21,12 @@ def _kind(reduce: str) -> str:
 
 @lowers("gather")
 def _gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
-    return scatter.gather(x, index, dim)
+    return scatters.gather(x, index, dim)
 
 
 @lowers("index_select")
 def _index_select(x: Value, dim: int, index: Value) -> Value:
-    return scatter.index_select(x, index, dim)
+    return scatters.index_select(x, index, dim)
 
 
 @lowers("take")
@@ -42,19 +42,19 @@ def _put(x: Value, index: Value, source: Value, accumulate: bool) -> Value:
 
 @lowers("scatter")
 def _scatter(x: Value, dim: int, index: Value, source: Operand, *, reduce: str = "set") -> Value:
-    return scatter.scatter(x, index, source, dim, kind=_kind(reduce))
+    return scatters.scatter(x, index, source, dim, kind=_kind(reduce))
 
 
 @lowers("scatter_add")
 def _scatter_add(x: Value, dim: int, index: Value, source: Value) -> Value:
-    return scatter.scatter(x, index, source, dim, kind="sum", op="scatter_add")
+    return scatters.scatter(x, index, source, dim, kind="sum", op="scatter_add")
 
 
 @lowers("scatter_reduce")
 def _scatter_reduce(
     x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
-    return scatter.scatter(
+    return scatters.scatter(
         x, index, source, dim, kind=_kind(reduce), include_self=include_self, op="scatter_reduce"
     )
 
@@ -62,26 +62,26 @@ def _scatter_reduce(
 @lowers("index_add")
 def _index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: Operand = 1) -> Value:
     source = source if alpha == 1 else cast(source * alpha, source.dtype)
-    return scatter.scatter_slices(x, index, source, dim, op="index_add")
+    return scatters.scatter_slices(x, index, source, dim, op="index_add")
 
 
 @lowers("index_reduce")
 def _index_reduce(
     x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
-    return scatter.scatter_slices(
+    return scatters.scatter_slices(
         x, index, source, dim, kind=_kind(reduce), include_self=include_self, op="index_reduce"
     )
 
 
 @lowers("index_copy")
 def _index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
-    return scatter.scatter_slices(x, index, source, dim, kind="set", op="index_copy")
+    return scatters.scatter_slices(x, index, source, dim, kind="set", op="index_copy")
 
 
 @lowers("index_fill")
 def _index_fill(x: Value, dim: int, index: Value, value: Operand) -> Value:
-    return scatter.index_fill(x, index, value, dim)
+    return scatters.index_fill(x, index, value, dim)
 
 
 def _with_masks(indices: Sequence[Value | None]) -> subscripts.Indices:
@@ -106,7 +106,7 @@ lowers("masked_scatter")(subscripts.masked_scatter)
 
 @lowers("bincount")
 def _bincount(x: Value, weights: Value | None, minlength: Size, *, site: Site) -> Value:
-    return cast(scatter.bincount(x, weights, minlength=minlength), site.dtype)
+    return cast(scatters.bincount(x, weights, minlength=minlength), site.dtype)
 
 
 @lowers("repeat_interleave.Tensor")
@@ -138,7 +138,7 @@ def _embedding(weight: Value, ids: Value, padding_idx: Size, by_freq: bool, spar
     if not isinstance(padding_idx, int):
         raise Decline
     padding = padding_idx if padding_idx >= 0 else None
-    return embedding.embedding(
+    return embeddings.embedding(
         weight, ids, padding_idx=padding, scale_grad_by_freq=by_freq, sparse=sparse
     )
 
@@ -164,7 +164,7 @@ def _embedding_bag(
     include_last_offset: bool,
     padding_idx: int | None = None,
 ) -> list[Value | None]:
-    bags = embedding.embedding_bag(
+    bags = embeddings.embedding_bag(
         weight,
         ids,
         offsets,
