@@ -35,6 +35,11 @@ class Buffer:
         """The offset of an element, counted in elements."""
         return sizes.flatten([index[a] for a in self.layout], [self.shape[a] for a in self.layout])
 
+    def index_at(self, address: Size) -> Shape:
+        """The index of the element at an offset."""
+        index = sizes.unflatten(address, [self.shape[axis] for axis in self.layout])
+        return tuple(index[self.layout.index(axis)] for axis in range(len(index)))
+
     @property
     def bytes(self) -> Size:
         return sizes.product(self.shape) * self.dtype.itemsize
@@ -45,18 +50,25 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Loop:
-    """`variable` runs over `count` values from `start`. Both may be loaded from memory."""
+    """`variable` runs over `count` values from `start`. Both may be loaded from memory.
+
+    A loaded count comes with a `typical` value, which guides tuning only.
+    """
 
     variable: Variable
     start: Size
     count: Size
+    typical: int | None = None
 
     @staticmethod
     def over(variable: Variable) -> Loop:
         return Loop(variable, 0, variable.extent)
 
     def rebuild(self, change: ChangeSize) -> Loop:
-        return Loop(self.variable, change(self.start), change(self.count))
+        return Loop(self.variable, change(self.start), change(self.count), self.typical)
+
+    def estimate(self) -> int:
+        return sizes.estimate(self.count) if self.typical is None else self.typical
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,26 @@
 """A graph, compiled and ready to run on raw memory."""
 
-import ctypes
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+import itertools
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from opweld.ir import sizes
-from opweld.ir.dtypes import DType
+from opweld.backends.cpu.target import host_target
 from opweld.ir.graph import Graph
+from opweld.ir.loops import Call, Kernel
 from opweld.ir.sizes import Symbol
-from opweld.ops.opaque import Opaque
-from opweld.runtime.interpreter import run_graph
-from opweld.runtime.report import Fallback, Report
-from opweld.transforms.decomposition import to_prim
+from opweld.ir.verifier import verify
+from opweld.ops.segments import SegmentReduce
+from opweld.runtime.arena import Allocate, allocate_array
+from opweld.runtime.report import Fallback, KernelReport, Report
+from opweld.runtime.runner import Runner
+from opweld.schedule.program import schedule
+from opweld.transforms.log import RewriteLog
+from opweld.transforms.pipeline import optimize, prepare_loops
 
-# From an output's position, shape and dtype to a new row-major array and its address.
-Allocate = Callable[[int, tuple[int, ...], DType], tuple[Any, int]]
-
-
-def allocate_array(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, int]:
-    array = np.empty(shape, dtype)
-    return array, array.ctypes.data
-
-
-def view(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
-    count = int(np.prod(shape)) * dtype.itemsize
-    memory = (ctypes.c_char * count).from_address(address) if count else b""
-    return np.frombuffer(memory, dtype).reshape(shape)
+_compiling = threading.RLock()
 
 
 class Executable:
@@ -48,8 +41,15 @@ class Executable:
         constants: Collection[int] = (),
         scratch_limit: int | None = None,
     ) -> None:
-        self.graph = to_prim(graph)
         self.symbols, self.updates = tuple(symbols), dict(updates or {})
+        self._rewrites, target = RewriteLog(), host_target()
+        with _deep_recursion():
+            self.graph = optimize(graph, self._rewrites)
+            lowest = prepare_loops(self.graph, scratch_limit)
+            verify(lowest, primitive=True)
+            self.program = schedule(lowest, self.updates, constants, target.machine)
+            results = {at: y.type for at, y in enumerate(lowest.outputs) if at not in self.updates}
+            self._runner = Runner(self.program, self.symbols, results, target)
 
     def run(
         self,
@@ -58,23 +58,36 @@ class Executable:
         allocate: Allocate = allocate_array,
     ) -> list[Any]:
         """The outputs that are not updates, in order."""
-        known: Any = dict(zip(self.symbols, symbol_values, strict=True))
-        arrays = [
-            view(address, tuple(sizes.evaluate(n, known) for n in x.shape), x.dtype)
-            for address, x in zip(addresses, self.graph.inputs, strict=True)
-        ]
-        results = []
-        for position, array in enumerate([x.copy() for x in run_graph(self.graph, arrays, known)]):
-            if position in self.updates:
-                if array.size:
-                    arrays[self.updates[position]][...] = array
-            else:
-                result, address = allocate(position, array.shape, array.dtype)
-                if array.size:
-                    view(address, array.shape, array.dtype)[...] = array
-                results.append(result)
-        return results
+        return self._runner.run(addresses, symbol_values, allocate)
 
     def report(self) -> Report:
-        opaque = [node for node in self.graph.nodes if isinstance(node.op, Opaque)]
-        return Report(fallbacks=tuple(Fallback(x.op.label, x.source) for x in opaque))  # type: ignore[attr-defined]
+        steps = self.program.steps
+        kernels = (step for step in steps if isinstance(step, Kernel))
+        calls = (step.node for step in steps if isinstance(step, Call))
+        return Report(
+            kernels=tuple(itertools.starmap(_describe, enumerate(kernels))),
+            rewrites=tuple(self._rewrites),
+            fallbacks=tuple(
+                Fallback(x.op.attributes.get("label", x.op.name), x.source) for x in calls
+            ),
+            scratch_bytes=self._runner.scratch_bytes(),
+        )
+
+
+def _describe(number: int, kernel: Kernel) -> KernelReport:
+    # Users know a segment loop by the scatter that it carries out.
+    ops = ("scatter_reduce" if isinstance(x.op, SegmentReduce) else x.op.name for x in kernel.nodes)
+    sources = dict.fromkeys(node.source for node in kernel.nodes if node.source)
+    return KernelReport(f"kernel{number}", tuple(ops), tuple(sources))
+
+
+@contextlib.contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """Passes recurse over expressions, whose depth is bounded but can pass Python's default."""
+    with _compiling:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + 6000)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)

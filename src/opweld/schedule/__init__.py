@@ -1,0 +1,1 @@
+"""From a graph of primitives to kernels in the loop IR. `program` lists the steps."""

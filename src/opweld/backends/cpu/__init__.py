@@ -1,0 +1,1 @@
+"""The CPU back end: LLVM IR with explicit vectors, run on OpenMP threads."""

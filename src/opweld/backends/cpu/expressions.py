@@ -1,0 +1,253 @@
+"""Evaluates scalar expressions. One that depends on a `Lane` becomes a vector."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from opweld.backends.cpu import instructions
+from opweld.backends.cpu.target import Target
+from opweld.backends.cpu.writer import Function, Register, Scope, suffix, vector_type
+from opweld.errors import InternalError
+from opweld.ir import sizes
+from opweld.ir.dtypes import BOOL, INT64, DType
+from opweld.ir.scalar import Apply, Buffer, Checked, Computed, Const, Expr, Failure, Index, Load
+from opweld.ir.sizes import Atom, Binary, Size, Variable
+
+# The largest table, in vectors, that is searched with permutes instead of a gather.
+TABLE_VECTORS = 16
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lane(Variable):
+    """The position within a vector."""
+
+
+@dataclass
+class Environment:
+    """What a kernel's expressions refer to."""
+
+    function: Function
+    target: Target
+    pointer: Callable[[Buffer], Register]
+    size: Callable[[Atom], Register]
+    failures: dict[Failure, int]
+    frame: Register
+    variables: dict[Atom, Register]
+
+
+class Evaluator:
+    """Evaluates the expressions of one nest, whose loads stay inside `scope`."""
+
+    def __init__(self, environment: Environment, scope: Scope) -> None:
+        self.environment, self.f, self.scope = environment, environment.function, scope
+        self.variables = dict(environment.variables)
+        self.masks: dict[Atom, Register] = {}
+        self.values: dict[Expr, Register] = {}
+        # Loads from these buffers may not leave the given loop, because it also stores to them.
+        self.pinned: Mapping[Buffer, Scope] = {}
+        self._numbers = itertools.count()
+
+    def counter(self, register: Register, extent: Size) -> Size:
+        variable = Variable(f"t{next(self._numbers)}", extent)
+        self.variables[variable] = register
+        return variable.size
+
+    def lane(self, width: int, active: Size | None = None) -> Size:
+        """The lanes of a vector, of which only the first `active` may touch memory."""
+        if width == 1:
+            return 0
+        if active is None or active == width:
+            return Lane("lane", width).size
+        lane, steps = (
+            Lane(f"lane{next(self._numbers)}", width),
+            self.f.sequence(range(width), "i32"),
+        )
+        if isinstance(active, int):
+            self.masks[lane] = self.f.sequence([at < active for at in range(width)], "i1")
+        else:
+            count = self.f.convert("trunc", self.index(sizes.minimum(active, width)), "i32")
+            self.masks[lane] = self.f.binary("icmp slt", steps, count)
+        return lane.size
+
+    def scope_of(self, leaves: frozenset[Atom]) -> Scope:
+        """The outermost scope in which these variables have their values."""
+        known = (self.variables.get(leaf) or self.masks.get(leaf) for leaf in leaves)
+        return self.within(*filter(None, known))
+
+    def within(self, *registers: Register) -> Scope:
+        return max(self.scope, self.f.deepest(registers), key=lambda scope: scope.depth)
+
+    def value(self, expr: Expr) -> Register:
+        if expr not in self.values:
+            self.values[expr] = self._evaluate(expr)
+        return self.values[expr]
+
+    def _evaluate(self, expr: Expr) -> Register:
+        match expr:
+            case Const(value, dtype):
+                return instructions.constant(self.f, value, dtype)
+            case Index(size):
+                return self.index(size)
+            case Load():
+                return self._look_up(expr) or self.load_at(expr.buffer, expr.address)
+            case Apply("cast", (x,), dtype):
+                return instructions.convert(self.f, self.value(x), x.dtype, dtype)
+            case Apply("bitcast", (x,), dtype):
+                return self.f.convert("bitcast", self.value(x), instructions.element_type(dtype))
+            case Apply(function, operands):
+                registers = [self.value(x) for x in operands]
+                return instructions.operate(self.f, function, registers, operands[-1].dtype)
+            case Checked():
+                return self._check(expr)
+        raise InternalError(f"{type(expr).__name__} was not prepared")
+
+    def index(self, size: Size) -> Register:
+        total = None
+        terms, constant = self._terms(size)
+        for term in [*terms, self.f.constant(constant)] if constant or not terms else terms:
+            total = self.f.binary("add", total, term) if total else term
+        assert total
+        return total
+
+    def _terms(self, size: Size) -> tuple[list[Register], int]:
+        """The terms that vary, those of outer loops first and vectors last, and the constant."""
+        terms = []
+        for monomial, factor in sizes.terms(size).items():
+            if monomial:
+                term, *others = sorted(map(self._atom, monomial), key=lambda x: x.scope.depth)
+                term = self.f.binary("mul", term, factor) if factor != 1 else term
+                for other in others:
+                    term = self.f.binary("mul", term, other)
+                terms.append(term)
+        return sorted(terms, key=lambda x: (x.lanes, x.scope.depth)), sizes.terms(size).get((), 0)
+
+    def _atom(self, atom: Atom) -> Register:
+        f = self.f
+        if isinstance(atom, Lane):
+            return f.sequence(range(sizes.estimate(atom.extent)), "i64")
+        if isinstance(atom, Computed):
+            return instructions.convert(f, self.value(atom.expr), atom.expr.dtype, INT64)
+        if not isinstance(atom, Binary):
+            return self.variables.get(atom) or self.environment.size(atom)
+        a, b = self.index(atom.left), self.index(atom.right)
+        if atom.function != "floordiv":
+            return f.intrinsic(f"s{atom.function}", a, b)
+        b = b if isinstance(atom.right, int) else f.intrinsic("smax", b, f.constant(1))
+        if sizes.known_at_most(0, atom.left):
+            return f.binary("udiv", a, b)
+        sign = f.binary("ashr", a, 63)
+        return f.binary("xor", f.binary("udiv", f.binary("xor", a, sign), b), sign)
+
+    def pointer(self, buffer: Buffer, address: Size) -> Register:
+        pointer, element = self.environment.pointer(buffer), _memory_type(buffer.dtype)
+        terms, constant = self._terms(address)
+        for term in [
+            *(x for x in terms if x.lanes == 1),
+            constant,
+            *(x for x in terms if x.lanes > 1),
+        ]:
+            pointer = self.f.offset(pointer, element, term)
+        return pointer
+
+    def _place(self, buffer: Buffer, address: Size) -> tuple[Register, int, Register | None]:
+        """One pointer, or one for each lane; then the number of lanes, and their mask."""
+        lane = lane_of(sizes.leaves(address))
+        if lane is None:
+            return self.pointer(buffer, address), 1, None
+        start = address - lane.size if sizes.stride(address, lane) == 1 else address
+        return self.pointer(buffer, start), sizes.estimate(lane.extent), self.masks.get(lane)
+
+    def load_at(self, buffer: Buffer, address: Size) -> Register:
+        f, dtype = self.f, buffer.dtype
+        pointer, lanes, mask = self._place(buffer, address)
+        scope = self.pinned.get(buffer) or self.within(pointer, mask or pointer)
+        element = _memory_type(dtype)
+        if pointer.lanes == 1 and mask is None:
+            code = f"load {vector_type(element, lanes)}, {pointer}, align {dtype.itemsize}"
+        else:
+            kind = "load" if pointer.lanes == 1 else "gather"
+            name = f"llvm.masked.{kind}.{suffix(element, lanes)}.{suffix('ptr', pointer.lanes)}"
+            zeros = f.constant(0, element, lanes)
+            code = f.call(zeros.type, name, pointer, mask or f.constant(1, "i1", lanes), zeros)
+        loaded = f.emit(scope, code, element, lanes)
+        return f.binary("icmp ne", loaded, 0) if dtype == BOOL else loaded
+
+    def store(self, scope: Scope, target: Load, value: Register) -> None:
+        f, element = self.f, _memory_type(target.dtype)
+        pointer, lanes, mask = self._place(target.buffer, target.address)
+        value = f.splat(f.convert("zext", value, element), lanes)
+        if pointer.lanes == 1 and mask is None:
+            scope.lines.append(f"store {value}, {pointer}, align {target.dtype.itemsize}")
+        else:
+            kind = "store" if pointer.lanes == 1 else "scatter"
+            name = f"llvm.masked.{kind}.{suffix(element, lanes)}.{suffix('ptr', pointer.lanes)}"
+            scope.lines.append(
+                f.call("void", name, value, pointer, mask or f.constant(1, "i1", lanes))
+            )
+
+    def prefetch(self, scope: Scope, buffer: Buffer, address: Size, level: int = 1) -> None:
+        flags = (self.f.constant(flag, "i32") for flag in (0, 4 - level, 1))
+        pointer = self.pointer(buffer, address)
+        scope.lines.append(self.f.call("void", "llvm.prefetch.p0", pointer, *flags))
+
+    def _look_up(self, load: Load) -> Register | None:
+        """A gather from a table that fits in a few registers, as permutes."""
+        f, lane = self.f, lane_of(sizes.leaves(load.address))
+        count = sizes.product(load.buffer.shape)
+        if not lane or lane.extent != 16 or "avx512f" not in self.environment.target.features:
+            return None
+        if (
+            not load.children
+            or load.dtype.itemsize != 4
+            or not sizes.known_at_most(count, 16 * TABLE_VECTORS)
+        ):
+            return None
+        if not isinstance(count, int) or sizes.stride(load.address, lane) is not None:
+            return None
+        index = f.convert("trunc", self.index(load.address), "i32")
+        vectors = []
+        for start in range(0, count, 16):
+            position = start + self.lane(16, min(16, count - start))
+            part = self.value(Load(load.buffer, load.buffer.index_at(position)))
+            vectors.append(f.convert("bitcast", part, "i32"))
+        found = []
+        for low, high in itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[0]):
+            code = f.call(low.type, "llvm.x86.avx512.vpermi2var.d.512", low, index, high)
+            found.append(f.pure(code, "i32", 16, low, index, high))
+        bit = 32
+        while len(found) > 1:
+            upper = f.binary("icmp ne", f.binary("and", index, bit), 0)
+            pairs = itertools.zip_longest(found[::2], found[1::2])
+            found, bit = [f.select(upper, b, a) if b else a for a, b in pairs], 2 * bit
+        return f.convert("bitcast", found[0], instructions.element_type(load.dtype))
+
+    def _check(self, expr: Checked) -> Register:
+        f, failures = self.f, self.environment.failures
+        number = failures.setdefault(expr.failure, len(failures) + 1)
+        value, valid = self.value(expr.value), self.value(expr.valid)
+        lane, invalid = lane_of(expr.leaves), f.binary("xor", valid, -1)
+        invalid = f.binary("and", invalid, self.masks[lane]) if lane in self.masks else invalid
+        failed, bits = instructions.any_lane(f, invalid)
+        wide = instructions.convert(f, value, expr.dtype, INT64)
+        details = [wide, self.index(expr.position), self.index(expr.bound)]
+
+        def record(scope: Scope) -> None:
+            count = f.call(bits.type, f"llvm.cttz.{bits.type}", bits, f.constant(0, "i1"))
+            first = f.emit(scope, count, bits.element)
+            scalars = [
+                x if x.lanes == 1 else f.emit(scope, f"extractelement {x}, {first}", "i64")
+                for x in details
+            ]
+            arguments = ", ".join(map(str, (self.environment.frame, f.constant(number), *scalars)))
+            scope.lines.append(f"call void @fail({arguments})")
+
+        f.when(self.within(failed, *details), failed, record)
+        return f.select(valid, value, f.constant(0, value.element))
+
+
+def lane_of(leaves: frozenset[Atom]) -> Lane | None:
+    return next((leaf for leaf in leaves if isinstance(leaf, Lane)), None)
+
+
+def _memory_type(dtype: DType) -> str:
+    return "i8" if dtype == BOOL else instructions.element_type(dtype)

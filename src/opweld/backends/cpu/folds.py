@@ -1,0 +1,145 @@
+"""Evaluates folds. Those with the same loops run in one loop, each with its own accumulator."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from opweld.backends.cpu import instructions
+from opweld.backends.cpu.expressions import Evaluator, lane_of
+from opweld.backends.cpu.loops import fitting_lanes, step_through
+from opweld.backends.cpu.writer import Register, Scope
+from opweld.ir import scalar, sizes
+from opweld.ir.dtypes import FLOATS
+from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
+from opweld.ir.sizes import Size
+
+# Vector `i` of an interleaved fold goes to accumulator `i % ACCUMULATORS`.
+ACCUMULATORS = 4
+# How many edges ahead a gathered row is prefetched.
+LOOKAHEAD = 12
+
+
+def evaluate_all(evaluator: Evaluator, exprs: Sequence[Expr]) -> list[Register]:
+    run_folds(evaluator, exprs)
+    return [evaluator.value(expr) for expr in exprs]
+
+
+def outside_folds(exprs: Iterable[Expr]) -> list[Expr]:
+    """Like `walk`, but without entering the body of a fold."""
+    seen: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for child in [expr.initial] if isinstance(expr, Fold) else expr.children:
+                visit(child)
+            seen[expr] = None
+
+    for expr in exprs:
+        visit(expr)
+    return list(seen)
+
+
+def run_folds(evaluator: Evaluator, exprs: Iterable[Expr]) -> None:
+    """Gives a value to each fold in `exprs`."""
+    pending = [e for e in outside_folds(exprs) if isinstance(e, Fold) and e not in evaluator.values]
+    needs = {fold: set(scalar.walk(fold.children)) for fold in pending}
+    while pending := [fold for fold in pending if fold not in evaluator.values]:
+        ready = [fold for fold in pending if needs[fold].isdisjoint(pending)]
+        first = _signature(evaluator, ready[0])
+        group = [fold for fold in ready if _signature(evaluator, fold) == first]
+        run = _interleaved if group[0].interleaved else _sequential
+        results = run(evaluator, evaluator.scope_of(group[0].leaves), group)
+        evaluator.values.update(zip(group, results, strict=True))
+
+
+def _signature(evaluator: Evaluator, fold: Fold) -> object:
+    lanes = evaluator.environment.target.machine.lanes(fold.dtype) if fold.interleaved else 0
+    return fold.loops, lanes, evaluator.scope_of(fold.leaves)
+
+
+def _combine(evaluator: Evaluator, fold: Fold, a: Register, b: Register) -> Register:
+    return instructions.operate(evaluator.f, scalar.COMBINERS[fold.kind], (a, b), fold.dtype)
+
+
+def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[Register]:
+    def enter(
+        scope: Scope, loops: Sequence[Loop], bodies: list[Expr], totals: list[Register]
+    ) -> list[Register]:
+        if not loops:
+            run_folds(evaluator, bodies)
+            return list(map(add_term, folds, bodies, totals))
+
+        def visit(inner: Scope, points: list[Size], totals: list[Register]) -> list[Register]:
+            for point in points:
+                if loops[0].typical is not None:
+                    _prefetch_rows(evaluator, inner, loops[0], point, bodies)
+                change = Rewriter({loops[0].variable: point})
+                rest = [loop.rebuild(change.size) for loop in loops[1:]]
+                totals = enter(inner, rest, [change.expr(body) for body in bodies], totals)
+            return totals
+
+        return step_through(evaluator, scope, loops[0], visit, totals)
+
+    def add_term(fold: Fold, body: Expr, total: Register) -> Register:
+        if fold.kind == "dot" and fold.dtype in FLOATS:
+            return evaluator.f.intrinsic("fma", *map(evaluator.value, body.children), total)
+        return _combine(evaluator, fold, total, evaluator.value(body))
+
+    initial = []
+    for fold in folds:
+        lane = lane_of(fold.leaves)
+        width = sizes.estimate(lane.extent) if lane else 1
+        initial.append(evaluator.f.splat(evaluator.value(fold.initial), width))
+    return enter(scope, folds[0].loops, [fold.body for fold in folds], initial)
+
+
+def _prefetch_rows(
+    evaluator: Evaluator, scope: Scope, loop: Loop, point: Size, bodies: list[Expr]
+) -> None:
+    """The rows that a segment gathers are anywhere, so the hardware cannot foresee them."""
+    ahead = Rewriter({loop.variable: sizes.minimum(point + LOOKAHEAD, loop.variable.extent - 1)})
+    for load in outside_folds(bodies):
+        if isinstance(load, Load) and any(loop.variable in x.leaves for x in load.children):
+            lane = lane_of(load.leaves)
+            address = load.address - lane.size if lane else load.address
+            if not lane_of(sizes.leaves(address)):
+                evaluator.prefetch(scope, load.buffer, ahead.size(address))
+
+
+def _interleaved(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[Register]:
+    """The accumulators rotate, and are combined in a way that no rotation changes.
+
+    So the result does not depend on how far the loop is unrolled, or on where its tail begins.
+    """
+    f, (loop,) = evaluator.f, folds[0].loops
+    machine = evaluator.environment.target.machine
+    lanes = fitting_lanes(loop.count, machine.lanes(folds[0].dtype))
+    depth = 1 if sizes.known_at_most(loop.count, lanes) else ACCUMULATORS
+    neutral = [instructions.constant(f, scalar.neutral(x.kind, x.dtype), x.dtype) for x in folds]
+
+    def visit(inner: Scope, points: list[Size], state: list[Register]) -> list[Register]:
+        for point in points:
+            change, lane = Rewriter({loop.variable: point}), lane_of(sizes.leaves(point))
+            terms = evaluate_all(evaluator, [change.expr(fold.body) for fold in folds])
+            if lane in evaluator.masks:
+                terms = [
+                    f.select(evaluator.masks[lane], *x) for x in zip(terms, neutral, strict=True)
+                ]
+            oldest, state = state[: len(folds)], state[len(folds) :]
+            state += [_combine(evaluator, *x) for x in zip(folds, oldest, terms, strict=True)]
+        return state
+
+    is_short = len(outside_folds(fold.body for fold in folds)) <= 12
+    copies = ACCUMULATORS if is_short and isinstance(loop.count, int) else 1
+    start = [f.splat(x, lanes) for x in neutral] * depth
+    state = step_through(evaluator, scope, loop, visit, start, lanes=lanes, copies=copies)
+    results = []
+    for number, fold in enumerate(folds):
+        combine = functools.partial(_combine, evaluator, fold)
+        parts = state[number :: len(folds)]
+        while half := len(parts) // 2:
+            parts = list(map(combine, parts[:half], parts[half:]))
+        (total,) = parts
+        while half := total.lanes // 2:
+            total = combine(f.shuffle(range(half), total), f.shuffle(range(half, 2 * half), total))
+        results.append(combine(evaluator.value(fold.initial), total))
+    return results

@@ -1,0 +1,24 @@
+"""The frame: an array of 64-bit words through which Python and native code talk."""
+
+from collections.abc import Hashable
+
+from opweld.ir.scalar import Failure
+from opweld.schedule.machine import THREADS
+
+# The address of GOMP_parallel, the thread count, then the first failed check's number and details.
+PARALLEL, THREAD_COUNT, FAILED, VALUE, POSITION, BOUND, HEADER = range(7)
+
+
+class FrameLayout:
+    """Says which word holds each size and each buffer's address, and numbers the checks."""
+
+    def __init__(self) -> None:
+        self.words: dict[Hashable, int] = {THREADS.atoms[0]: THREAD_COUNT}
+        self.length = HEADER
+        self.failures: dict[Failure, int] = {}
+
+    def word(self, key: Hashable, *sharers: Hashable) -> int:
+        if key not in self.words:
+            self.words.update(dict.fromkeys((key, *sharers), self.length))
+            self.length += 1
+        return self.words[key]

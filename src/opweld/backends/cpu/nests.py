@@ -1,0 +1,124 @@
+"""Emits a nest as register tiles: some vectors of its last loop, by some points of another.
+
+The same mechanism gives matmul its tile, a segment sum its accumulators, and a transposing copy
+its square.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opweld.backends import maths
+from opweld.backends.cpu.expressions import Environment, Evaluator
+from opweld.backends.cpu.folds import evaluate_all, outside_folds, run_folds
+from opweld.backends.cpu.loops import fitting_lanes, step_through
+from opweld.backends.cpu.transposing import load_transposed, transposed_loads
+from opweld.backends.cpu.writer import Register, Scope
+from opweld.ir import scalar, sizes
+from opweld.ir.dtypes import FLOATS
+from opweld.ir.loops import Nest, Store
+from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
+from opweld.ir.sizes import Atom, Size
+from opweld.schedule.machine import Machine
+from opweld.schedule.stages import cost
+
+# This many copies of a body are written instruction by instruction, so that their latencies overlap.
+WOVEN = 4
+
+
+@dataclass(frozen=True)
+class Level:
+    loop: Loop
+    lanes: int = 1
+    copies: int = 1
+
+
+def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
+    evaluator, expand = Evaluator(environment, scope), Rewriter(rule=maths.expand)
+    stores = [(store.target, expand.expr(_new_value(store))) for store in nest.stores]
+    levels, turned = _plan(nest, environment.target.machine)
+    shallow = [e for e in outside_folds(value for _, value in stores) if not isinstance(e, Fold)]
+
+    def enter(scope: Scope, depth: int, tile: list[dict[Atom, Size]]) -> None:
+        if depth == len(levels):
+            finish(scope, [Rewriter(point) for point in tile])
+            return
+        level = levels[depth]
+
+        def visit(inner: Scope, points: list[Size], _: list[Register]) -> list[Register]:
+            variable = level.loop.variable
+            enter(inner, depth + 1, [{**old, variable: new} for new in points for old in tile])
+            return []
+
+        loop = level.loop.rebuild(Rewriter(tile[0]).size)
+        step_through(evaluator, scope, loop, visit, lanes=level.lanes, copies=level.copies)
+
+    def finish(scope: Scope, copies: list[Rewriter]) -> None:
+        if nest.ordered:
+            evaluator.pinned = {target.buffer: scope for target, _ in stores}
+        for load in turned:
+            load_transposed(evaluator, [copy.expr(load) for copy in copies])
+        if any(isinstance(expr, Fold) for expr in nest.exprs):
+            run_folds(evaluator, [copy.expr(value) for copy in copies for _, value in stores])
+        for first in range(0, len(copies), WOVEN):
+            woven = copies[first : first + WOVEN]
+            for expr in shallow:
+                for copy in woven:
+                    evaluator.value(copy.expr(expr))
+            for copy in woven:
+                values = evaluate_all(evaluator, [copy.expr(value) for _, value in stores])
+                for (target, _), value in zip(stores, values, strict=True):
+                    evaluator.store(scope, copy.expr(target), value)  # type: ignore[arg-type]
+
+    enter(scope, 0, [{}])
+
+
+def _new_value(store: Store) -> Expr:
+    if store.combine in (None, "set"):
+        return store.value
+    return scalar.apply(scalar.COMBINERS[store.combine], store.target, store.value)
+
+
+def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
+    """The loops from the outside in, and the loads to be read across and then transposed."""
+    levels = [Level(loop) for loop in nest.loops]
+    if not nest.lanes:
+        return levels, ()
+    *outer, last = levels
+    floats = [expr.dtype for expr in nest.exprs if expr.dtype in FLOATS]
+    widest = max(floats or [s.buffer.dtype for s in nest.stores], key=lambda d: d.itemsize)
+    lanes = fitting_lanes(last.loop.count, machine.lanes(widest))
+    vectors = sizes.ceil_divide(last.loop.count, lanes)
+    folds = [
+        e for e in outside_folds(s.value for s in nest.stores) if isinstance(e, Fold) and e.loops
+    ]
+    if nest.ordered or nest.stores[0].combine:
+        return [*outer, Level(last.loop, lanes)], ()
+
+    if not folds:
+        for level in reversed(outer):
+            if turned := transposed_loads(nest, level.loop, lanes):
+                others = [x for x in outer if x is not level]
+                return [*others, Level(last.loop, lanes), Level(level.loop, 1, lanes)], turned
+        has_room = machine.registers >= 32 and isinstance(vectors, int)
+        copies = 2 if has_room and 16 < cost(nest.exprs) < 128 else 1
+        return [*outer, Level(last.loop, lanes, copies)], ()
+
+    is_matmul = folds[0].kind == "dot"
+    budget = (
+        machine.tile_vectors if is_matmul else max(1, min(4, machine.registers // 2 // len(folds)))
+    )
+    across = Level(last.loop, lanes, min(budget, vectors) if isinstance(vectors, int) else budget)
+    rows = machine.tile_rows(across.copies) if is_matmul else budget // across.copies
+    bounds = [size for fold in folds for x in fold.loops for size in (x.start, x.count)]
+    if not outer or rows == 1 or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
+        return [*outer, across], ()
+    down = Level(outer[-1].loop, 1, _even_share(outer[-1].loop.count, rows))
+    # A matmul's panel stays in cache while all the rows pass by it.
+    return ([*outer[:-1], across, down] if is_matmul else [*outer[:-1], down, across]), ()
+
+
+def _even_share(count: Size, most: int) -> int:
+    """A tile height that leaves no remainder, if one is nearly as tall as `most`."""
+    if not isinstance(count, int):
+        return most
+    return next((n for n in range(most, most * 2 // 3, -1) if count % n == 0), most)

@@ -1,0 +1,51 @@
+"""The CPU that code is made for."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from opweld.errors import InvalidArgument
+from opweld.schedule.machine import Machine
+
+WIDTH_VARIABLE = "OPWELD_VECTOR_BITS"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    features: frozenset[str]
+    machine: Machine
+
+
+def host_target() -> Target:
+    """This CPU, held to the vector width in `OPWELD_VECTOR_BITS` if that is set."""
+    bits = os.environ.get(WIDTH_VARIABLE, "").strip() or "512"
+    if bits not in ("32", "128", "256", "512"):
+        raise InvalidArgument(f"{WIDTH_VARIABLE} needs 32, 128, 256 or 512, got {bits!r}")
+    return _target(int(bits))
+
+
+@functools.cache
+def _target(most_bits: int) -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name = llvm.get_host_cpu_name()
+    features = {feature for feature, present in llvm.get_host_cpu_features().items() if present}
+    is_x86 = "sse2" in features
+    if is_x86 and most_bits < 512:
+        name, features = "x86-64", {f for f in features if not f.startswith(("avx512", "avx10"))}
+    bits = 512 if "avx512vl" in features else 256 if "avx2" in features else 128
+    registers = 16 if is_x86 and bits < 512 else 32
+    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
+    machine = Machine(min(bits, most_bits) // 8, registers, *caches, os.cpu_count() or 1)
+    return Target(name, frozenset(features), machine)
+
+
+def _cache_bytes(level: int, usual: int) -> int:
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        if (folder / "size").exists() and int((folder / "level").read_text()) == level:
+            return int((folder / "size").read_text().strip().rstrip("K")) << 10
+    return usual

@@ -1,0 +1,175 @@
+"""Writes LLVM IR as text, placing each instruction in the outermost loop that it can be in."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Scope:
+    """The body of a function, loop or branch. `label` names the block now being written."""
+
+    depth: int
+    label: str
+    lines: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Register:
+    """An SSA value or a constant. `lanes` is 1 for a scalar."""
+
+    name: str
+    element: str
+    lanes: int
+    scope: Scope
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+Body = Callable[[Scope, Register, list[Register]], Sequence[Register]]
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def suffix(element: str, lanes: int) -> str:
+    """A type as it is spelled in the name of an intrinsic."""
+    name = {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+    return name if lanes == 1 else f"v{lanes}{name}"
+
+
+class Function:
+    def __init__(self, declarations: dict[str, None]) -> None:
+        self.root = Scope(0, "entry")
+        self.declarations = declarations
+        self._numbers = itertools.count()
+        self._known: dict[str, Register] = {}
+
+    def text(self, header: str) -> str:
+        return "\n".join([f"{header} {{", "entry:", *self.root.lines, "}"])
+
+    def deepest(self, registers: Iterable[Register]) -> Scope:
+        return max((r.scope for r in registers), key=lambda scope: scope.depth, default=self.root)
+
+    def constant(self, value: float, element: str = "i64", lanes: int = 1) -> Register:
+        if element in ("float", "double"):
+            name = "0x" + struct.pack(">d", value).hex()
+        else:
+            name = str(int(value))
+        return Register(
+            name if lanes == 1 else f"splat ({element} {name})", element, lanes, self.root
+        )
+
+    def sequence(self, values: Sequence[int], element: str) -> Register:
+        name = "<" + ", ".join(f"{element} {int(value)}" for value in values) + ">"
+        return Register(name, element, len(values), self.root)
+
+    def pure(self, code: str, element: str, lanes: int, *operands: Register) -> Register:
+        """An instruction without effects. It is written once, as far out as its operands allow."""
+        if code not in self._known:
+            self._known[code] = self.emit(self.deepest(operands), code, element, lanes)
+        return self._known[code]
+
+    def emit(self, scope: Scope, code: str, element: str, lanes: int = 1) -> Register:
+        result = Register(f"%v{next(self._numbers)}", element, lanes, scope)
+        scope.lines.append(f"{result.name} = {code}")
+        return result
+
+    def call(self, result: str, name: str, *arguments: Register) -> str:
+        """The code of a call, whose function is declared on the way."""
+        self.declarations[f"declare {result} @{name}({', '.join(a.type for a in arguments)})"] = (
+            None
+        )
+        return f"call {result} @{name}({', '.join(map(str, arguments))})"
+
+    def splat(self, x: Register, lanes: int) -> Register:
+        if x.lanes == lanes:
+            return x
+        if not x.name.startswith("%"):
+            return Register(f"splat ({x})", x.element, lanes, self.root)
+        code = f"insertelement {vector_type(x.element, lanes)} poison, {x}, i32 0"
+        return self.shuffle([0] * lanes, self.pure(code, x.element, lanes, x))
+
+    def shuffle(self, lanes: Sequence[int], a: Register, b: Register | None = None) -> Register:
+        if len(lanes) == 1:
+            return self.pure(f"extractelement {a}, i32 {lanes[0]}", a.element, 1, a)
+        code = f"shufflevector {a}, {b or f'{a.type} poison'}, {self.sequence(lanes, 'i32')}"
+        return self.pure(code, a.element, len(lanes), a, b or a)
+
+    def align(self, *operands: Register) -> list[Register]:
+        lanes = max(x.lanes for x in operands)
+        return [self.splat(x, lanes) for x in operands]
+
+    def binary(self, instruction: str, a: Register, b: Register | int) -> Register:
+        a, b = self.align(a, self.constant(b, a.element) if isinstance(b, int) else b)
+        element = "i1" if "cmp " in instruction else a.element
+        return self.pure(f"{instruction} {a}, {b.name}", element, a.lanes, a, b)
+
+    def select(self, condition: Register, a: Register, b: Register) -> Register:
+        condition, a, b = self.align(condition, a, b)
+        return self.pure(f"select {condition}, {a}, {b}", a.element, a.lanes, condition, a, b)
+
+    def convert(self, instruction: str, x: Register, element: str) -> Register:
+        code = f"{instruction} {x} to {vector_type(element, x.lanes)}"
+        return x if x.element == element else self.pure(code, element, x.lanes, x)
+
+    def intrinsic(self, name: str, *operands: Register) -> Register:
+        aligned = self.align(*operands)
+        first = aligned[0]
+        code = self.call(first.type, f"llvm.{name}.{suffix(first.element, first.lanes)}", *aligned)
+        return self.pure(code, first.element, first.lanes, *aligned)
+
+    def offset(self, pointer: Register, element: str, index: Register | int) -> Register:
+        index = self.constant(index) if isinstance(index, int) else index
+        code = f"getelementptr {element}, {pointer}, {index}"
+        lanes = max(pointer.lanes, index.lanes)
+        return pointer if index.name == "0" else self.pure(code, "ptr", lanes, pointer, index)
+
+    def loop(
+        self, scope: Scope, count: Register, body: Body, carried: Sequence[Register] = ()
+    ) -> list[Register]:
+        """Runs `body` `count` times, which may be none. It maps the carried values to new ones."""
+        number = next(self._numbers)
+        head, end = f"loop{number}", f"end{number}"
+        inner = Scope(scope.depth + 1, head)
+        counter = Register(f"%i{number}", "i64", 1, inner)
+        current = [
+            Register(f"%c{number}.{n}", x.element, x.lanes, inner) for n, x in enumerate(carried)
+        ]
+        results = body(inner, counter, current)
+        following = self.emit(inner, f"add nuw nsw {counter}, 1", "i64")
+        again = self.emit(inner, f"icmp slt {following}, {count.name}", "i1")
+        enter = self.emit(scope, f"icmp sgt {count}, 0", "i1")
+        edges = [
+            f"phi {first.type} [{first.name}, %{scope.label}], [{last.name}, %{inner.label}]"
+            for first, last in zip([self.constant(0), *carried], [following, *results], strict=True)
+        ]
+        scope.lines += [f"br {enter}, label %{head}, label %{end}", f"{head}:"]
+        scope.lines += [
+            f"{x.name} = {edge}" for x, edge in zip([counter, *current], edges, strict=True)
+        ]
+        scope.lines += [*inner.lines, f"br {again}, label %{head}, label %{end}", f"{end}:"]
+        scope.label = end
+        return [
+            self.emit(scope, edge, x.element, x.lanes)
+            for x, edge in zip(carried, edges[1:], strict=True)
+        ]
+
+    def when(self, scope: Scope, condition: Register, body: Callable[[Scope], None]) -> None:
+        """A branch that is rarely taken."""
+        number = next(self._numbers)
+        inner = Scope(scope.depth + 1, f"then{number}")
+        body(inner)
+        weights = '!prof !{!"branch_weights", i32 1, i32 2000}'
+        scope.lines += [f"br {condition}, label %then{number}, label %end{number}, {weights}"]
+        scope.lines += [f"then{number}:", *inner.lines, f"br label %end{number}", f"end{number}:"]
+        scope.label = f"end{number}"

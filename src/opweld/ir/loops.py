@@ -1,0 +1,119 @@
+"""The loop IR: a program as kernels of scalar loop nests. Every back end starts from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from opweld.ir.graph import DataSize, Node
+from opweld.ir.scalar import Buffer, Checked, Expr, Load, Loop, computed_in, walk
+from opweld.ir.sizes import Shape, Size
+
+
+@dataclass(frozen=True)
+class Store:
+    """Puts `value` at `index`. With `combine`, it is reduced into what is there."""
+
+    buffer: Buffer
+    index: Shape
+    value: Expr
+    combine: str | None = None
+
+    @property
+    def target(self) -> Load:
+        return Load(self.buffer, self.index)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """At each point of `loops`, computes the value of every store and then stores them.
+
+    With `lanes`, the points of the last loop are independent, so they may share a vector. With
+    `ordered`, a point may read what an earlier one stored, and the outer loops run in order.
+    """
+
+    loops: tuple[Loop, ...]
+    stores: tuple[Store, ...]
+    lanes: bool
+    ordered: bool = False
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        """Every expression that the nest evaluates."""
+        places = [size for loop in self.loops for size in (loop.start, loop.count)]
+        places += [size for store in self.stores for size in store.index]
+        indices = [expr for size in places for expr in computed_in(size)]
+        return walk([*indices, *(store.value for store in self.stores)])
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Each point of `grid` is a task for any thread. A task runs `nests` in order for each tile.
+
+    `private` buffers live for one tile, at the given byte offsets in the thread's own row of
+    `scratch`. `cycles` is a rough cost, and `nodes` are the primitives that the kernel computes.
+    """
+
+    grid: tuple[Loop, ...]
+    tiles: tuple[Loop, ...]
+    nests: tuple[Nest, ...]
+    cycles: Size
+    nodes: tuple[Node, ...]
+    private: Mapping[Buffer, Size] = field(default_factory=dict)
+    scratch: Buffer | None = None
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        loads = (e.buffer for nest in self.nests for e in nest.exprs if isinstance(e, Load))
+        return tuple(buffer for buffer in dict.fromkeys(loads) if buffer not in self.private)
+
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        stored = dict.fromkeys(store.buffer for nest in self.nests for store in nest.stores)
+        shared = [buffer for buffer in stored if buffer not in self.private]
+        return (*shared, self.scratch) if self.scratch else tuple(shared)
+
+    @cached_property
+    def can_fail(self) -> bool:
+        return any(isinstance(expr, Checked) for nest in self.nests for expr in nest.exprs)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A node that runs whole, on row-major buffers. In a program, Python runs it."""
+
+    node: Node
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ReadSize:
+    """The host learns a data-dependent size, so that it can allocate for it."""
+
+    size: DataSize
+    reads: tuple[Buffer]
+    writes: tuple[()] = ()
+
+
+Step = Kernel | Call | ReadSize
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`setup` runs once, and `steps` on every call.
+
+    An output that updates an input is that input's buffer. `constants` come with their contents.
+    `slots` lists, for each block of scratch memory, the buffers that take turns in it; `kept`
+    buffers hold what `setup` leaves for `steps`. `refusals` say why fusions were not made.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    constants: Mapping[Buffer, np.ndarray]
+    setup: tuple[Step, ...]
+    steps: tuple[Step, ...]
+    slots: tuple[tuple[Buffer, ...], ...]
+    kept: tuple[Buffer, ...]
+    refusals: tuple[str, ...]

@@ -1,0 +1,242 @@
+"""Groups stages into kernels.
+
+Every stage starts as a group with all its cuts. Two groups merge when no third must run between
+them and they agree on a cut (legality, in `rows`), and that cut leaves enough tasks (profit).
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from opweld.ir import sizes
+from opweld.ir.scalar import Buffer
+from opweld.schedule.dependencies import Dependency, dependencies
+from opweld.schedule.machine import Machine
+from opweld.schedule.rows import Cut, combine, cuts_of, whole
+from opweld.schedule.stages import Stage, Unit, estimated_bytes
+
+# Less work than this is not worth a task of its own, in cycles.
+GRAIN = 12_000
+# Reading a smaller buffer twice costs too little to merge its readers for it, in bytes.
+SHARED_BYTES = 16_384
+
+
+@dataclass(eq=False)
+class Group:
+    units: list[Unit]
+    cuts: list[Cut]
+    cycles: sizes.Size
+    bit: int
+    parents: set[Group] = field(default_factory=set)
+    ancestors: int = 0
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [unit for unit in self.units if isinstance(unit, Stage)]
+
+    def follows(self, other: Group) -> bool:
+        return bool(self.ancestors & other.bit)
+
+
+class Fusion:
+    def __init__(self, units: Sequence[Unit], inputs: set[Buffer], machine: Machine) -> None:
+        self.inputs, self.machine = inputs, machine
+        self.refusals: list[str] = []
+        self.group_of: dict[Unit, Group] = {}
+        for number, unit in enumerate(units):
+            cuts = list(cuts_of(unit, machine)) if isinstance(unit, Stage) else []
+            cycles = unit.cycles if isinstance(unit, Stage) else 0
+            self.group_of[unit] = Group([unit], cuts, cycles, 1 << number)
+        self.reset(units)
+
+    def reset(self, units: Sequence[Unit]) -> None:
+        """Takes `units` as all that is left, and works out their dependencies again."""
+        self.units = list(units)
+        self.position = {unit: number for number, unit in enumerate(units)}
+        self.groups = dict.fromkeys(self.group_of[unit] for unit in units)
+        for group in self.groups:
+            group.units = [unit for unit in group.units if unit in self.position]
+            group.cycles = sum(stage.cycles for stage in group.stages)
+            group.parents, group.ancestors = set(), 0
+        self.edges = list(dependencies(units, self.inputs))
+        self.touching: dict[Unit, list[Dependency]] = defaultdict(list)
+        for edge in self.edges:
+            self.touching[edge.before].append(edge)
+            self.touching[edge.after].append(edge)
+            self.require_order(self.group_of[edge.before], self.group_of[edge.after])
+
+    def require_order(self, first: Group, second: Group) -> None:
+        if first is not second:
+            second.parents.add(first)
+            if not second.follows(first):
+                self._inherit(second, first.ancestors | first.bit)
+
+    def merge_producers(self) -> None:
+        """Merges along the flow of data, earliest consumer and largest buffer first."""
+        updates = self._only_for_updates()
+
+        def priority(edge: Dependency) -> tuple[bool, bool, int, int]:
+            assert edge.access
+            writer = edge.access[0]
+            # An update is merged with its own arithmetic before that is tied to anything else.
+            is_early = edge.before not in updates
+            return (
+                is_early,
+                writer.packs,
+                self.position[edge.after],
+                -estimated_bytes(writer.buffer),
+            )
+
+        flows = [e for e in self.edges if e.access and e.access[0] is e.before]
+        for edge in sorted(flows, key=priority):
+            self._try_merge(edge.before, edge.after)
+
+    def merge_siblings(self) -> None:
+        """Merges groups that read the same large buffer, so that it is fetched once."""
+        readers: dict[Buffer, list[Stage]] = defaultdict(list)
+        for stage in self.units:
+            if isinstance(stage, Stage) and not stage.is_matmul and not stage.packs:
+                for buffer in stage.reads:
+                    if estimated_bytes(buffer) >= SHARED_BYTES:
+                        readers[buffer].append(stage)
+        for stages in readers.values():
+            for at, stage in enumerate(stages):
+                any(self._try_merge(other, stage) for other in stages[max(0, at - 8) : at])
+
+    def merge_small(self) -> None:
+        """Runs neighbours that are too small for threads as one kernel."""
+        for a, b in itertools.pairwise(self.ordered()):
+            self._try_merge(a.units[0], b.units[0], as_one_row=True)
+
+    def best_cut(self, group: Group) -> Cut:
+        """The cut with enough tasks that reads memory in the longest runs, then the finest."""
+        return max(
+            group.cuts or [whole(group.stages)],
+            key=lambda cut: (
+                min(_tasks(cut), self._wanted_tasks(group.cycles)),
+                -cut.alignment,
+                cut.chunk is not None,
+                sizes.estimate(cut.extent),
+            ),
+        )
+
+    def ordered(self) -> list[Group]:
+        """The groups in an order that frees memory early and otherwise follows the graph."""
+        last = {g: max(map(self.position.__getitem__, g.units)) for g in self.groups}
+        reads = {g: {b for unit in g.units for b in unit.reads} for g in self.groups}
+        users: dict[Buffer, set[Group]] = defaultdict(set)
+        children: dict[Group, list[Group]] = defaultdict(list)
+        for group in self.groups:
+            for buffer in reads[group]:
+                users[buffer].add(group)
+            for parent in group.parents:
+                children[parent].append(group)
+
+        def rank(group: Group) -> tuple[bool, int]:
+            written = {b for unit in group.units for b in unit.writes}
+            made = (b for b in written if b not in self.inputs and users[b] != {group})
+            freed = (b for b in reads[group] - written if users[b] == {group})
+            growth = sum(map(estimated_bytes, made))
+            growth -= sum(estimated_bytes(b) for b in freed if b not in self.inputs)
+            return growth > 0, last[group]
+
+        waiting = {group: len(group.parents) for group in self.groups}
+        ready = {group: rank(group) for group in self.groups if not group.parents}
+        order = []
+        while ready:
+            group = min(ready, key=ready.__getitem__)
+            del ready[group]
+            order.append(group)
+            for child in children[group]:
+                waiting[child] -= 1
+                if not waiting[child]:
+                    ready[child] = rank(child)
+            for buffer in reads[group]:
+                users[buffer].discard(group)
+                if len(users[buffer]) == 1 and (user := next(iter(users[buffer]))) in ready:
+                    ready[user] = rank(user)
+        return order
+
+    def _try_merge(self, first: Unit, second: Unit, *, as_one_row: bool = False) -> bool:
+        a, b = self.group_of[first], self.group_of[second]
+        if a is b or not a.stages or not b.stages:
+            return a is b
+        cuts = self._common_cuts(a, b, as_one_row)
+        if isinstance(cuts, str):
+            if not as_one_row and a.stages[-1].nodes and b.stages[0].nodes:
+                names = (group.stages[at].nodes[-1].op.name for group, at in ((a, -1), (b, 0)))
+                self.refusals.append(f"{' and '.join(names)}: {cuts}")
+            return False
+        a.units = sorted(a.units + b.units, key=self.position.__getitem__)
+        a.cuts, a.cycles = cuts, a.cycles + b.cycles
+        a.parents = (a.parents | b.parents) - {a, b}
+        del self.groups[b]
+        self.group_of.update(dict.fromkeys(b.units, a))
+        both, ancestors = a.bit | b.bit, (a.ancestors | b.ancestors) & ~(a.bit | b.bit)
+        for group in self.groups:
+            if b in group.parents:
+                group.parents.remove(b)
+                group.parents.add(a)
+            if group.ancestors & both:
+                group.ancestors |= ancestors | a.bit
+        a.ancestors = ancestors
+        return True
+
+    def _common_cuts(self, a: Group, b: Group, as_one_row: bool) -> list[Cut] | str:
+        """The cuts that the merged group could use, or why there is none."""
+        for early, late in ((a, b), (b, a)):
+            if any(parent.follows(early) for parent in late.parents):
+                return "another kernel must run between them"
+        small, large = sorted((a, b), key=lambda group: len(group.units))
+        between = [
+            edge.access
+            for unit in small.units
+            for edge in self.touching[unit]
+            if large in (self.group_of[edge.before], self.group_of[edge.after])
+        ]
+        accesses = [access for access in between if access]
+        if len(accesses) < len(between):
+            return "state is written only after every check has passed"
+        wanted = self._wanted_tasks(a.cycles + b.cycles)
+        if as_one_row:
+            return [] if wanted == 1 else "the work is worth threads"
+        cuts = [cut for x in a.cuts for y in b.cuts if (cut := combine(x, y, accesses))]
+        if not cuts:
+            return "one reads rows that other threads write"
+        alone = max(min(self._wanted_tasks(g.cycles), max(map(_tasks, g.cuts))) for g in (a, b))
+        cuts = [cut for cut in cuts if _tasks(cut) >= alone]
+        if any(writer.packs for writer, _, _ in accesses):
+            cuts = [cut for cut in cuts if _row_bytes(cut) <= self.machine.level2_bytes]
+        return cuts[:8] or "too few rows would be left for the threads"
+
+    def _wanted_tasks(self, cycles: sizes.Size) -> int:
+        most = 4 * self.machine.cores
+        return max(1, min(most, cycles // GRAIN)) if isinstance(cycles, int) else most
+
+    def _inherit(self, group: Group, ancestors: int) -> None:
+        for other in self.groups:
+            if other is group or other.follows(group):
+                other.ancestors |= ancestors
+
+    def _only_for_updates(self) -> set[Unit]:
+        """Stages without folds whose results go nowhere but into the inputs."""
+        found: set[Unit] = set()
+        for stage in reversed(self.units):
+            if isinstance(stage, Stage) and not stage.folds:
+                uses = [e.after for e in self.touching[stage] if e.access and e.access[0] is stage]
+                if stage.buffer in self.inputs or uses and found.issuperset(set(uses) - {stage}):
+                    found.add(stage)
+        return found
+
+
+def _tasks(cut: Cut) -> int:
+    rows = sizes.estimate(cut.extent) * (1 if isinstance(cut.extent, int) else 4)
+    return max(1, rows // (cut.least_tile if cut.chunk is None else sizes.estimate(cut.chunk)))
+
+
+def _row_bytes(cut: Cut) -> int:
+    written: Iterable[Buffer] = {stage.buffer for stage in cut.variables}
+    return sum(map(estimated_bytes, written)) // max(1, sizes.estimate(cut.extent))

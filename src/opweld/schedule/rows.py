@@ -1,0 +1,112 @@
+"""Legality: the ways to cut stages into rows, and when two stages agree on one.
+
+A kernel gives each thread whole rows. Stages can share a kernel if each of them reads only the
+row that it is working on from what the others write.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from opweld.ir import sizes
+from opweld.ir.scalar import Fold, Load
+from opweld.ir.sizes import Size, Variable
+from opweld.schedule.machine import Machine
+from opweld.schedule.reshaping import join
+from opweld.schedule.stages import Stage, places
+
+# Fewer rows than this do not pay for streaming a matmul's other operand.
+MATMUL_ROWS = 24
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One way to cut a set of stages into `extent` rows.
+
+    Each stage's row is the flattened value of its `variables`. Blocks of rows may not cross a
+    multiple of `period`. A stage with partial results makes each task one `chunk`, and if they are
+    read in the same kernel, `whole_chunks` forbids tiles within it. A tile should have
+    `least_tile` rows, and a multiple of `alignment`.
+    """
+
+    extent: Size
+    variables: Mapping[Stage, tuple[Variable, ...]]
+    period: Size | None = None
+    chunk: Size | None = None
+    whole_chunks: bool = False
+    least_tile: int = 1
+    alignment: int = 1
+
+    def row(self, stage: Stage, at: Mapping[Variable, Size] | None = None) -> Size:
+        variables = self.variables[stage]
+        position = [at[v] if at is not None else v.size for v in variables]
+        return sizes.flatten(position, [v.extent for v in variables])
+
+    def by_chunk(self, stage: Stage) -> bool:
+        """Whether the stage's rows are the terms of its fold."""
+        return any(v not in stage.variables for v in self.variables[stage])
+
+
+def whole(stages: Iterable[Stage]) -> Cut:
+    """Everything as one row, which is always legal."""
+    return Cut(1, dict.fromkeys(stages, ()))
+
+
+def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
+    """Every run of adjacent loops can be the rows, as long as no two rows write one element."""
+    if stage.chunk is not None:
+        assert isinstance(stage.value, Fold)
+        term, lanes = stage.value.loops[0].variable, stage.value.interleaved
+        least = MATMUL_ROWS if stage.is_matmul else 1
+        yield Cut(term.extent, {stage: (term,)}, None, stage.chunk, lanes, least)
+    loops = stage.loops[stage.chunk is not None :]
+    distinct = {v for variables in stage.axes.values() for v in variables}
+    found = [*places(stage.exprs), stage.target.address]
+    joinable = [join(a, b, found) is not None for a, b in itertools.pairwise(loops)]
+    for first, last in itertools.combinations_with_replacement(range(len(loops)), 2):
+        variables = tuple(loop.variable for loop in loops[first : last + 1])
+        if stage.combine and not distinct.issuperset(variables):
+            continue
+        cut = Cut(sizes.product(v.extent for v in variables), {stage: variables})
+        is_flat = all(joinable[first:last])
+        if variables[-1] is stage.lane:
+            is_narrow = first > 0 or stage.folds
+            width = machine.panel(stage.buffer.dtype) if is_narrow else 1
+            if is_flat:
+                yield dataclasses.replace(cut, least_tile=width, alignment=width)
+        elif stage.is_matmul and last == len(loops) - 2:
+            period = None if is_flat else variables[-1].extent
+            yield dataclasses.replace(cut, period=period, least_tile=MATMUL_ROWS)
+        else:
+            yield cut
+
+
+def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cut | None:
+    """Both cuts as one, given each writer, reader and load that connects their stages."""
+    periods = {cut.period for cut in (a, b)} - {None}
+    chunks = {cut.chunk for cut in (a, b)} - {None}
+    if a.extent != b.extent or len(periods) + len(chunks) > 1:
+        return None
+    whole_chunks = a.whole_chunks or b.whole_chunks
+    for writer, reader, load in accesses:
+        writing, reading = (a, b) if writer in a.variables else (b, a)
+        if writing.by_chunk(writer):
+            if not reading.by_chunk(reader) or load.index[0] != reader.index[0]:
+                return None
+            whole_chunks = True
+            continue
+        at = writer.coordinates(load.index)
+        if not at.keys() >= set(writing.variables[writer]):
+            return None
+        if writing.row(writer, at) != reading.row(reader):
+            return None
+    return Cut(
+        a.extent,
+        {**a.variables, **b.variables},
+        next(iter(periods), None),
+        next(iter(chunks), None),
+        whole_chunks,
+        max(a.least_tile, b.least_tile),
+        max(a.alignment, b.alignment),
+    )

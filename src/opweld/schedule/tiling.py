@@ -1,0 +1,84 @@
+"""Chooses how many rows make a tile, which shares cache, and a task, which shares a thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opweld.ir import sizes
+from opweld.ir.scalar import Loop
+from opweld.ir.sizes import Size, Variable
+from opweld.schedule.fusion import GRAIN
+from opweld.schedule.machine import Machine
+from opweld.schedule.rows import MATMUL_ROWS, Cut
+from opweld.schedule.stages import Stage, estimated_bytes
+
+MOST_MATMUL_ROWS = 144
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The kernel's loops. The row being worked on is `base + rows.variable`."""
+
+    grid: tuple[Loop, ...]
+    tiles: tuple[Loop, ...]
+    base: Size
+    rows: Loop
+    height: Size
+    block: Size
+
+
+def choose_tiling(stages: Sequence[Stage], cut: Cut, machine: Machine) -> Tiling:
+    period = cut.extent if cut.period is None else cut.period
+    height: Size = _tile_height(stages, cut, machine)
+    if cut.chunk is not None:
+        length = cut.chunk
+        height = length if cut.whole_chunks else _fit(sizes.estimate(height), length, 1)
+    else:
+        height = _fit(sizes.estimate(height), period, cut.alignment)
+        rows = max(1, sizes.estimate(cut.extent))
+        cycles = max(1, sizes.estimate(sum(stage.cycles for stage in stages)))
+        # Long tasks keep the prefetchers running; many of them even out the threads.
+        per_task = max(GRAIN * rows // cycles, rows // (16 * machine.cores))
+        length = height * max(1, per_task // sizes.estimate(height))
+        length = period if sizes.known_at_most(period, length) else length
+
+    outer, base = _counter("outer", cut.extent // period)
+    blocks, block = _counter("block", sizes.ceil_divide(period, length))
+    whole_blocks = sizes.exact_quotient(period, length) is not None
+    in_block = length if whole_blocks else sizes.minimum(length, period - block * length)
+    tiles, tile = _counter("tile", 1 if height == length else sizes.ceil_divide(length, height))
+    tiles = tuple(Loop(x.variable, 0, sizes.ceil_divide(in_block, height)) for x in tiles)
+    whole_tiles = all(sizes.exact_quotient(n, height) is not None for n in (period, length))
+    count = height if whole_tiles else sizes.minimum(height, in_block - tile * height)
+    rows_loop = Loop(Variable("row", period), block * length + tile * height, count)
+    return Tiling((*outer, *blocks), tiles, base * period, rows_loop, height, block)
+
+
+def _counter(name: str, count: Size) -> tuple[tuple[Loop, ...], Size]:
+    variable = Variable(name, count)
+    return ((), 0) if count == 1 else ((Loop.over(variable),), variable.size)
+
+
+def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
+    rows = max(1, sizes.estimate(cut.extent))
+    if cut.least_tile == MATMUL_ROWS:
+        share = rows // (2 * machine.cores) if isinstance(cut.extent, int) else rows
+        return min(MOST_MATMUL_ROWS, max(2 * MATMUL_ROWS, share))
+    moving = {
+        access.buffer
+        for stage in stages
+        for access in (stage.target, *stage.loads)
+        if not access.leaves.isdisjoint(cut.variables[stage])
+    }
+    row_bytes = max(1, sum(map(estimated_bytes, moving)) // rows)
+    return max(cut.least_tile, min(4096, machine.level1_bytes // row_bytes))
+
+
+def _fit(height: int, extent: Size, alignment: int) -> int:
+    """A height near the wanted one that leaves no ragged tile, if there is one."""
+    unit = max(alignment, 16 if height >= 16 else 1)
+    height = max(unit, height // unit * unit)
+    if not isinstance(extent, int):
+        return height
+    if extent <= height:
+        return max(1, extent)
+    return next((n for n in range(height, height // 2, -unit) if extent % n == 0), height)

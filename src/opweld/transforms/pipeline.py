@@ -1,0 +1,22 @@
+"""The order of the graph passes."""
+
+from opweld.ir.graph import Graph
+from opweld.transforms.decomposition import to_prim
+from opweld.transforms.halves import widen_halves
+from opweld.transforms.index_rewrites import group_scatters, rewrite_indexing
+from opweld.transforms.log import RewriteLog
+from opweld.transforms.segments import sort_scatters
+from opweld.transforms.simplification import simplify
+from opweld.transforms.totals import split_totals
+
+
+def optimize(graph: Graph, log: RewriteLog) -> Graph:
+    """The graph that users see as "optimized"."""
+    # Widening comes before folding, which would round Python's numbers to half precision.
+    graph = simplify(widen_halves(to_prim(graph)))
+    return group_scatters(simplify(rewrite_indexing(graph, log)), log)
+
+
+def prepare_loops(graph: Graph, scratch_limit: int | None) -> Graph:
+    """The optimized graph, in the primitives that the scheduler does best with."""
+    return simplify(sort_scatters(split_totals(to_prim(graph)), scratch_limit))
