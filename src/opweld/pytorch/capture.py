@@ -1,7 +1,7 @@
 """A model's forward as a graph of our ops, with all that a call needs around that graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from opweld.ir.dtypes import BOOL, FLOAT64, INT64
 from opweld.ir.graph import Graph, Type, Value
 from opweld.ir.sizes import Symbol
 from opweld.ops.pointwise import cast
+from opweld.options import Options
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.importer import import_graph
 from opweld.pytorch.layouts import Layout, axis_order
 from opweld.pytorch.recording import Recording
 from opweld.pytorch.survey import Survey, assign, rebuild
+from opweld.transforms.precision import mixed_values
 
 _SCALAR_DTYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
 
@@ -51,7 +53,7 @@ class Capture:
     """
 
     def __init__(
-        self, recording: Recording, arguments: Survey, state: Survey, strict: bool
+        self, recording: Recording, arguments: Survey, state: Survey, options: Options
     ) -> None:
         count, operands = len(arguments.tensors), recording.operands
         symbols = self._name_sizes(recording)
@@ -72,13 +74,14 @@ class Capture:
         self.seed = Value(Type((), INT64), name="seed")
         numbers = [_to_size(number, symbols) for number in recording.numbers]
         given = [*(x.value for x in self.inputs), *numbers]
-        values = import_graph(recording.module, given, symbols, seed=self.seed, strict=strict)
+        values = import_graph(recording.module, given, symbols, seed=self.seed, strict=options.strict)
         self.outputs = [_output(*pair) for pair in zip(recording.results, values, strict=False)]
         self.changes = {}
         for position, value in zip(recording.changed, values[len(self.outputs) :], strict=True):
             operand = operands[position]
             differentiable = operand.traced.grad_fn is not operand.history
             self.changes[position] = Output(Layout(operand.layout.order), value, differentiable)
+        self._mix_precision(options)
 
         self.result, self.marked_loss = recording.result, recording.marked_loss
         self._results, self._passed = recording.results, recording.passed
@@ -87,6 +90,12 @@ class Capture:
         self._shared = {id(x): x for x in recording.shared}
         self._is_one_tensor = isinstance(self.result, Tensor) and not self.assigns
         self._is_one_tensor &= bool(self._results) and self._results[0] is self.result
+
+    def _mix_precision(self, options: Options) -> None:
+        values = [x.value for x in (*self.outputs, *self.changes.values())]
+        mixed = iter(mixed_values(values, options.precision, options.amp_level))
+        self.outputs = [replace(x, value=next(mixed)) for x in self.outputs]
+        self.changes = {i: replace(x, value=next(mixed)) for i, x in self.changes.items()}
 
     def _name_sizes(self, recording: Recording) -> dict[Any, sizes.Size]:
         """Makes our symbols, and the test of what the trace assumed of the sizes."""

@@ -211,7 +211,7 @@ class CompiledModel:
         def attempt(varying: Sequence[int]) -> Capture:
             with torch.inference_mode(False), torch.set_grad_enabled(differentiates):
                 recording = record(self._function, call, arguments, self._state, varying)
-            return Capture(recording, arguments, self._state, self._options.strict)
+            return Capture(recording, arguments, self._state, self._options)
 
         pairs = enumerate(zip(sizes_of(arguments), family.first_sizes, strict=True))
         if changed := {position for position, (now, first) in pairs if now != first}:

@@ -10,15 +10,16 @@ from opweld.pytorch.survey import Survey, copy_with
 
 
 def materialize(function: Callable[..., Any], call: Any, state: Survey) -> bool:
-    """Runs the model once in PyTorch if it has lazy parameters, and says whether it did.
+    """Runs the model once in PyTorch if parts of it are still unmade, and says whether it did.
 
     That run is in evaluation mode, on copies of the arguments, and its buffers are put back.
     """
-    if not any(map(is_lazy, state.tensors)):
+    arguments = Survey(call, data=True)
+    fills_cache = arguments.sparse and any(map(_has_empty_cache, state.modules))
+    if not fills_cache and not any(map(is_lazy, state.tensors)):
         return False
     modes = [module.training for module in state.modules]
     buffers = [x for x in state.tensors if not is_lazy(x) and not x.requires_grad]
-    arguments = Survey(call, data=True)
     with torch.inference_mode(False), torch.no_grad():
         originals = [x.clone() for x in buffers]
         parts = {id(x): x.clone() for x in arguments.tensors}
@@ -35,3 +36,9 @@ def materialize(function: Callable[..., Any], call: Any, state: Survey) -> bool:
                 if not torch.equal(buffer, original):
                     buffer.copy_(original)
     return True
+
+
+def _has_empty_cache(module: torch.nn.Module) -> bool:
+    """A PyG layer with `cached=True` normalises a sparse adjacency once, in ways no trace follows."""
+    caches = [value for name, value in vars(module).items() if name.startswith("_cached")]
+    return vars(module).get("cached") is True and all(cache is None for cache in caches)

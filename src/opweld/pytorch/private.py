@@ -16,6 +16,7 @@ from torch._export.utils import (
     _compiling_state_context,
     _special_op_to_preserve_cia,
 )
+from torch._subclasses.fake_impls import register_op_impl
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
@@ -34,6 +35,9 @@ ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
 NoTorchFunction = torch._C.DisableTorchFunction
 outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
+_CLASS_LOSSES = [
+    getattr(torch.ops.aten, name).default for name in ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
+]
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -68,12 +72,51 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
 def export_context(decomposed: Container[Any]) -> Iterator[None]:
     """Traces as `torch.export` does. A composite ATen op stays whole unless it is `decomposed`."""
     whole = [op for op in _composites() if op not in decomposed]
+    for loss in _CLASS_LOSSES:
+        if loss in whole:
+            register_op_impl(loss)(_fake_class_loss)
     with (
         _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
         enable_python_dispatcher(),
         _compiling_state_context(),
     ):
+        # Export's own autograd kernel for these ops would put a `detach` into the trace.
+        for op in whole:
+            op.py_kernels[torch._C.DispatchKey.AutogradCPU] = functools.partial(_call_whole, op)
         yield
+
+
+class _Whole(torch.autograd.Function):
+    """Gives an op's results a history, so that they require gradients. It never runs backward."""
+
+    @staticmethod
+    def forward(context: Any, run: Callable[[], Any], *inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return run()
+
+
+def _call_whole(op: Any, *args: Any, **kwargs: Any) -> Any:
+    structure = []
+
+    def run() -> tuple[Any, ...]:
+        leaves, found = pytree.tree_flatten(op(*args, **kwargs))
+        structure.append(found)
+        return tuple(leaves)
+
+    results = super(FunctionBase, _Whole).apply(run, *tree_leaves((args, kwargs)))
+    return pytree.tree_unflatten(results, structure[0])
+
+
+def _fake_class_loss(mode: Any, op: Any, scores: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own shape rule branches on the batch size, which may depend on data."""
+    original = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with mode:
+        if scores.ndim < 2 or not target.ndim:
+            return original(scores, target, *args, **kwargs)
+        torch._check(scores.shape[0] == target.shape[0], lambda: "the batch sizes differ")
+        small = (x.new_empty(2, *x.shape[1:]) for x in (scores, target))
+        result = original(*small, *args, **kwargs)
+        return result.new_empty(scores.shape[0], *result.shape[1:]) if result.ndim else result
 
 
 @contextlib.contextmanager

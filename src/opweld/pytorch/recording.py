@@ -19,13 +19,14 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from opweld.errors import Error, InvalidArgument, Unsupported
 from opweld.ir.source import current_source
 from opweld.pytorch import private
+from opweld.pytorch.conversions import Retrace
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.importer import decomposition_table
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import FunctionalTensor
 from opweld.pytorch.survey import DELETED, Assignment, Snapshot, Survey, copy_with
-from opweld.pytorch.tracing import Retrace, Tracer, user_frame
+from opweld.pytorch.tracing import Tracer, user_frame
 
 # A trace changes PyTorch's dispatch tables while it runs.
 _one_at_a_time = threading.RLock()

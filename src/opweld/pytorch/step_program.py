@@ -11,6 +11,7 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.dtypes import FLOAT64, FLOATS
 from opweld.ir.graph import Type, Value
 from opweld.ir.source import current_source
+from opweld.ops.pointwise import where
 from opweld.ops.views import narrow, reshape
 from opweld.options import Options
 from opweld.pytorch.capture import Capture
@@ -20,6 +21,7 @@ from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.optimizers import new_state, stored_state
 from opweld.pytorch.private import ACCUMULATE_HOOKS_OF, BACKWARD_HOOKS_OF, tensor_guard
 from opweld.pytorch.program import Program, Run
+from opweld.training.loss_scaling import ScaledGradients, was_skipped
 from opweld.training.step import loss_gradients, update_parameter
 from opweld.training.update_rules import UpdateRule
 
@@ -31,10 +33,11 @@ class Settings:
     optimizer: torch.optim.Optimizer
     rules: list[UpdateRule]
     values: list[float]
+    loss_scale: Tensor | None = None
 
 
 class StepProgram(Program):
-    """The inputs are the capture's, then the optimizer's state, then one float64 vector.
+    """The inputs are the capture's, then the optimizer's state, any loss scale, and one vector.
 
     The vector holds the hyperparameters, then a flag for each parameter that has no state yet.
     """
@@ -52,7 +55,10 @@ class StepProgram(Program):
         groups = settings.optimizer.param_groups
         group_of = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
         chosen = [i for i, x in enumerate(tensors) if x.requires_grad and id(x) in group_of]
-        grads = loss_gradients(_find_loss(capture), [capture.inputs[i].stored for i in chosen])
+        loss, weights = _find_loss(capture), [capture.inputs[i].stored for i in chosen]
+        scaled = None if settings.loss_scale is None else ScaledGradients(loss, weights)
+        grads = scaled.gradients if scaled else loss_gradients(loss, weights)
+        self._applies = scaled.finite if scaled else None
         reached = [(i, grad) for i, grad in zip(chosen, grads, strict=True) if grad is not None]
         if not reached:
             message = "the loss needs to depend on a parameter of the optimizer, and it does not"
@@ -66,6 +72,9 @@ class StepProgram(Program):
             group = group_of[id(tensors[position])]
             numbers = {**given[group], "first": next(entries)}
             self._add_update(position, tensors[position], grad, settings.rules[group], numbers)
+        if scaled:
+            self.writes[len(self.inputs)] = scaled.next_state
+            self.inputs.append(scaled.state)
         self.inputs.append(vector)
 
     def _add_update(
@@ -89,10 +98,14 @@ class StepProgram(Program):
             self.inputs.append(stored)
         current = self.capture.changes.get(position, weight).value
         update = update_parameter(rule, current, layout.load(grad), state, numbers)
-        self.writes[position] = layout.store(update.weight)
+        self.writes[position] = layout.store(self._unless_skipped(update.weight, current))
         for name, (place, state_layout) in places.items():
-            self.writes[place] = state_layout.store(update.state[name])
+            new = self._unless_skipped(update.state[name], state[name])
+            self.writes[place] = state_layout.store(new)
         self._trained.append((position, rule.state))
+
+    def _unless_skipped(self, new: Value, old: Value) -> Value:
+        return new if self._applies is None else where(self._applies, new, old)
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         settings = self._settings
@@ -107,7 +120,8 @@ class StepProgram(Program):
         vector = torch.zeros(self._length, dtype=torch.float64, device="cpu")
         numbers = vector.numpy()
         numbers[len(settings.values) :] = first
-        extra: list[Any] = [*state, vector]
+        scale = [] if settings.loss_scale is None else [settings.loss_scale]
+        extra: list[Any] = [*state, *scale, vector]
         check = OverlapCheck([*tensors, *extra], count, [*self.writes, *self.copied_back])
         state_fits = tensor_guard(extra)
         loaded = None
@@ -123,7 +137,7 @@ class StepProgram(Program):
                 numbers[: len(settings.values)] = loaded = settings.values
             results = self.launch([*tensors, *extra], sizes, check)
             # New state reaches the optimizer only once a step has succeeded.
-            while missing:
+            while missing and not any(was_skipped(x.tolist()) for x in scale):
                 parameter, new = missing.pop(0)
                 settings.optimizer.state[parameter].update(new)
             return self.write_back(results, tensors)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from opweld.errors import Unsupported
 from opweld.ir.source import Source
-from opweld.pytorch import custom_functions
+from opweld.pytorch import conversions, custom_functions
 from opweld.pytorch.private import FunctionalTensor, FunctionBase, tree_leaves
 from opweld.pytorch.sparse_inputs import SparseInputs
 
@@ -30,40 +30,12 @@ _REFUSED = {
     "__set__": "assigning to a tensor's .data or .grad cannot be compiled; use copy_",
 }
 
-# The globals of each Python module that has called `int` on a traced tensor.
-_scopes_with_int: dict[int, dict[str, Any]] = {}
-
-
-class Retrace(BaseException):
-    """The trace has learnt something that it needed from the start."""
-
-
-class _SymbolicIntType(type):
-    def __instancecheck__(cls, x: Any) -> bool:
-        return isinstance(x, int | torch.SymInt)
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], FunctionalTensor):
-            return args[0].long().item()
-        if len(args) == 1 and isinstance(args[0], torch.SymInt):
-            return args[0]
-        return int(*args, **kwargs)
-
-    def __eq__(cls, other: object) -> bool:
-        return other is int or other is cls
-
-    __hash__ = type.__hash__
-
-
-class _SymbolicInt(int, metaclass=_SymbolicIntType):
-    """Takes the place of `int`, whose result Python does not allow to be symbolic."""
-
 
 def user_frame(frames: Iterator[tuple[FrameType, int]]) -> Source | None:
     """The first of `frames` that is in neither PyTorch nor opweld."""
     for frame, line in frames:
         code = frame.f_code
-        if not code.co_filename.startswith((*_NOT_USER, contextlib.__file__)):
+        if not code.co_filename.startswith((*_NOT_USER, contextlib.__file__, "<string>")):
             return Source(code.co_filename, line, code.co_name)
     return None
 
@@ -116,17 +88,12 @@ class Tracer(TorchFunctionMode):
             results = super(FunctionBase, function).apply(*args, **kwargs)
             return custom_functions.attach_backward(function, args, results, refuse)
 
-        scopes = [scope for scope in _scopes_with_int.values() if "int" not in scope]
         FunctionBase.apply = classmethod(apply)
-        for scope in scopes:
-            scope["int"] = _SymbolicInt
         try:
-            with self:
+            with conversions.symbolic_conversions(), self:
                 yield
         finally:
             del FunctionBase.apply
-            for scope in scopes:
-                del scope["int"]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -135,11 +102,10 @@ class Tracer(TorchFunctionMode):
         if name in _REFUSED and (self._differentiating or name == "__set__"):
             if getattr(getattr(func, "__self__", None), "__name__", "") != "requires_grad":
                 refuse(_REFUSED[name])
-        if name == "__int__":
-            scope = next(f for f, _ in _callers() if not f.f_code.co_filename.startswith(_NOT_USER))
-            if id(scope.f_globals) not in _scopes_with_int:
-                _scopes_with_int[id(scope.f_globals)] = scope.f_globals
-                raise Retrace
+        if name in ("__int__", "__float__"):
+            conversions.make_symbolic(name.strip("_"), sys._getframe(1).f_globals)
+        if func is torch.nn.functional.batch_norm:
+            func = conversions.batch_norm
         if self.sparse.takes_part(args):
             result = self.sparse.call(func, args, kwargs or {})
         else:

@@ -17,6 +17,7 @@ from opweld.pytorch.optimizers import find_reader, state_kind
 from opweld.pytorch.program import Program
 from opweld.pytorch.step_program import Settings, StateMoved, StepProgram
 from opweld.pytorch.survey import Survey, Watch
+from opweld.training.loss_scaling import FIRST_STATE
 
 
 class TrainingModel(CompiledModel):
@@ -44,7 +45,15 @@ class TrainingModel(CompiledModel):
         self.optimizer = optimizer
         self._read = find_reader(optimizer)
         self._settings = Settings(optimizer, [], [])
+        if self._options.precision == "float16":
+            self._settings.loss_scale = torch.tensor(FIRST_STATE, dtype=torch.float64, device="cpu")
         self._groups_watch: Watch | None = None
+
+    @property
+    def loss_scale(self) -> float:
+        """What the next step multiplies the loss by. It is 1 unless the precision is float16."""
+        state = self._settings.loss_scale
+        return 1.0 if state is None else state[0].item()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if marked_losses.get() is not None:
