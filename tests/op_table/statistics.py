@@ -1,7 +1,7 @@
 import numpy as np
 
 from op_table import Row, floats, integers
-from opweld.ops import attention, losses, random, softmax, statistics
+from opweld.ops import attention, log_softmax, losses, random, softmax, statistics
 
 X, Y = floats(3, 4), floats(3, 4, seed=1)
 CHANCES, TARGETS = floats(3, 4, low=0.1, high=0.9), floats(3, 4, low=0.1, high=0.9, seed=1)
@@ -52,7 +52,7 @@ ROWS = [
     ),
     Row(
         "softmax",
-        lambda x: (softmax.softmax(x, 0), softmax.log_softmax(x)),
+        lambda x: (softmax(x, 0), log_softmax(x)),
         (X,),
         lambda x: (plain_softmax(x.astype(float), 0), np.log(plain_softmax(x.astype(float)))),
         order=2,
@@ -61,7 +61,7 @@ ROWS = [
     Row("cross_entropy", losses.cross_entropy, (X, LABELS, WEIGHTS), weighted_cross_entropy, 2),
     Row(
         "nll_loss",
-        lambda x, labels, w: losses.nll_loss(softmax.log_softmax(x), labels, w),
+        lambda x, labels, w: losses.nll_loss(log_softmax(x), labels, w),
         (X, LABELS, WEIGHTS),
         weighted_cross_entropy,
     ),
@@ -83,10 +83,10 @@ ROWS = [
         ),
         (CHANCES, TARGETS, WEIGHTS),
     ),
-    Row("attention", lambda *a: attention.attention(*a, grouped=True), (*HEADS, VISIBLE)),
+    Row("attention", lambda *a: attention(*a, grouped=True), (*HEADS, VISIBLE)),
     Row(
         "causal_attention_with_dropout",
-        lambda key, *a: attention.attention(*a, causal=True, dropout=0.3, random_key=key),
+        lambda key, *a: attention(*a, causal=True, dropout=0.3, random_key=key),
         (KEY, *HEADS, X),
     ),
     Row("dropout", lambda key, x: random.dropout(key, x, 0.4), (KEY, X)),

@@ -83,36 +83,36 @@ def element_count(op: str, x: Value, axes: Axes) -> Size:
     return sizes.product(x.shape[axis] for axis in normalize_axes(op, axes, x.ndim))
 
 
-def sum(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
+def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """Integers and bools are summed as int64."""
-    return reduce(_countable(as_value(x)), "sum", axes, keepdims=keepdims)
+    return reduce(_countable(as_value(x)), "sum", axis, keepdims=keepdims)
 
 
-def prod(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    return reduce(_countable(as_value(x)), "prod", axes, keepdims=keepdims)
+def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce(_countable(as_value(x)), "prod", axis, keepdims=keepdims)
 
 
-def mean(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
+def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     (x,) = as_floats("mean", x)
-    total = reduce(widen(x), "sum", axes, keepdims=keepdims)
-    return cast(total / element_count("mean", x, axes), x.dtype)
+    total = reduce(widen(x), "sum", axis, keepdims=keepdims)
+    return cast(total / element_count("mean", x, axis), x.dtype)
 
 
-def amax(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
+def amax(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The largest element, or NaN if there is one. Ties share the gradient."""
-    return _extreme(as_value(x), "max", axes, keepdims)
+    return _extreme(as_value(x), "max", axis, keepdims)
 
 
-def amin(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    return _extreme(as_value(x), "min", axes, keepdims)
+def amin(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return _extreme(as_value(x), "min", axis, keepdims)
 
 
-def any(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    return reduce(cast(x, BOOL), "max", axes, keepdims=keepdims)
+def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce(cast(x, BOOL), "max", axis, keepdims=keepdims)
 
 
-def all(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    return reduce(cast(x, BOOL), "min", axes, keepdims=keepdims)
+def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce(cast(x, BOOL), "min", axis, keepdims=keepdims)
 
 
 def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Value:
@@ -124,25 +124,25 @@ def argmin(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Va
     return _position_of(as_value(x), "min", axis, keepdims)
 
 
-def var(x: Operand, axes: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
+def var(x: Operand, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
     """The sum of squared distances from the mean, divided by the count less `correction`."""
     (x,) = as_floats("var", x)
-    return cast(_variance(widen(x), axes, correction, keepdims), x.dtype)
+    return cast(_variance(widen(x), axis, correction, keepdims), x.dtype)
 
 
-def std(x: Operand, axes: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
+def std(x: Operand, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
     (x,) = as_floats("std", x)
-    return cast(norm_root(_variance(widen(x), axes, correction, keepdims)), x.dtype)
+    return cast(norm_root(_variance(widen(x), axis, correction, keepdims)), x.dtype)
 
 
-def norm(x: Operand, axes: Axes = None, *, order: float = 2, keepdims: bool = False) -> Value:
+def norm(x: Operand, axis: Axes = None, *, order: float = 2, keepdims: bool = False) -> Value:
     """The vector norm. An element that is 0 gets no gradient."""
     (x,) = as_floats("norm", x)
     if math.isinf(order):
-        return _extreme(abs(x), "max" if order > 0 else "min", axes, keepdims)
+        return _extreme(abs(x), "max" if order > 0 else "min", axis, keepdims)
 
     def total(terms: Value) -> Value:
-        return reduce(terms, "sum", axes, keepdims=keepdims)
+        return reduce(terms, "sum", axis, keepdims=keepdims)
 
     wide = widen(x)
     if order == 0:
@@ -156,9 +156,9 @@ def norm(x: Operand, axes: Axes = None, *, order: float = 2, keepdims: bool = Fa
     return cast(result, x.dtype)
 
 
-def logsumexp(x: Operand, axes: Axes = None, *, keepdims: bool = False) -> Value:
+def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     (x,) = as_floats("logsumexp", x)
-    axes, wide = normalize_axes("logsumexp", axes, x.ndim), widen(x)
+    axes, wide = normalize_axes("logsumexp", axis, x.ndim), widen(x)
     top = reduce(stop_gradient(wide), "max", axes, keepdims=True)
     top = where(isinf(top), 0, top)
     result = cast(log(reduce(exp(wide - top), "sum", axes, keepdims=True)) + top, x.dtype)

@@ -15,6 +15,7 @@ from opweld.ir.sizes import Symbol
 from opweld.ops.pointwise import cast
 from opweld.options import Options
 from opweld.pytorch.dtypes import from_torch
+from opweld.pytorch.fallback import Carried, unpack
 from opweld.pytorch.importer import import_graph
 from opweld.pytorch.layouts import Layout, axis_order
 from opweld.pytorch.recording import Recording
@@ -147,10 +148,11 @@ class Capture:
     ) -> Any:
         """What the model returns. Repeats its assignments in the state and arguments surveyed."""
         if self._is_one_tensor:
-            return outputs[0]
+            return unpack(outputs[0], self.result.dtype)
         parts = self._shared | {key: inputs[position] for key, position in self._passed.items()}
         for traced, output in zip(self._results, outputs, strict=False):
-            parts[id(traced)] = output if isinstance(traced, Tensor) else output.item()
+            is_tensor = isinstance(traced, Tensor)
+            parts[id(traced)] = unpack(output, traced.dtype) if is_tensor else output.item()
         for survey, assignments in zip(surveys, self._assignments, strict=False):
             for change in assignments:
                 container = survey.containers[change.position]
@@ -173,6 +175,8 @@ def with_seed(graph: Graph, seed: Value) -> Graph:
 
 
 def _output(traced: Any, value: Any) -> Output:
+    if isinstance(value, Carried):
+        return Output(Layout(tuple(range(value.value.ndim))), value.value, traced.requires_grad)
     if not isinstance(traced, Tensor):
         return Output(Layout(()), cast(value, _SCALAR_DTYPES[type(traced)]))
     shape, strides = ([_example(n) for n in numbers] for numbers in (traced.shape, traced.stride()))

@@ -57,6 +57,8 @@ def pack(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unpack(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
     return torch.view_as_complex(tensor.contiguous()) if dtype.is_complex else tensor.to(dtype)
 
 
