@@ -14,7 +14,7 @@ from opweld.schedule.kernels import build_kernel
 from opweld.schedule.lowering import Lowering
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import share_slots
-from opweld.schedule.recomputation import recompute
+from opweld.schedule.recomputation import Recomputation
 from opweld.schedule.routines import routine_kernels
 from opweld.schedule.stages import Stage, Unit, estimated_bytes
 
@@ -52,7 +52,7 @@ def _steps(
     fusion = Fusion(units, given, machine)
     fusion.merge_producers()
     # Whether to recompute depends on the kernels, and which buffers a kernel reads depends on that.
-    recompute(fusion, results)
+    Recomputation(fusion, results).run()
     fusion.reset(needed(units, results))
     fusion.merge_siblings()
     fusion.merge_producers()

@@ -26,8 +26,8 @@ class Cut:
 
     Each stage's row is the flattened value of its `variables`. Blocks of rows may not cross a
     multiple of `period`. A stage with partial results makes each task one `chunk`, and if they are
-    read in the same kernel, `whole_chunks` forbids tiles within it. A tile should have
-    `least_tile` rows, and a multiple of `alignment`.
+    read in the same kernel, `whole_chunks` forbids tiles within it. Of the `cycles` of
+    work, `lane_cycles` have their vectors along the rows, so want tiles that are `width` rows high.
     """
 
     extent: Size
@@ -35,8 +35,19 @@ class Cut:
     period: Size | None = None
     chunk: Size | None = None
     whole_chunks: bool = False
-    least_tile: int = 1
-    alignment: int = 1
+    has_matmul: bool = False
+    cycles: int = 0
+    lane_cycles: int = 0
+    width: int = 1
+
+    @property
+    def alignment(self) -> int:
+        """Part-filled vectors are fine for a small share of the work, such as statistics."""
+        return self.width if 64 * self.lane_cycles > self.cycles else 1
+
+    @property
+    def least_tile(self) -> int:
+        return max(self.alignment, MATMUL_ROWS if self.has_matmul else 1)
 
     def row(self, stage: Stage, at: Mapping[Variable, Size] | None = None) -> Size:
         variables = self.variables[stage]
@@ -55,11 +66,11 @@ def whole(stages: Iterable[Stage]) -> Cut:
 
 def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
     """Every run of adjacent loops can be the rows, as long as no two rows write one element."""
+    cycles = sizes.estimate(stage.cycles) + 1
     if stage.chunk is not None:
         assert isinstance(stage.value, Fold)
         term, lanes = stage.value.loops[0].variable, stage.value.interleaved
-        least = MATMUL_ROWS if stage.is_matmul else 1
-        yield Cut(term.extent, {stage: (term,)}, None, stage.chunk, lanes, least)
+        yield Cut(term.extent, {stage: (term,)}, None, stage.chunk, lanes, stage.is_matmul, cycles)
     loops = stage.loops[stage.chunk is not None :]
     distinct = {v for variables in stage.axes.values() for v in variables}
     found = [*places(stage.exprs), stage.target.address]
@@ -68,16 +79,16 @@ def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
         variables = tuple(loop.variable for loop in loops[first : last + 1])
         if stage.combine and not distinct.issuperset(variables):
             continue
-        cut = Cut(sizes.product(v.extent for v in variables), {stage: variables})
+        cut = Cut(sizes.product(v.extent for v in variables), {stage: variables}, cycles=cycles)
         is_flat = all(joinable[first:last])
         if variables[-1] is stage.lane:
             is_narrow = first > 0 or stage.folds
             width = machine.panel(stage.buffer.dtype) if is_narrow else 1
             if is_flat:
-                yield dataclasses.replace(cut, least_tile=width, alignment=width)
+                yield dataclasses.replace(cut, lane_cycles=cycles, width=width)
         elif stage.is_matmul and last == len(loops) - 2:
             period = None if is_flat else variables[-1].extent
-            yield dataclasses.replace(cut, period=period, least_tile=MATMUL_ROWS)
+            yield dataclasses.replace(cut, period=period, has_matmul=True)
         else:
             yield cut
 
@@ -107,6 +118,8 @@ def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cu
         next(iter(periods), None),
         next(iter(chunks), None),
         whole_chunks,
-        max(a.least_tile, b.least_tile),
-        max(a.alignment, b.alignment),
+        a.has_matmul or b.has_matmul,
+        a.cycles + b.cycles,
+        sum(cut.lane_cycles for cut in (a, b) if cut.width > 1),
+        max(a.width, b.width),
     )

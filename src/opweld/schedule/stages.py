@@ -35,9 +35,9 @@ class Stage:
     chunk: Size | None = None
     packs: bool = False
 
-    def set_value(self, value: Expr) -> None:
-        self.value = value
-        for derived in ("exprs", "loads", "reads", "cycles"):
+    def set_value(self, value: Expr, nodes: tuple[Node, ...]) -> None:
+        self.value, self.nodes = value, nodes
+        for derived in ("exprs", "loads", "reads", "folds", "leaves", "cycles"):
             self.__dict__.pop(derived, None)
 
     @cached_property

@@ -60,7 +60,7 @@ def _counter(name: str, count: Size) -> tuple[tuple[Loop, ...], Size]:
 
 def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
     rows = max(1, sizes.estimate(cut.extent))
-    if cut.least_tile == MATMUL_ROWS:
+    if cut.has_matmul:
         share = rows // (2 * machine.cores) if isinstance(cut.extent, int) else rows
         return min(MOST_MATMUL_ROWS, max(2 * MATMUL_ROWS, share))
     moving = {
