@@ -3,10 +3,13 @@
 from opweld.ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus
 from opweld.ops.arithmetic import clamp, isinf, isnan, rsqrt, square
 from opweld.ops.attention import attention
+from opweld.ops.contractions import einsum, meshgrid, tensordot
 from opweld.ops.conveniences import abs, arange, ceil, floor, ones, round, stack, zeros
+from opweld.ops.embeddings import embedding, embedding_bag
 from opweld.ops.indexing import take
 from opweld.ops.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from opweld.ops.matmul import matmul
+from opweld.ops.memory_share import set_available_memory
 from opweld.ops.norms import (
     batch_norm,
     group_norm,
@@ -34,8 +37,10 @@ from opweld.ops.pointwise import (
     tanh,
     where,
 )
+from opweld.ops.runs import segment_reduce
 from opweld.ops.scans import cumprod, cumsum
-from opweld.ops.search import searchsorted
+from opweld.ops.scatters import gather, scatter, scatter_slices
+from opweld.ops.search import bucketize, searchsorted
 from opweld.ops.softmax import log_softmax, softmax
 from opweld.ops.sorting import argsort, sort, topk
 from opweld.ops.sources import constant, full, full_like, zeros_like
@@ -54,7 +59,7 @@ from opweld.ops.statistics import (
     sum,
     var,
 )
-from opweld.ops.subscripts import nonzero
+from opweld.ops.subscripts import index_put, nonzero
 from opweld.ops.views import (
     broadcast_to,
     concat,
@@ -80,6 +85,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "broadcast_to",
+    "bucketize",
     "cast",
     "ceil",
     "clamp",
@@ -89,7 +95,10 @@ __all__ = [
     "cross_entropy",
     "cumprod",
     "cumsum",
+    "einsum",
     "elu",
+    "embedding",
+    "embedding_bag",
     "equal",
     "erf",
     "exp",
@@ -99,8 +108,10 @@ __all__ = [
     "floor",
     "full",
     "full_like",
+    "gather",
     "gelu",
     "group_norm",
+    "index_put",
     "instance_norm",
     "isinf",
     "isnan",
@@ -114,6 +125,7 @@ __all__ = [
     "matmul",
     "maximum",
     "mean",
+    "meshgrid",
     "minimum",
     "mse_loss",
     "nonzero",
@@ -126,7 +138,11 @@ __all__ = [
     "rms_norm",
     "round",
     "rsqrt",
+    "scatter",
+    "scatter_slices",
     "searchsorted",
+    "segment_reduce",
+    "set_available_memory",
     "sigmoid",
     "sign",
     "silu",
@@ -144,6 +160,7 @@ __all__ = [
     "swap_axes",
     "take",
     "tanh",
+    "tensordot",
     "topk",
     "transpose",
     "var",
