@@ -1,17 +1,20 @@
 """Checks what a node cannot check alone when it is made."""
 
+from collections.abc import Collection
+
 from opweld.errors import InternalError
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import DataSize, Graph, Type
 
 
-def verify(graph: Graph, *, primitive: bool = False) -> None:
+def verify(graph: Graph, *, primitive: bool = False, given: Collection[sizes.Symbol] = ()) -> None:
     """Raises unless every value and size is defined, and with `primitive`, no composite is left."""
     if len(set(graph.inputs)) != len(graph.inputs) or any(x.node for x in graph.inputs):
         raise InternalError("a graph's inputs must be distinct values that no node computes")
     defined = set(graph.inputs)
     symbols = {leaf for x in graph.inputs for size in x.shape for leaf in sizes.leaves(size)}
+    symbols.update(given)
     for node in graph.nodes:
         for value in node.needs:
             if value not in defined:

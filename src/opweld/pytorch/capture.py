@@ -75,7 +75,9 @@ class Capture:
         self.seed = Value(Type((), INT64), name="seed")
         numbers = [_to_size(number, symbols) for number in recording.numbers]
         given = [*(x.value for x in self.inputs), *numbers]
-        values = import_graph(recording.module, given, symbols, seed=self.seed, strict=options.strict)
+        values = import_graph(
+            recording.module, given, symbols, seed=self.seed, strict=options.strict
+        )
         self.outputs = [_output(*pair) for pair in zip(recording.results, values, strict=False)]
         self.changes = {}
         for position, value in zip(recording.changed, values[len(self.outputs) :], strict=True):

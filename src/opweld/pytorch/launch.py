@@ -74,7 +74,8 @@ class OverlapCheck:
         count, spans = self._count, self._spans
         if self._writes_arguments or addresses[count:] != self._others:
             self._check_all(addresses)
-        for start, span in zip(addresses[:count], spans, strict=False):
+        for position in range(count):
+            start, span = addresses[position], spans[position]
             after = bisect.bisect_right(self._ends, start)
             if span and after < len(self._starts) and self._starts[after] < start + span:
                 _refuse_overlap()

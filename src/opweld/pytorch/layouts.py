@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from opweld.errors import Unsupported
 from opweld.ir.graph import Type, Value
+from opweld.ir.source import current_source
 from opweld.ops.views import broadcast_to, inverse_order, transpose
 
 
@@ -54,6 +56,12 @@ def axis_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+        message = f"needs dense or CSR tensors on the CPU, got {tensor.layout} on {tensor.device}"
+        raise Unsupported(f"a compiled model {message}", current_source())
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        message = f"a compiled model needs plain tensors, got a {type(tensor).__name__}"
+        raise Unsupported(message, current_source())
     if tensor.is_contiguous():
         return Layout(tuple(range(tensor.ndim)), packed=not tensor.is_neg())
     shape, strides = tensor.shape, tensor.stride()

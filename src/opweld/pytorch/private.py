@@ -17,6 +17,7 @@ from torch._export.utils import (
     _special_op_to_preserve_cia,
 )
 from torch._subclasses.fake_impls import register_op_impl
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
@@ -36,8 +37,14 @@ NoTorchFunction = torch._C.DisableTorchFunction
 outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
 _CLASS_LOSSES = [
-    getattr(torch.ops.aten, name).default for name in ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
+    getattr(torch.ops.aten, name).default
+    for name in ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
 ]
+
+
+def is_bookkeeping(x: Any) -> bool:
+    """Whether `x` is one of the tensors that PyTorch keeps inside a traced tensor."""
+    return isinstance(x, FakeTensor) or type(x) is torch.Tensor and torch._is_functional_tensor(x)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -54,6 +61,8 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     own: Any = optimizer
     before = (_optimizer._global_optimizer_pre_hooks, own._optimizer_step_pre_hooks)
     after = (own._optimizer_step_post_hooks, _optimizer._global_optimizer_post_hooks)
+    if not any(before + after):
+        return [], []
     return [*before[0].values(), *before[1].values()], [*after[0].values(), *after[1].values()]
 
 
@@ -107,7 +116,9 @@ def _call_whole(op: Any, *args: Any, **kwargs: Any) -> Any:
     return pytree.tree_unflatten(results, structure[0])
 
 
-def _fake_class_loss(mode: Any, op: Any, scores: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+def _fake_class_loss(
+    mode: Any, op: Any, scores: Any, target: Any, *args: Any, **kwargs: Any
+) -> Any:
     """PyTorch's own shape rule branches on the batch size, which may depend on data."""
     original = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
     with mode:
@@ -134,4 +145,5 @@ def _composites() -> list[Any]:
 # For the importer.
 OpOverload = torch._ops.OpOverload
 pytree = torch.utils._pytree
+assert_all = torch._assert_async
 get_decompositions = torch._decomp.get_decompositions

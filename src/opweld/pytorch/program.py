@@ -39,7 +39,7 @@ class Program:
 
         declared = (i for i, tensor in enumerate(tensors) if is_constant(tensor) or i in frozen)
         fixed = [i for i in declared if i not in changes and i not in self.writes]
-        self._constants = {i: (tensors[i], *_contents(tensors[i])) for i in fixed}
+        self._constants = {i: (tensors[i], _contents(tensors[i])) for i in fixed}
         graph = self.graph()
         self.random = capture.seed in graph.inputs
         self.launcher = self.build(graph, fixed)
@@ -65,7 +65,10 @@ class Program:
 
     def constants_hold(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the constants are those of the first call. They are kept, so none is reused."""
-        return all(_contents(tensors[i]) == x[1:] for i, x in self._constants.items())
+        for position, (_, contents) in self._constants.items():
+            if _contents(tensors[position]) != contents:
+                return False
+        return True
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         """A function for calls with tensors like these, of which `count` are arguments."""
@@ -83,15 +86,16 @@ class Program:
         addresses = list(map(Tensor.data_ptr, tensors))
         if check:
             check(addresses)
-        copies = [self.capture.inputs[i].layout.pack(tensors[i]) for i in self.copied_in]
-        for position, copy in zip(self.copied_in, copies, strict=True):
-            addresses[position] = copy.data_ptr()
+        copies = []  # alive until the run ends
+        for position in self.copied_in:
+            copies.append(self.capture.inputs[position].layout.pack(tensors[position]))
+            addresses[position] = copies[-1].data_ptr()
         if self.random:
             seed = draw_seed() if seed is None else seed
             addresses.append(seed.data_ptr())
         results = self.launcher.run(addresses, sizes)
         if self.writes:
-            increment_version(list(map(tensors.__getitem__, self.writes)))
+            increment_version([tensors[position] for position in self.writes])
         return results
 
     def write_back(self, results: Sequence[Tensor], tensors: list[Tensor]) -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 This is `torch.export`'s machinery in a single pass, with tensors as the only inputs.
 """
 
+import random
 import threading
 import traceback
 from collections.abc import Callable, Collection, Sequence
@@ -16,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
-from opweld.errors import Error, InvalidArgument, Unsupported
+from opweld.errors import Error, IndexOutOfRange, InvalidArgument, Unsupported
 from opweld.ir.source import current_source
 from opweld.pytorch import private
 from opweld.pytorch.conversions import Retrace
@@ -84,12 +85,6 @@ class Recording:
         self._tidy(len(fakes))
 
     def _fake(self, real: Tensor, shape: Sequence[Any]) -> Tensor:
-        if not real.is_cpu or real.layout != torch.strided or real.is_nested:
-            message = f"needs dense or CSR tensors on the CPU, got {real.layout} on {real.device}"
-            raise Unsupported(f"a compiled model {message}", current_source())
-        if type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            message = f"a compiled model needs plain tensors, got a {type(real).__name__}"
-            raise Unsupported(message, current_source())
         from_torch(real.dtype)
         with self._fake_mode:
             return torch.empty_strided(shape, layout_of(real).strides(shape), dtype=real.dtype)
@@ -112,6 +107,7 @@ class Recording:
             tracer = Tracer(self._lift)
             args, kwargs, copied = self._stand_in_arguments(tracer, fakes, numbers)
             snapshots = Snapshot(self._state), Snapshot(copied)
+            generators = _python_generators()
             token = marked_losses.set(losses := [])
             try:
                 with private.symbolic_python(), tracer.running():
@@ -124,6 +120,9 @@ class Recording:
             if lost := [name for _, names in undone for name in names]:
                 message = f"the model changes {lost[0]}, which a compiled call would not repeat"
                 raise Unsupported(f"{message}; keep it in a buffer, or change it between calls")
+            if generators != _python_generators():
+                message = "the model draws from Python's or NumPy's random numbers"
+                raise Unsupported(f"{message}, which would be frozen; use torch.rand")
             return self._collect(tracer)
 
     def _stand_in_arguments(
@@ -223,11 +222,18 @@ def _explain(error: Exception) -> Error:
             source,
         )
     reason = str(error).strip().partition("\n")[0]
+    if isinstance(error, IndexError):
+        return IndexOutOfRange(reason, source)
     return Unsupported(
         f"the model cannot be captured: {type(error).__name__}: {reason}\n"
         "  If it runs in plain PyTorch, do this line's work outside the compiled code.",
         source,
     )
+
+
+def _python_generators() -> tuple[Any, ...]:
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position
 
 
 def _current(traced: Any) -> Tensor:

@@ -68,9 +68,9 @@ class SparseInputs:
         if dense.ndim not in (1, 2):
             self._refuse(f"a sparse product needs one or two dense axes, got {dense.ndim}")
         torch._check(dense.shape[0] == columns, lambda: f"cannot multiply {shape} by {dense.shape}")
-        entries = torch.arange(sources.shape[0], dtype=starts.dtype)
         along = (-1, *[1] * (dense.ndim - 1))
-        rows = (torch.searchsorted(starts, entries, right=True) - 1).view(along)
+        degrees = (starts[1:] - starts[:-1]).long()
+        rows = torch.repeat_interleave(degrees, output_size=sources.shape[0]).view(along)
         messages = dense.index_select(0, sources) * weights.view(along)
         zeros = dense.new_zeros(shape[0], *dense.shape[1:])
         index = rows.expand_as(messages)

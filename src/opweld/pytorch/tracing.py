@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
@@ -15,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from opweld.errors import Unsupported
 from opweld.ir.source import Source
 from opweld.pytorch import conversions, custom_functions
-from opweld.pytorch.private import FunctionalTensor, FunctionBase, tree_leaves
+from opweld.pytorch.aten import substitutes
+from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
 from opweld.pytorch.sparse_inputs import SparseInputs
 
 _NOT_USER = tuple(
@@ -79,11 +81,15 @@ class Tracer(TorchFunctionMode):
         self.sparse = SparseInputs(self.stand_in, refuse)
 
     def stand_in(self, x: Tensor) -> Tensor:
-        return x if isinstance(x, FunctionalTensor) else self._lift(x)
+        return x if isinstance(x, FunctionalTensor) or is_bookkeeping(x) else self._lift(x)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return super(FunctionBase, function).apply(*args, **kwargs)
             args = map_tensors(self.stand_in, args)
             results = super(FunctionBase, function).apply(*args, **kwargs)
             return custom_functions.attach_backward(function, args, results, refuse)
@@ -98,6 +104,8 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if args and is_bookkeeping(args[0]):
+            return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         if name in _REFUSED and (self._differentiating or name == "__set__"):
             if getattr(getattr(func, "__self__", None), "__name__", "") != "requires_grad":
@@ -106,6 +114,10 @@ class Tracer(TorchFunctionMode):
             conversions.make_symbolic(name.strip("_"), sys._getframe(1).f_globals)
         if func is torch.nn.functional.batch_norm:
             func = conversions.batch_norm
+        if args and (reason := substitutes.refusal(name, args[0])):
+            refuse(reason)
+        if "out" not in (kwargs or {}):
+            func = substitutes.SUBSTITUTES.get(func, func)
         if self.sparse.takes_part(args):
             result = self.sparse.call(func, args, kwargs or {})
         else:

@@ -46,7 +46,7 @@ class Executable:
         with _deep_recursion():
             self.graph = optimize(graph, self._rewrites)
             lowest = prepare_loops(self.graph, scratch_limit)
-            verify(lowest, primitive=True)
+            verify(lowest, primitive=True, given=self.symbols)
             self.program = schedule(lowest, self.updates, constants, target.machine)
             results = {at: y.type for at, y in enumerate(lowest.outputs) if at not in self.updates}
             self._runner = Runner(self.program, self.symbols, results, target)
