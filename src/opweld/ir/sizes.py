@@ -387,6 +387,8 @@ def _floor_divide(a: Size, b: Size) -> Size:
     quotient, rest = _divide(a, b)
     if rest == 0 or _within(rest, 0, b):
         return quotient
+    if isinstance(rest, int) and isinstance(b, int):
+        return quotient + rest // b
     if rest == -1:
         return quotient - 1
     inner = as_atom(rest)
