@@ -13,9 +13,8 @@ from opweld.runtime.functions import build, interpret
 from opweld.training import initializers
 from opweld.training.model import Model
 from opweld.training.workspace import Workspace
-from opweld.transforms.decomposition import to_prim
 from opweld.transforms.serialization import from_json, to_json
-from opweld.transforms.tracing import grad, trace, vjp
+from opweld.transforms.tracing import grad, to_prim, trace, vjp
 
 if TYPE_CHECKING:
     from opweld.pytorch.aten.memory_hint import set_available_memory

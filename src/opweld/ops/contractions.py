@@ -14,8 +14,8 @@ from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Op, Type, Value, reject
 from opweld.ir.sizes import Size, product
 from opweld.ops.indexing import Take, along_axis
-from opweld.ops.matmul import Matmul
 from opweld.ops.pointwise import cast
+from opweld.ops.products import Matmul
 from opweld.ops.reductions import normalize_axes, reduce
 from opweld.ops.sources import iota
 from opweld.ops.views import (

@@ -15,7 +15,7 @@ from opweld.ops.formulas import as_floats, formula, widen
 from opweld.ops.indexing import Take
 from opweld.ops.pointwise import cast, check, equal, log, log1p, maximum, not_equal, where
 from opweld.ops.reductions import reduce
-from opweld.ops.softmax import LogSoftmax, Softmax, log_softmax
+from opweld.ops.softmaxes import LogSoftmax, Softmax, log_softmax
 from opweld.ops.statistics import Pick, positions
 from opweld.ops.views import broadcast_to, expand_dims, replace_axis, reshape, squeeze
 

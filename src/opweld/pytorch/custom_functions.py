@@ -46,6 +46,8 @@ def attach_backward(
     if any(outputs[i] is x for i in live for x in args):
         refuse(f"{function.__name__} changes an input in place; let it return a new tensor")
     context = outputs[live[0]].grad_fn
+    if getattr(context, "has_native_gradient", False):
+        return results
     with torch.no_grad():
         grads = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
         slots = [_incoming(outputs[i]) for i in live]

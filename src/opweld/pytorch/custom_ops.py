@@ -58,6 +58,8 @@ def export_op(name: str, function: Callable[..., Any], *, outputs: int = 1) -> A
         return lambda *arguments: _unpack(run(name, 0, *_split(arguments)))
 
     def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        # Inside a model that opweld compiles, our autodiff takes the place of `backward`.
+        ctx.has_native_gradient = True
         _remember(ctx, name, 0, *_split(inputs), leaves_of(output))
 
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:

@@ -12,7 +12,8 @@ from opweld.ir.graph import Graph, Node, Type, Value, reject
 from opweld.ir.sizes import Atom, Size, Symbol
 from opweld.ir.spec import leaves_of, map_nested, structure_of
 from opweld.options import Options
-from opweld.runtime.executable import Executable, allocate_array
+from opweld.runtime.arena import allocate_array
+from opweld.runtime.executable import Executable
 from opweld.runtime.interpreter import run_graph
 from opweld.runtime.report import Report, join_reports
 from opweld.runtime.signature import Signature
@@ -37,18 +38,34 @@ class GraphFunction:
         if out is None:
             return map_nested(self._run(arrays, symbol_values, {}).__getitem__, self._structure)
         targets = _targets(self._structure, out)
-        direct = {
-            position: target
-            for position, target in targets.items()
-            if target.flags.carray and not any(np.may_share_memory(target, x) for x in arrays)
-        }
-        results = self._run(arrays, symbol_values, direct)
+        results = self._run(arrays, symbol_values, self._direct(targets, arrays, symbol_values))
         for position, target in targets.items():
             _require_fit(target, results[position].shape, results[position].dtype)
         for position, target in targets.items():
             if results[position] is not target:
                 target[...] = results[position]
         return out
+
+    def _direct(
+        self,
+        targets: Mapping[int, np.ndarray],
+        arrays: Sequence[np.ndarray],
+        symbol_values: tuple[int, ...],
+    ) -> dict[int, np.ndarray]:
+        """The targets that kernels may write: none, unless all are known beforehand to fit."""
+        known: dict[Atom, int] = dict(zip(self._signature.symbols, symbol_values, strict=True))
+        for position, target in targets.items():
+            output = self._graph.outputs[position]
+            if not all(known.keys() >= sizes.leaves(size) for size in output.shape):
+                return {}
+            _require_fit(
+                target, tuple(sizes.evaluate(n, known) for n in output.shape), output.dtype
+            )
+        return {
+            position: target
+            for position, target in targets.items()
+            if target.flags.carray and not any(np.may_share_memory(target, x) for x in arrays)
+        }
 
     def _run(
         self,
@@ -90,7 +107,6 @@ class CompiledGraph(GraphFunction):
         def allocate(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
             if position not in targets:
                 return allocate_array(position, shape, dtype)
-            _require_fit(targets[position], shape, dtype)
             return targets[position], targets[position].ctypes.data
 
         addresses = [array.ctypes.data for array in arrays]

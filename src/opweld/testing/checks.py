@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from opweld.ir import dtypes
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import Graph, Value
 from opweld.ir.spec import leaves_of
-from opweld.ops.pointwise import StopGradient
 from opweld.runtime.array_files import load_arrays, save_arrays
 from opweld.runtime.functions import build, interpret
 from opweld.testing.comparison import assert_close
-from opweld.transforms.decomposition import decompose, to_prim
-from opweld.transforms.rewriting import rewrite
-from opweld.transforms.tracing import trace, vjp
+from opweld.transforms.tracing import to_prim, trace, vjp
 
 Function = Callable[..., Any]
 Builder = Callable[[Graph], Function]
@@ -54,7 +51,7 @@ def check_decomposition(
         expected = interpret(vjp(graph))(*arguments)
         for what, other in {
             "the decomposed gradient": to_prim(vjp(graph)),
-            "the gradient of the decomposition": vjp(rewrite(graph, _open_all_but_stops)),
+            "the gradient of the decomposition": vjp(to_prim(graph)),
         }.items():
             assert_close(interpret(other)(*arguments), expected, tolerance=tolerance, what=what)
 
@@ -129,7 +126,3 @@ def _rounded(results: Sequence[Any], outputs: Sequence[Value]) -> list[np.ndarra
         np.asarray(result).astype(y.dtype) if y.dtype in dtypes.FLOATS else np.asarray(result)
         for result, y in zip(results, outputs, strict=True)
     ]
-
-
-def _open_all_but_stops(node: Node) -> Value | Sequence[Value] | None:
-    return None if isinstance(node.op, StopGradient) else decompose(node)

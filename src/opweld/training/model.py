@@ -11,7 +11,7 @@ from opweld.ir.graph import Graph, Type, Value, reject
 from opweld.ir.sizes import Shape
 from opweld.ir.spec import Spec, map_nested, spec_of, type_of
 from opweld.ops import norms, random
-from opweld.ops.indexing import take
+from opweld.ops.embeddings import embedding
 from opweld.ops.pointwise import as_value, cast
 from opweld.ops.sources import full, zeros_like
 from opweld.ops.views import normalize_axis, transpose
@@ -23,6 +23,8 @@ from opweld.transforms.rewriting import replay
 from opweld.transforms.tracing import free_values, graph_of
 
 Init = Initializer | float | np.ndarray
+# The shape and initialiser of each of a layer's parameters, by its role.
+Wanted = dict[str, tuple[Shape, Init]]
 
 
 class Model:
@@ -135,7 +137,7 @@ class Model:
     ) -> Value:
         """`x @ weight.T + bias`, with a weight of shape [features, x.shape[-1]]."""
         x = self._layer_input(name, x)
-        wanted = {"weight": ((features, x.shape[-1]), weight_init)}
+        wanted: Wanted = {"weight": ((features, x.shape[-1]), weight_init)}
         wanted |= {"bias": ((features,), bias_init)} if bias else {}
         drafts = self._drafts(name, x.dtype, wanted)
         weight, *offset = drafts
@@ -154,7 +156,7 @@ class Model:
         """Looks up each id in a [rows, features] table."""
         drafts = self._drafts(name, dtype, {"weight": ((rows, features), weight_init)})
         (table,) = drafts
-        return self._add_layer(name, take(table, self._own(name, ids), op="embedding"), drafts)
+        return self._add_layer(name, embedding(table, self._own(name, ids)), drafts)
 
     def layer_norm(
         self, name: str, x: Value, *, axis: int = -1, eps: float = 1e-5, affine: bool = True
@@ -181,7 +183,7 @@ class Model:
         """`ops.batch_norm`, with `name.running_mean` and `name.running_var` in the workspace."""
         x = self._layer_input(name, x)
         channels = (x.shape[min(1, x.ndim - 1) if layout == "NCHW" else -1],)
-        wanted = {"running_mean": (channels, 0.0), "running_var": (channels, 1.0)}
+        wanted: Wanted = {"running_mean": (channels, 0.0), "running_var": (channels, 1.0)}
         wanted |= _affine(channels) if affine else {}
         drafts = self._drafts(name, dtypes.accumulator(x.dtype), wanted)
         mean, variance, *weights = drafts
@@ -271,9 +273,7 @@ class Model:
             reject(f"the parameter {name!r}", f"a first value of type {wanted}", repr(first))
         return Value(wanted, name=name), first
 
-    def _drafts(
-        self, layer: str, dtype: Any, wanted: Mapping[str, tuple[Shape, Init]]
-    ) -> dict[Value, Value]:
+    def _drafts(self, layer: str, dtype: Any, wanted: Wanted) -> dict[Value, Value]:
         self._require_free(layer, *(f"{layer}.{role}" for role in wanted))
         return dict(
             self._draft(f"{layer}.{role}", spec_of(Type(shape, dtype)), init)
@@ -294,7 +294,7 @@ class Model:
         return result
 
 
-def _affine(shape: Shape) -> dict[str, tuple[Shape, float]]:
+def _affine(shape: Shape) -> Wanted:
     return {"weight": (shape, 1.0), "bias": (shape, 0.0)}
 
 

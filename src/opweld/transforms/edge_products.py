@@ -14,8 +14,8 @@ from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Node, Value
 from opweld.ir.sizes import Size
 from opweld.ops.indexing import ScatterReduce, Take, count_writers
-from opweld.ops.matmul import Matmul
 from opweld.ops.pointwise import where
+from opweld.ops.products import Matmul
 from opweld.ops.sources import filled_with, full
 from opweld.ops.views import Concat, Slice, Transpose, concat, narrow, swap_axes
 from opweld.transforms.log import RewriteLog

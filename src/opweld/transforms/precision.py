@@ -14,9 +14,9 @@ from opweld.ir.dtypes import FLOAT32, DType
 from opweld.ir.graph import Form, Graph, Node, Value, as_tuple, nodes_behind
 from opweld.ir.sizes import Poly
 from opweld.ir.source import at_source
-from opweld.ops.matmul import Matmul
 from opweld.ops.normalization import Normalize, NormalizeByStatistics
 from opweld.ops.pointwise import Cast, cast
+from opweld.ops.products import Matmul
 from opweld.ops.sources import Full
 from opweld.ops.views import Broadcast, Concat
 from opweld.transforms.decomposition import decompose

@@ -1,7 +1,7 @@
-"""Makes graphs from Python functions, and graphs of their gradients."""
+"""What users do to graphs: trace them from functions, decompose and differentiate them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from opweld.errors import Unsupported
@@ -10,8 +10,9 @@ from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import DataSize, Graph, Value, nodes_behind, reject
 from opweld.ir.source import current_source
 from opweld.ir.spec import map_nested, type_of
-from opweld.ops.pointwise import as_value
+from opweld.ops.pointwise import StopGradient, as_value
 from opweld.ops.sources import full_like, zeros_like
+from opweld.transforms import decomposition
 from opweld.transforms.autodiff import backpropagate
 
 
@@ -45,6 +46,20 @@ def free_values(outputs: Sequence[Value]) -> list[Value]:
     """The inputs that `outputs` are computed from."""
     read = [x for node in nodes_behind(outputs) for x in node.needs]
     return list(dict.fromkeys(x for x in (*read, *outputs) if x.node is None))
+
+
+def to_prim(
+    graph: Graph, *, only: Collection[str] | None = None, keep: Collection[str] = ()
+) -> Graph:
+    """Decomposes every composite op, or `only` the named ones, but none named in `keep`.
+
+    `stop_gradient` stays, so that the result can still be differentiated.
+    """
+    require_graph("to_prim", graph)
+    for names in (() if only is None else only, keep):
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            reject("to_prim", "a set of op names", repr(names))
+    return decomposition.to_prim(graph, only=only, keep={*keep, StopGradient.name})
 
 
 def vjp(graph: Graph) -> Graph:

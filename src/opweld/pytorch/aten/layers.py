@@ -10,10 +10,10 @@ from opweld.ir.dtypes import BOOL
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
 from opweld.ops import norms
-from opweld.ops.attention import attention
+from opweld.ops.dot_attention import attention
 from opweld.ops.formulas import widen
-from opweld.ops.matmul import matmul
 from opweld.ops.pointwise import cast, stop_gradient, where
+from opweld.ops.products import matmul
 from opweld.ops.reductions import reduce
 from opweld.ops.sources import full
 from opweld.ops.views import expand_dims, reshape, transpose
@@ -32,6 +32,14 @@ def _matmul(a: Value, b: Value) -> Value:
 def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
     product = matmul(x, transpose(weight))
     return product if bias is None else product + cast(bias, product.dtype)
+
+
+@lowers("bilinear")
+def _bilinear(a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    outputs, rows, columns = weight.shape
+    by_output = matmul(b, transpose(reshape(weight, (outputs * rows, columns))))
+    terms = reshape(by_output, (*b.shape[:-1], outputs, rows)) * expand_dims(a, -2)
+    return reduce(terms, "sum", -1) if bias is None else reduce(terms, "sum", -1) + bias
 
 
 def _added_to(multiply: Callable[[Value, Value], Value]) -> Callable[..., Value]:

@@ -1,5 +1,6 @@
 """Reductions and softmax."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ from opweld.ops import statistics
 from opweld.ops.arithmetic import isnan
 from opweld.ops.formulas import widen
 from opweld.ops.pointwise import cast, where
-from opweld.ops.softmax import LogSoftmax, Softmax
-from opweld.ops.views import reshape
+from opweld.ops.softmaxes import LogSoftmax, Softmax
+from opweld.ops.views import expand_dims, reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers
 from opweld.pytorch.aten.views import wrap_axis
 
@@ -113,6 +114,13 @@ def _norm(
 @lowers("dist")
 def _dist(a: Value, b: Value, order: Any, *, site: Site) -> Value:
     return _norm(a - b, order, site=site)
+
+
+@lowers("_cdist_forward")
+def _cdist(a: Value, b: Value, order: float, mode: int | None) -> Value:
+    if order == math.inf:  # There every tie gets the whole gradient, unlike in a norm.
+        raise Decline
+    return statistics.norm(expand_dims(a, -2) - expand_dims(b, -3), -1, order=order)
 
 
 def _along_axis(make: Callable[[int], Any]) -> Callable[..., Value]:

@@ -8,6 +8,8 @@ named sizes alone are checked on each call, from `size_conditions`.
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from opweld.errors import InvalidArgument
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT64, INT64
@@ -67,10 +69,9 @@ def _is_below(index: Value, extent: Size) -> bool:
     if isinstance(op, Argsort | Nonzero):
         return sizes.known_at_most(index.operands[0].shape[-1], extent)
     if isinstance(op, Full | Constant):
-        numbers = [op.value] if isinstance(op, Full) else op.array.ravel().tolist() or [0]
-        low, high = min(numbers), max(numbers)
-        fits = index.dtype == INT64 and isinstance(low, int) and isinstance(high, int)
-        return fits and low >= 0 and sizes.known_at_most(high + 1, extent)  # type: ignore[operator]
+        numbers = np.asarray(op.value if isinstance(op, Full) else op.array)
+        fits = index.dtype == numbers.dtype == INT64 and numbers.min(initial=0) >= 0
+        return fits and sizes.known_at_most(int(numbers.max(initial=0)) + 1, extent)
     if op and op.name == "where":
         # Nodes are interned, so building the expected form again gives the same value.
         checked = index.operands[2]

@@ -13,8 +13,8 @@ from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
 from opweld.ops.indexing import ScatterReduce, Take
-from opweld.ops.matmul import Matmul
 from opweld.ops.pointwise import TABLE, Cast, Check, Pointwise
+from opweld.ops.products import Matmul
 from opweld.ops.reductions import UFUNCS, Reduce
 from opweld.ops.routines import Argsort, Nonzero, Scan
 from opweld.ops.sources import Constant, Full, Iota
@@ -63,9 +63,10 @@ def op_classes() -> dict[str, type[Op]]:
 
 def check_attributes(op: Op) -> None:
     """Each attribute must be what its field is annotated as."""
-    for name, annotation in _annotations(type(op)).items():
+    kind: Any = type(op)
+    for name, annotation in _annotations(kind).items():
         fits = _is_instance(op.attributes[name], annotation)
-        require(fits, f"the attribute {name} of {type(op).__name__} is of the wrong kind")
+        require(fits, f"the attribute {name} of {kind.__name__} is of the wrong kind")
 
 
 def check_primitive(node: Node) -> None:
@@ -111,7 +112,7 @@ def _functions(size: Size) -> Iterator[Binary]:
 
 
 @functools.cache
-def _annotations(op: type[Op]) -> dict[str, Any]:
+def _annotations(op: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(op)
     return {field.name: hints[field.name] for field in dataclasses.fields(op)}
 

@@ -10,9 +10,9 @@ from opweld.ir.dtypes import BOOL, FLOATS
 from opweld.ir.graph import Op, Type, Value, reject
 from opweld.ops import random
 from opweld.ops.formulas import widen
-from opweld.ops.matmul import matmul
 from opweld.ops.pointwise import cast, sqrt, where
-from opweld.ops.softmax import Softmax
+from opweld.ops.products import matmul
+from opweld.ops.softmaxes import Softmax
 from opweld.ops.statistics import positions
 from opweld.ops.views import (
     broadcast_shapes,
