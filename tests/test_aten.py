@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import opweld
+from opweld.ir.dtypes import FLOAT32, INT64
+from opweld.ir.graph import Type
+from opweld.pytorch.importer import decomposition_table, import_graph
 
 STRICT = opweld.Options(strict=True)
 INF, NAN = math.inf, math.nan
@@ -286,7 +289,7 @@ def test_sizes_that_depend_on_data():
     compiled = assert_like_eager(masked, x, labels, first, second)
     with pytest.raises(opweld.Error):
         compiled(x, labels, first, first | second)
-    with pytest.raises(opweld.Error, match="at least one element"):
+    with pytest.raises(opweld.Error, match="amax"):
         compiled(x, labels, first & False, first & False)
 
 
@@ -294,7 +297,13 @@ def test_arithmetic_on_changing_sizes():
     def use(x):
         n = x.shape[0]
         pairs = x.view(n // 2, 2)
-        return pairs.flatten() + x, x[1:-1:3] / n**0.5, x.new_ones(int(n * 1.5)), x.var(), x[-2]
+        return (
+            pairs.flatten() + x,
+            x[1:-1:3] / n**0.5,
+            x.new_ones(math.ceil(n * 1.5)),
+            x.var(),
+            x[-2],
+        )
 
     compiled = opweld.inference_model(use, options=STRICT)
     for size in (6, 10, 14):
@@ -308,7 +317,6 @@ def test_pytorch_runs_and_differentiates_what_is_missing():
         return [
             *(torch.linalg.svdvals(x), torch.fft.irfft(spectrum * spectrum), x.lgamma()),
             *(torch.igamma(counts + 1.0, x[0].exp()), torch.unique_consecutive(counts) + 1),
-            torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
         ]
 
     compiled = assert_like_eager(
@@ -325,3 +333,60 @@ def test_backward_sees_the_draw_of_a_random_fallback():
     y.sum().backward()
     assert y.std() > 1
     torch.testing.assert_close(x.grad, y)
+
+
+def test_complex_results_reach_the_caller():
+    x = noise(6).requires_grad_()
+    found, expected = opweld.compile(torch.fft.rfft)(x), torch.fft.rfft(x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.abs().sum(), x) for y in (found, expected)))
+
+
+def test_functions_whose_own_code_looks_at_data():
+    def looks(x, weights, start):
+        return [
+            *(
+                x.cov(aweights=weights),
+                x.corrcoef(),
+                x[0].masked_select(x > -9),
+                x.narrow(1, start, 2),
+            ),
+            F.gaussian_nll_loss(x, x * 0.5, weights.expand(2, 4)),
+            x * torch.equal(x, x + 1) + torch.allclose(x, x),
+        ]
+
+    assert_like_eager(looks, noise(2, 4), noise(4).exp(), torch.tensor(-3), tolerance=1e-4)
+
+
+def test_a_seed_set_inside_compiled_code_is_refused():
+    def seeded(x):
+        torch.manual_seed(1234)
+        return F.dropout(x)
+
+    torch.manual_seed(0)
+    with pytest.raises(opweld.Unsupported, match="seed"):
+        opweld.compile(seeded)(noise(3))
+
+
+def test_eagers_wrong_gradient_of_as_strided_scatter_is_refused():
+    scatter = opweld.compile(lambda x: x.as_strided_scatter(x[:2] * 0, (2,), (1,), 1))
+    assert scatter(torch.ones(4)).tolist() == [1, 0, 0, 1]
+    with pytest.raises(opweld.Unsupported, match="as_strided_scatter"):
+        scatter(torch.ones(4, requires_grad=True))
+
+
+def test_an_exported_branch_and_loop_run_in_pytorch():
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            (x,) = torch.while_loop(lambda x: x.abs().sum() < 9, lambda x: (x * 2,), (x,))
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    program = torch.export.export(Branching(), (noise(3),)).run_decompositions(
+        decomposition_table()
+    )
+    x, seed = opweld.Value(Type((3,), FLOAT32)), opweld.Value(Type((), INT64))
+    outputs = import_graph(program.graph_module, [x], {}, seed=seed, strict=False)
+    run = opweld.interpret(opweld.Graph((x, seed), tuple(outputs)))
+    for given in (torch.ones(3), -torch.ones(3)):
+        found = torch.tensor(run(given.numpy(), torch.tensor(0).numpy())[0])
+        torch.testing.assert_close(found, Branching()(given))

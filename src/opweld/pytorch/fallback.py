@@ -52,14 +52,14 @@ def carrier(dtype: torch.dtype) -> torch.dtype:
 def pack(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor in its `carrier` dtype."""
     if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
+        return torch.stack([tensor.real, tensor.imag], -1)
     return tensor.to(carrier(tensor.dtype))
 
 
 def unpack(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if tensor.dtype == dtype:
         return tensor
-    return torch.view_as_complex(tensor.contiguous()) if dtype.is_complex else tensor.to(dtype)
+    return torch.complex(*tensor.unbind(-1)) if dtype.is_complex else tensor.to(dtype)
 
 
 def call_pytorch(

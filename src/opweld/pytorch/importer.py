@@ -98,6 +98,8 @@ class _Importer:
             with at_source(user_line(node.meta.get("stack_trace")) or caller):
                 if node.op == "get_attr":
                     self.results[node] = self.attribute(node.target)
+                elif _only_checks_offset(node):
+                    self.results[node] = 0
                 elif node.op == "call_function":
                     self.results[node] = self.conform(node, self.call(node), _traced(node))
         outputs = pytree.tree_leaves(self.fetch(graph.output_node().args[0]))
@@ -106,7 +108,10 @@ class _Importer:
     def fetch(self, argument: Any) -> Any:
         return _map_nodes(argument, self.results.__getitem__)
 
-    def random_key(self) -> Value:
+    def random_key(self, node: torch.fx.Node) -> Value:
+        if node.meta.get("reseeded"):
+            message = "a seed set inside compiled code would be ignored; set it before the call"
+            raise Unsupported(message, current_source())
         return random.split(self.seed, next(self.streams))
 
     def attribute(self, path: str) -> Any:
@@ -203,7 +208,7 @@ class _Importer:
             )
             raise Unsupported(message, current_source())
         both = [node.args, node.kwargs]
-        key = self.random_key() if draws else None
+        key = self.random_key(node) if draws else None
         return call_pytorch(
             label, target, self.fetch(both), _traced(both), _traced(node), self.symbols, key
         )
@@ -227,6 +232,12 @@ class _Importer:
             elif ours != (size := self.symbols.size(theirs)):
                 result = self.symbols.resize(result, axis, size)
         return result
+
+
+def _only_checks_offset(node: torch.fx.Node) -> bool:
+    """A view at an `item()` gets an unknown storage offset, which the trace compares with 0."""
+    is_offset = node.target is torch.ops.aten.sym_storage_offset.default
+    return is_offset and all(x.target is operator.ge and x.args == (node, 0) for x in node.users)
 
 
 def _is_aten(node: torch.fx.Node) -> bool:
@@ -262,7 +273,7 @@ class _Site:
         return from_torch(torch.result_type(*map(stand_in, _traced(self.node.args[:2]))))
 
     def random_key(self) -> Value:
-        return self.importer.random_key()
+        return self.importer.random_key(self.node)
 
     def require(self, condition: Any, message: str) -> None:
         self.importer.symbols.require(condition, message)

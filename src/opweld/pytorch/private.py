@@ -17,17 +17,21 @@ from torch._export.utils import (
     _special_op_to_preserve_cia,
 )
 from torch._subclasses.fake_impls import register_op_impl
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,  # noqa: F401
+)
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,  # noqa: F401
+    FunctionalTensorMode,  # noqa: F401
+)
 from torch.autograd.function import _SingleLevelFunction
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.modules import module as _module
 from torch.optim import optimizer as _optimizer
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_leaves
 
 FORWARD_HOOKS = (_module._global_forward_hooks, _module._global_forward_pre_hooks)
 BACKWARD_HOOKS = (_module._global_backward_hooks, _module._global_backward_pre_hooks)
@@ -139,7 +143,7 @@ def symbolic_python() -> Iterator[None]:
 
 @functools.cache
 def _composites() -> list[Any]:
-    return [op for op in _collect_all_valid_cia_ops() if op.namespace == "aten"]
+    return [op for op in _collect_all_valid_cia_ops() if op.name().startswith("aten::")]
 
 
 # For the importer.

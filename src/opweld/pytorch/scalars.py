@@ -199,6 +199,13 @@ class Symbols:
     def _evaluate(self, expression: sympy.Basic, ranges: Mapping[sympy.Symbol, Any]) -> Any:
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
+        if expression.is_Piecewise:
+            *cases, (result, _) = [[self._evaluate(x, ranges) for x in c] for c in expression.args]
+            for value, condition in reversed(cases):
+                result = calculate("sym_ite", (condition, value, result))
+            return result
+        if expression in (sympy.true, sympy.false):
+            return bool(expression)
         if not expression.is_Symbol:
             operands = [self._evaluate(x, ranges) for x in expression.args]
             return calculate(type(expression).__name__, operands)

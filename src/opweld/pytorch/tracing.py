@@ -29,7 +29,6 @@ _REFUSED = {
     "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
     "backward": "backward() cannot be called inside compiled code; return the loss instead",
     "grad": "autograd.grad cannot be called inside compiled code; call it on the result",
-    "__set__": "assigning to a tensor's .data or .grad cannot be compiled; use copy_",
 }
 
 
@@ -75,6 +74,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self._lift = lift
         self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        self._seed = torch.initial_seed()
         self._differentiating = torch.is_grad_enabled()
         # From the id of an alias that has no gradient to itself and the tensor that has one.
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
@@ -88,10 +88,11 @@ class Tracer(TorchFunctionMode):
         thread = threading.get_ident()
 
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            original = super(FunctionBase, function).apply  # type: ignore[misc]
             if threading.get_ident() != thread:
-                return super(FunctionBase, function).apply(*args, **kwargs)
+                return original(*args, **kwargs)
             args = map_tensors(self.stand_in, args)
-            results = super(FunctionBase, function).apply(*args, **kwargs)
+            results = original(*args, **kwargs)
             return custom_functions.attach_backward(function, args, results, refuse)
 
         FunctionBase.apply = classmethod(apply)
@@ -107,9 +108,12 @@ class Tracer(TorchFunctionMode):
         if args and is_bookkeeping(args[0]):
             return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
-        if name in _REFUSED and (self._differentiating or name == "__set__"):
-            if getattr(getattr(func, "__self__", None), "__name__", "") != "requires_grad":
-                refuse(_REFUSED[name])
+        if name == "__set__" and func.__self__.__name__ != "requires_grad":
+            refuse(
+                f"assigning to a tensor's .{func.__self__.__name__} cannot be compiled; use copy_"
+            )
+        if name in _REFUSED and self._differentiating:
+            refuse(_REFUSED[name])
         if name in ("__int__", "__float__"):
             conversions.make_symbolic(name.strip("_"), sys._getframe(1).f_globals)
         if func is torch.nn.functional.batch_norm:
@@ -135,6 +139,7 @@ class Tracer(TorchFunctionMode):
             if trace is None and (source := user_frame(_callers())):
                 trace = f'  File "{source.file}", line {source.line}, in {source.function}\n'
             node.meta["stack_trace"] = trace
+            node.meta["reseeded"] = torch.initial_seed() != self._seed
 
     def _call_minding_gradients(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Our autodiff sees only the graph, so whatever autograd would skip must show in it."""
@@ -142,14 +147,17 @@ class Tracer(TorchFunctionMode):
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if name in ("__get__", "detach"):
             result = func(*args, **kwargs)
-            if isinstance(result, Tensor) and (owner := self._owner(given[0])) is not None:
-                if name == "detach" or not result.requires_grad or not torch.is_grad_enabled():
-                    result = result.detach()
-                    self._detached[id(result)] = result, owner
+            owner = self._owner(given[0]) if isinstance(result, Tensor) else None
+            if owner is not None and not (result.requires_grad and torch.is_grad_enabled()):
+                result = result.detach()
+                self._detached[id(result)] = result, owner
             return result
-        if name in ("detach_", "requires_grad_", "__set__") and given[0].requires_grad:
-            if name == "detach_" or False in (*args[1:], *kwargs.values()):
-                refuse(f"{name} cannot be compiled on a tensor that has a gradient; use detach()")
+        switches_off = name in ("requires_grad_", "__set__") and False in (
+            *args[1:],
+            *kwargs.values(),
+        )
+        if (switches_off or name == "detach_") and given[0].requires_grad:
+            refuse("a tensor's gradient cannot be switched off in place; use detach()")
 
         originals = {}
         if not torch.is_grad_enabled():
@@ -163,9 +171,9 @@ class Tracer(TorchFunctionMode):
 
         result = func(*args, **kwargs)
 
-        if any(x._version != version and x.grad_fn is old for x, version, old in tracked):
-            if not aliases:
-                refuse(f"{name} changes a weight behind autograd's back; do that between calls")
+        hidden = any(x._version != version and x.grad_fn is old for x, version, old in tracked)
+        if hidden and not aliases:
+            refuse(f"{name} changes a weight behind autograd's back; do that between calls")
         for (alias, owner), (version, old) in zip(aliases, before, strict=True):
             if alias._version != version:
                 with torch.no_grad():

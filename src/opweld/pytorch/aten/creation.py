@@ -7,7 +7,7 @@ from opweld.ir import dtypes, sizes
 from opweld.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Poly, Size
-from opweld.ops import random, statistics
+from opweld.ops import random
 from opweld.ops.pointwise import cast, equal, log1p, stop_gradient, where
 from opweld.ops.sources import iota
 from opweld.ops.views import broadcast_to, expand_dims, reshape
@@ -149,13 +149,6 @@ def _native_dropout(x: Value, rate: Any, train: bool | None, *, site: Site) -> l
 @lowers("_local_scalar_dense", "item")
 def _item(x: Value) -> Value:
     return as_scalar(stop_gradient(reshape(x, ())))
-
-
-@lowers("equal")
-def _equal(a: Value, b: Value) -> Value:
-    if a.shape != b.shape:
-        raise Decline
-    return statistics.all(equal(a, b))
 
 
 @lowers("sym_size.int")

@@ -59,12 +59,21 @@ _NOT_WHOLE = [
     "linalg_vecdot",
     "fft_fftshift",
     "fft_ifftshift",
+    "linalg_norm",
+    "linalg_matrix_norm",
+    "linalg_matrix_power",
 ]
+
+
+# Differentiating PyTorch's decomposition of these does not give eager's gradient.
+_WRONG_GRADIENT = ("special_log_ndtr",)
 
 
 def _stays_whole(op: Any) -> bool:
     name = op.overloadpacket.__name__
-    return find_lowering(op) is not None or name.startswith(_WHOLE) and name not in _NOT_WHOLE
+    if find_lowering(op) or name in _WRONG_GRADIENT:
+        return True
+    return name.startswith(_WHOLE) and name not in _NOT_WHOLE
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from opweld.ops.pointwise import (
     stop_gradient,
     where,
 )
+from opweld.ops.sources import zeros_like
 from opweld.ops.views import broadcast_to
 from opweld.pytorch.aten.table import Decline, Site, lowers
 
@@ -173,6 +174,8 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     **{x: getattr(elementary, x) for x in ["log2", "log10", "hypot", "logaddexp", "xlogy"]},
     "special_xlog1py": elementary.xlog1py,
     "exp2": lambda x: arithmetic.power(2.0, x),
+    "ldexp": lambda x, exponent: x * arithmetic.power(2.0, exponent),
+    "angle": lambda x: where(isnan(x), x, where(x < 0, math.pi, zeros_like(x))),
     "logaddexp2": _widened(
         lambda a, b: elementary.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
     ),

@@ -1,0 +1,95 @@
+"""Stand-ins for PyTorch functions whose own code looks at data, and so cannot be traced."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.pytorch.private import assert_all
+
+
+def _equal(input: Tensor, other: Tensor) -> Any:
+    return input.shape == other.shape and (input == other).all().item()
+
+
+def _allclose(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    # PyTorch's shape rule bounds the count by the size of `input` before broadcasting.
+    if mask.dtype != torch.bool:
+        raise TypeError(f"masked_select needs a bool mask, got {mask.dtype}")
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input.reshape(-1)[mask.reshape(-1)]
+
+
+def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    return torch.narrow(input, dim, start.item() if isinstance(start, Tensor) else start, length)
+
+
+def _cov(
+    input: Tensor,
+    *,
+    correction: int = 1,
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Tensor:
+    rows = input.reshape(1, -1) if input.ndim < 2 else input
+    weights = torch.ones(rows.shape[1], dtype=torch.result_type(rows, 1.0))
+    for given in (fweights, aweights):
+        if given is not None:
+            assert_all((given >= 0).all(), "cov needs weights of at least 0")
+            weights = weights * given.to(weights.dtype)
+    total = weights.sum()
+    if rows.shape[1]:
+        assert_all(total > 0, "cov needs weights whose sum is above 0")
+    centred = rows - (rows * weights).sum(1, keepdim=True) / total
+    lost = correction if aweights is None else correction * (weights * aweights).sum() / total
+    return (centred @ (centred * weights).T.conj() / (total - lost).clamp(min=0)).squeeze()
+
+
+def _corrcoef(input: Tensor) -> Tensor:
+    covariance = _cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = covariance.diagonal().sqrt()
+    return (covariance / spread[:, None] / spread).clamp(-1, 1)
+
+
+def _gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | float,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    var = var if isinstance(var, Tensor) else torch.full_like(input, var)
+    assert_all(~(var < 0).any(), "gaussian_nll_loss needs variances of at least 0")
+    var = var[..., None] if var.shape == input.shape[:-1] and input.ndim else var
+    # The floor is left out of the gradient.
+    var = var.detach().clamp(min=eps) + (var - var.detach())
+    losses = 0.5 * (var.log() + (input - target) ** 2 / var + full * math.log(math.tau))
+    return {"none": losses, "mean": losses.mean(), "sum": losses.sum()}[reduction]
+
+
+SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
+    getattr(owner, name): substitute
+    for substitute in (_equal, _allclose, _masked_select, _narrow, _cov, _corrcoef)
+    for name in [substitute.__name__.removeprefix("_")]
+    for owner in (torch, Tensor)
+}
+SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
+
+
+def refusal(name: str, first: Any) -> str | None:
+    """Why a call cannot be compiled faithfully, given its first argument as the code passed it."""
+    if name == "as_strided_scatter" and first.requires_grad and torch.is_grad_enabled():
+        return (
+            "PyTorch's gradient for the first argument of as_strided_scatter is not its "
+            "derivative; write through x.clone().as_strided(...) instead"
+        )
+    return None
