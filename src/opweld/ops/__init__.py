@@ -2,12 +2,13 @@
 
 from opweld.ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus
 from opweld.ops.arithmetic import clamp, isinf, isnan, rsqrt, square
-from opweld.ops.contractions import einsum, tensordot
+from opweld.ops.contractions import einsum, meshgrid, tensordot
 from opweld.ops.conveniences import abs, arange, ceil, floor, ones, round, stack, zeros
 from opweld.ops.dot_attention import attention
 from opweld.ops.embeddings import embedding, embedding_bag
 from opweld.ops.indexing import take
 from opweld.ops.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from opweld.ops.memory_share import set_available_memory
 from opweld.ops.norms import (
     batch_norm,
     group_norm,
@@ -38,8 +39,8 @@ from opweld.ops.pointwise import (
 from opweld.ops.products import matmul
 from opweld.ops.runs import segment_reduce
 from opweld.ops.scans import cumprod, cumsum
-from opweld.ops.scatters import gather, scatter
-from opweld.ops.search import searchsorted
+from opweld.ops.scatters import gather, scatter, scatter_slices
+from opweld.ops.search import bucketize, searchsorted
 from opweld.ops.softmaxes import log_softmax, softmax
 from opweld.ops.sorting import argsort, sort, topk
 from opweld.ops.sources import constant, full, full_like, zeros_like
@@ -58,7 +59,7 @@ from opweld.ops.statistics import (
     sum,
     var,
 )
-from opweld.ops.subscripts import nonzero
+from opweld.ops.subscripts import index_put, nonzero
 from opweld.ops.views import (
     broadcast_to,
     concat,
@@ -84,6 +85,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "broadcast_to",
+    "bucketize",
     "cast",
     "ceil",
     "clamp",
@@ -109,6 +111,7 @@ __all__ = [
     "gather",
     "gelu",
     "group_norm",
+    "index_put",
     "instance_norm",
     "isinf",
     "isnan",
@@ -122,6 +125,7 @@ __all__ = [
     "matmul",
     "maximum",
     "mean",
+    "meshgrid",
     "minimum",
     "mse_loss",
     "nonzero",
@@ -135,8 +139,10 @@ __all__ = [
     "round",
     "rsqrt",
     "scatter",
+    "scatter_slices",
     "searchsorted",
     "segment_reduce",
+    "set_available_memory",
     "sigmoid",
     "sign",
     "silu",
