@@ -68,7 +68,7 @@ class Recording:
         self._function, self._call, self._arguments, self._state = function, call, arguments, state
         self.shapes = private.ShapeEnv(duck_shape=False, specialize_zero_one=True)
         self._fake_mode = private.FakeTensorMode(shape_env=self.shapes, export=True)
-        self.sizes = [
+        self.sizes: list[Any] = [
             private.size_symbol(self.shapes, f"size{i}", size)
             if i in varying and size > 1
             else size
@@ -108,7 +108,8 @@ class Recording:
             args, kwargs, copied = self._stand_in_arguments(tracer, fakes, numbers)
             snapshots = Snapshot(self._state), Snapshot(copied)
             generators = _python_generators()
-            token = marked_losses.set(losses := [])
+            losses: list[Tensor] = []
+            token = marked_losses.set(losses)
             try:
                 with private.symbolic_python(), tracer.running():
                     self.result = self._function(*args, **kwargs)

@@ -109,7 +109,8 @@ class StepProgram(Program):
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         settings = self._settings
-        state, missing, first = [], [], []
+        state: list[Any] = []
+        missing, first = [], []
         parameters: list[Any] = [tensors[position] for position, _ in self._trained]
         for parameter, (_, names) in zip(parameters, self._trained, strict=True):
             found = {name: stored_state(settings.optimizer, parameter, name) for name in names}
@@ -173,9 +174,9 @@ def _find_loss(capture: Capture) -> Value:
         else:
             break
     value = capture.value_of(loss) if isinstance(loss, Tensor) else None
-    if value is not None and value.dtype in FLOATS:
-        if capture.marked_loss is not None or all(size == 1 for size in value.shape):
-            return value
+    marked = capture.marked_loss is not None
+    if value is not None and value.dtype in FLOATS and (marked or set(value.shape) <= {1}):
+        return value
     raise InvalidArgument(
         f"training_model needs a floating scalar as the loss, got "
         f"{type(loss).__name__ if value is None else value.type}; "

@@ -59,7 +59,7 @@ class Survey:
         self.opaque: list[Any] = []  # known only by identity, so they must be kept alive
         self._data = data
         self._seen: dict[int, int] = {}
-        self._tokens: list[Hashable] = []
+        self._tokens: list[Any] = []
         self._visit(root, "", 0)
         self.key = tuple(self._tokens)
 

@@ -33,10 +33,13 @@ _REFUSED = {
 
 
 def user_frame(frames: Iterator[tuple[FrameType, int]]) -> Source | None:
-    """The first of `frames` that is in neither PyTorch nor opweld."""
+    """The first of `frames` that is in neither PyTorch nor opweld, whose demo is a user."""
     for frame, line in frames:
         code = frame.f_code
-        if not code.co_filename.startswith((*_NOT_USER, contextlib.__file__, "<string>")):
+        is_demo = frame.f_globals.get("__name__") == "opweld.pytorch.demo"
+        if is_demo or not code.co_filename.startswith(
+            (*_NOT_USER, contextlib.__file__, "<string>")
+        ):
             return Source(code.co_filename, line, code.co_name)
     return None
 
