@@ -388,5 +388,5 @@ def test_an_exported_branch_and_loop_run_in_pytorch():
     outputs = import_graph(program.graph_module, [x], {}, seed=seed, strict=False)
     run = opweld.interpret(opweld.Graph((x, seed), tuple(outputs)))
     for given in (torch.ones(3), -torch.ones(3)):
-        found = torch.tensor(run(given.numpy(), torch.tensor(0).numpy())[0])
+        found = torch.tensor(run(given.numpy(), torch.tensor(0).numpy()))
         torch.testing.assert_close(found, Branching()(given))

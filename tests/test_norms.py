@@ -122,7 +122,7 @@ def test_batch_norm_reduces_twice_in_each_direction():
     [
         (lambda x: ops.layer_norm(x, floats(5), axis=1), r"shape \(3, 4\) or \(12,\), got \(5,\)"),
         (lambda x: ops.layer_norm(x, axis=3), r"axis in \[-3, 3\), got 3"),
-        (lambda x: ops.layer_norm(x, eps=-1), "eps of at least 0, got -1"),
+        (lambda x: ops.layer_norm(x, eps=float("nan")), "a finite eps, got nan"),
         (lambda x: ops.rms_norm(x > 0), "floating-point x, got bool"),
         (lambda x: ops.layer_norm_grad(x, x, x, x), r"mean of shape \(2, 3, 1\)"),
         (lambda x: ops.batch_norm(x, None, None, training=False), "running_mean, got None"),

@@ -239,8 +239,8 @@ def _affine(
 
 
 def _epsilon(op: str, eps: float) -> float:
-    if not isinstance(eps, int | float | np.floating) or not eps >= 0:
-        reject(op, "an eps of at least 0", eps)
+    if not isinstance(eps, int | float | np.floating) or not np.isfinite(eps):
+        reject(op, "a finite eps", eps)
     return float(eps)
 
 

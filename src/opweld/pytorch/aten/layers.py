@@ -66,13 +66,18 @@ def _known(eps: Any) -> float:
 
 
 def _statistics(site: Site, *found: Value) -> list[Value]:
-    """Saved statistics in the types that PyTorch gives them. They have no gradient there."""
+    """Statistics in the types that PyTorch gives them."""
     return [
-        cast(reshape(stop_gradient(x), wanted.shape), wanted.dtype)
+        cast(reshape(x, wanted.shape), wanted.dtype)
         if 0 not in wanted.shape
         else full(wanted.shape, 0, wanted.dtype)
         for x, wanted in zip(found, site.types[1:], strict=False)
     ]
+
+
+def _saved(site: Site, result: Any) -> list[Value]:
+    """Statistics through which PyTorch sends no gradient. Group norm's are the exception."""
+    return _statistics(site, stop_gradient(result.mean), stop_gradient(result.inverse_std))
 
 
 @lowers("layer_norm")
@@ -87,7 +92,7 @@ def _native_layer_norm(
     x: Value, shape: Sequence[Size], weight: Any, bias: Any, eps: Any, *, site: Site
 ) -> list[Value]:
     result = norms.layer_norm(x, weight, bias, axis=-len(shape), eps=_known(eps))
-    return [result.output, *_statistics(site, result.mean, result.inverse_std)]
+    return [result.output, *_saved(site, result)]
 
 
 @lowers("rms_norm")
@@ -128,7 +133,7 @@ def _batch_norm(
     options: Any = {"training": training, "momentum": momentum, "eps": _known(eps)}
     result = norms.batch_norm(x, mean, variance, weight, bias, **options)
     running = [stop_gradient(y) for y in (result.running_mean, result.running_var) if y is not None]
-    return [result.output, *_statistics(site, result.mean, result.inverse_std), *running]
+    return [result.output, *_saved(site, result), *running]
 
 
 @lowers("_native_batch_norm_legit_no_training")
