@@ -271,3 +271,30 @@ def test_a_sparse_adjacency():
     x = torch.randn(7, 4)
     infer(lambda a, x: [a @ x, *(torch.sparse.mm(a, x, r) for r in ("mean", "amax"))], adjacency, x)
     infer(GCNConv(4, 3, normalize=False).requires_grad_(False), x, adjacency)
+
+
+def test_changing_sizes_compile_twice_at_most():
+    def function(x, ids, edges, starts):
+        return (
+            torch.bucketize(x, edges),
+            F.embedding_bag(ids, x),
+            F.embedding_bag(ids.flatten(), x, starts, mode="max"),
+            x.scatter(1, ids[:, :1] % 3, 9.0),
+            x.gather(1, ids % 3),
+            x.topk(2, 0),
+            torch.einsum("nf,mf->mn", x, x.cumsum(0)),
+        )
+
+    predict = opweld.inference_model(function, options=STRICT)
+    for rows, bags, count in (7, 4, 5), (12, 6, 9), (9, 9, 30):
+        ids, starts = torch.randint(rows, (bags, 2)), torch.arange(bags - 1)
+        args = torch.randn(rows, 3), ids, torch.randn(count), starts
+        torch.testing.assert_close(predict(*args), function(*args))
+    assert predict.report().compilations <= 2
+
+
+def test_a_bag_scales_each_row_by_its_own_frequency():
+    # PyTorch's CPU kernel divides by the count of another id, so the values are given here.
+    table = nn.EmbeddingBag(5, 1, mode="sum", scale_grad_by_freq=True)
+    opweld.compile(table, options=STRICT)(T([[4, 1, 4], [4, 2, 1]])).sum().backward()
+    torch.testing.assert_close(table.weight.grad.flatten(), T([0.0, 1, 1, 0, 1]))
