@@ -27,7 +27,8 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 
 def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
-    return torch.narrow(input, dim, start.item() if isinstance(start, Tensor) else start, length)
+    first: Any = start.item() if isinstance(start, Tensor) else start
+    return torch.narrow(input, dim, first, length)
 
 
 def _cov(
