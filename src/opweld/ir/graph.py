@@ -69,8 +69,10 @@ class Value:
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else self.name or 'input'}: {self.type}>"
 
-    def __bool__(self) -> NoReturn:
-        reject("`if`", "a Python value", "a tensor whose elements are unknown; use ops.where")
+    def __bool__(self) -> bool:
+        return reject(
+            "`if`", "a Python value", "a tensor whose elements are unknown; use ops.where"
+        )
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)

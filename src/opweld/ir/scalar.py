@@ -32,13 +32,10 @@ class Buffer:
         self.layout = self.layout or tuple(range(len(self.shape)))
 
     def address(self, index: Shape) -> Size:
-        """The offset of an element, counted in elements."""
+        """The offset of an element, counted in elements. An index of one number is an offset."""
+        if len(index) == 1:
+            return index[0]
         return sizes.flatten([index[a] for a in self.layout], [self.shape[a] for a in self.layout])
-
-    def index_at(self, address: Size) -> Shape:
-        """The index of the element at an offset."""
-        index = sizes.unflatten(address, [self.shape[axis] for axis in self.layout])
-        return tuple(index[self.layout.index(axis)] for axis in range(len(index)))
 
     @property
     def bytes(self) -> Size:
@@ -187,8 +184,7 @@ class Fold(Expr):
 
     @cached_property
     def leaves(self) -> frozenset[Atom]:
-        exprs, inner = self.parts
-        inside = frozenset().union(self.body.leaves, *map(sizes.leaves, inner))
+        inside = frozenset().union(self.body.leaves, *map(sizes.leaves, self.parts[1]))
         return inside - {loop.variable for loop in self.loops} | self.initial.leaves
 
     def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:

@@ -6,6 +6,7 @@ index and flattening it again cancels with no rule of its own.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class Atom(Interned):
         """The unknowns that the atom's value depends on."""
         return frozenset((self,))
 
-    @property
+    @cached_property
     def size(self) -> Poly:
         return Poly({(self,): 1})
 
@@ -61,7 +62,9 @@ class Poly:
         return _collect([*self.terms.items(), *terms(other).items()]) if other != 0 else self
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Poly):
+        if isinstance(other, int):
+            return self if other == 1 else _collect((m, f * other) for m, f in self.terms.items())
+        if not isinstance(other, Poly):
             return NotImplemented
         return _collect(
             (tuple(sorted(left + right, key=_serial)), a * b)
@@ -202,12 +205,17 @@ def product(sizes: Iterable[Size]) -> Size:
 def map_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
     if isinstance(size, int):
         return size
-    changed = {atom: change(atom) for atom in size.atoms}
-    return _collect(
-        (new, factor * scale)
-        for monomial, factor in size.terms.items()
-        for new, scale in terms(product(changed[atom] for atom in monomial)).items()
-    )
+    changed = {atom: new for atom in size.atoms if (new := change(atom)) != atom.size}
+    if not changed:
+        return size
+    items: list[tuple[Monomial, int]] = []
+    for monomial, factor in size.terms.items():
+        if changed.keys().isdisjoint(monomial):
+            items.append((monomial, factor))
+        else:
+            new = product(changed.get(atom, atom.size) for atom in monomial)
+            items += ((part, factor * scale) for part, scale in terms(new).items())
+    return _collect(items)
 
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
@@ -380,10 +388,13 @@ def _within(size: Size, start: Size, stop: Size) -> bool:
     return known_at_most(start, low) and known_at_most(high + 1, stop)
 
 
+@functools.lru_cache(maxsize=4096)
 def _floor_divide(a: Size, b: Size) -> Size:
     """Division by a size that is zero only where nothing is computed, so that gives zero."""
-    if b == 0 or isinstance(a, int) and isinstance(b, int):
-        return a // b if b != 0 else 0
+    if b in (0, 1):
+        return a * b
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
     quotient, rest = _divide(a, b)
     if rest == 0 or _within(rest, 0, b):
         return quotient

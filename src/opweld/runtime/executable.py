@@ -1,6 +1,7 @@
 """A graph, compiled and ready to run on raw memory."""
 
 import contextlib
+import gc
 import itertools
 import sys
 import threading
@@ -43,7 +44,7 @@ class Executable:
     ) -> None:
         self.symbols, self.updates = tuple(symbols), dict(updates or {})
         self._rewrites, target = RewriteLog(), host_target()
-        with _deep_recursion():
+        with _compiler_settings():
             self.graph = optimize(graph, self._rewrites)
             lowest = prepare_loops(self.graph, scratch_limit)
             verify(lowest, primitive=True, given=self.symbols)
@@ -82,12 +83,17 @@ def _describe(number: int, kernel: Kernel) -> KernelReport:
 
 
 @contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """Passes recurse over expressions, whose depth is bounded but can pass Python's default."""
+def _compiler_settings() -> Iterator[None]:
+    """Passes recurse over expressions, whose depth is bounded but can pass Python's default.
+
+    They also make many small objects, and collecting those each time would walk all of PyTorch's.
+    """
     with _compiling:
-        limit = sys.getrecursionlimit()
+        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
         sys.setrecursionlimit(limit + 6000)
+        gc.set_threshold(200_000)
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
+            gc.set_threshold(*thresholds)

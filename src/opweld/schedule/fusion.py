@@ -6,6 +6,7 @@ them and they agree on a cut (legality, in `rows`), and that cut leaves enough t
 
 from __future__ import annotations
 
+import graphlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -66,13 +67,19 @@ class Fusion:
         for edge in self.edges:
             self.touching[edge.before].append(edge)
             self.touching[edge.after].append(edge)
-            self.require_order(self.group_of[edge.before], self.group_of[edge.after])
+            self.group_of[edge.after].parents.add(self.group_of[edge.before])
+        for group in self.groups:
+            group.parents.discard(group)
+        for group in graphlib.TopologicalSorter({g: g.parents for g in self.groups}).static_order():
+            for parent in group.parents:
+                group.ancestors |= parent.ancestors | parent.bit
 
     def require_order(self, first: Group, second: Group) -> None:
-        if first is not second:
+        if first is not second and not second.follows(first):
             second.parents.add(first)
-            if not second.follows(first):
-                self._inherit(second, first.ancestors | first.bit)
+            for group in self.groups:
+                if group is second or group.follows(second):
+                    group.ancestors |= first.ancestors | first.bit
 
     def merge_producers(self) -> None:
         """Merges along the flow of data, earliest consumer and largest buffer first."""
@@ -119,6 +126,7 @@ class Fusion:
                 min(_tasks(cut), self._wanted_tasks(group.cycles)),
                 -cut.alignment,
                 cut.chunk is not None,
+                cut.is_flat,
                 sizes.estimate(cut.extent),
             ),
         )
@@ -209,17 +217,15 @@ class Fusion:
         alone = max(min(self._wanted_tasks(g.cycles), max(map(_tasks, g.cuts))) for g in (a, b))
         cuts = [cut for cut in cuts if _tasks(cut) >= alone]
         if any(writer.packs for writer, _, _ in accesses):
-            cuts = [cut for cut in cuts if _row_bytes(cut) <= self.machine.level2_bytes]
+            # Packing for each batch is no reason to hold a whole matrix of attention scores.
+            finest = max(min(map(_row_bytes, group.cuts)) for group in (a, b))
+            most = max(self.machine.level2_bytes, 4 * finest)
+            cuts = [cut for cut in cuts if _row_bytes(cut) <= most]
         return cuts[:8] or "too few rows would be left for the threads"
 
     def _wanted_tasks(self, cycles: sizes.Size) -> int:
         most = 4 * self.machine.cores
         return max(1, min(most, cycles // GRAIN)) if isinstance(cycles, int) else most
-
-    def _inherit(self, group: Group, ancestors: int) -> None:
-        for other in self.groups:
-            if other is group or other.follows(group):
-                other.ancestors |= ancestors
 
     def _only_for_updates(self) -> set[Unit]:
         """Stages without folds whose results go nowhere but into the inputs."""

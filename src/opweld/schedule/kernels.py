@@ -79,7 +79,7 @@ def _at_row(given: sizes.Shape, axes: list[int], others: Size, last: Size) -> si
 
 
 def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk) -> Nest:
-    """The stage, restricted to the rows of one tile."""
+    """The stage, restricted to the rows of one tile, with offsets for indices."""
     rows, variables = tiling.rows, cut.variables[stage]
     row_loops = [] if rows.count == 1 else [rows]
     row = rows.start if rows.count == 1 else rows.variable.size
@@ -87,10 +87,12 @@ def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk) -> Nest:
     values: Values = dict(zip(variables, position, strict=True))
 
     def localize(expr: Expr) -> Expr:
-        if not isinstance(expr, Load) or expr.buffer not in shrunk:
+        if not isinstance(expr, Load):
             return expr
+        if expr.buffer not in shrunk:
+            return Load(expr.buffer, (expr.address,))
         local, axes = shrunk[expr.buffer]
-        return Load(local, _at_row(expr.index, axes, 0, row - rows.start))
+        return Load(local, (local.address(_at_row(expr.index, axes, 0, row - rows.start)),))
 
     if cut.by_chunk(stage):
         fold = stage.value

@@ -38,9 +38,14 @@ class Recomputation:
     def run(self) -> None:
         writers = Counter(buffer for unit in self.fusion.units for buffer in unit.writes)
         for stage in self.fusion.units:
-            if isinstance(stage, Stage) and writers[stage.buffer] == 1 and _can_move(stage):
-                if stage.buffer not in self.fusion.inputs:
-                    self._place(stage)
+            is_own = isinstance(stage, Stage) and stage.buffer not in self.fusion.inputs
+            if (
+                is_own
+                and isinstance(stage, Stage)
+                and writers[stage.buffer] == 1
+                and _can_move(stage)
+            ):
+                self._place(stage)
 
     def _place(self, stage: Stage) -> None:
         home, by_group = self.fusion.group_of[stage], defaultdict(list)
@@ -65,7 +70,9 @@ class Recomputation:
         if len(stages) < len(users) or any(user.is_matmul for user in stages):
             return
         # An input that the step overwrites can be read only until then.
-        updates = [self.producer[b] for b in stage.reads if b in fusion.inputs & self.producer.keys()]
+        updates = [
+            self.producer[b] for b in stage.reads if b in fusion.inputs & self.producer.keys()
+        ]
         is_away = group is not self.producer[stage.buffer]
         if any(group.follows(update) or is_away and group is update for update in updates):
             return

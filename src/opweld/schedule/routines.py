@@ -18,7 +18,7 @@ def routine_kernels(call: Call, machine: Machine) -> list[Kernel]:
 
 
 def _flat(buffer: Buffer, position: Size) -> Load:
-    return Load(buffer, buffer.index_at(position))
+    return Load(buffer, (position,))
 
 
 def _loop(name: str, count: Size) -> tuple[Loop, Size]:

@@ -39,6 +39,8 @@ class Cut:
     cycles: int = 0
     lane_cycles: int = 0
     width: int = 1
+    # Whether the addresses follow the row number without dividing it.
+    is_flat: bool = True
 
     @property
     def alignment(self) -> int:
@@ -90,7 +92,7 @@ def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
             period = None if is_flat else variables[-1].extent
             yield dataclasses.replace(cut, period=period, has_matmul=True)
         else:
-            yield cut
+            yield dataclasses.replace(cut, is_flat=is_flat)
 
 
 def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cut | None:
@@ -122,4 +124,5 @@ def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cu
         a.cycles + b.cycles,
         sum(cut.lane_cycles for cut in (a, b) if cut.width > 1),
         max(a.width, b.width),
+        a.is_flat and b.is_flat,
     )

@@ -17,6 +17,7 @@ def split_totals(graph: Graph) -> Graph:
     def rule(node: Node) -> Value | None:
         op, result = node.op, node.outputs[0]
         known = [spread_along[x] for x in node.inputs if x in spread_along]
+        keeps_statistics = op.form is Form.POINTWISE or isinstance(op, Reshape)
         if isinstance(op, Reduce):
             statistics.add(result)
             whole = all(size == 1 for size in result.shape) and op.kind != "deviation"
@@ -29,9 +30,8 @@ def split_totals(graph: Graph) -> Graph:
             spread_along[result] = min(known, key=len)
         elif isinstance(op, Transpose) and known:
             spread_along[result] = tuple(sorted(map(op.axes.index, known[0])))
-        elif op.form is Form.POINTWISE or isinstance(op, Reshape):
-            if not statistics.isdisjoint(node.inputs):
-                statistics.add(result)
+        elif keeps_statistics and not statistics.isdisjoint(node.inputs):
+            statistics.add(result)
         return None
 
     return rewrite(graph, rule)

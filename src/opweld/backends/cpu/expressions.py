@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.target import Target
@@ -13,8 +13,8 @@ from opweld.ir.dtypes import BOOL, INT64, DType
 from opweld.ir.scalar import Apply, Buffer, Checked, Computed, Const, Expr, Failure, Index, Load
 from opweld.ir.sizes import Atom, Binary, Size, Variable
 
-# The largest table, in vectors, that is searched with permutes instead of a gather.
-TABLE_VECTORS = 16
+# The largest table that is searched with permutes instead of a gather.
+LARGEST_TABLE = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +32,9 @@ class Environment:
     size: Callable[[Atom], Register]
     failures: dict[Failure, int]
     frame: Register
-    variables: dict[Atom, Register]
+    # The buffers that were complete before the kernel began.
+    settled: frozenset[Buffer] = frozenset()
+    variables: dict[Atom, Register] = field(default_factory=dict)
 
 
 class Evaluator:
@@ -199,7 +201,7 @@ class Evaluator:
         if (
             not load.children
             or load.dtype.itemsize != 4
-            or not sizes.known_at_most(count, 16 * TABLE_VECTORS)
+            or not sizes.known_at_most(count, LARGEST_TABLE)
         ):
             return None
         if not isinstance(count, int) or sizes.stride(load.address, lane) is not None:
@@ -208,7 +210,7 @@ class Evaluator:
         vectors = []
         for start in range(0, count, 16):
             position = start + self.lane(16, min(16, count - start))
-            part = self.value(Load(load.buffer, load.buffer.index_at(position)))
+            part = self.value(Load(load.buffer, (position,)))
             vectors.append(f.convert("bitcast", part, "i32"))
         found = []
         for low, high in itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[0]):

@@ -6,16 +6,15 @@ from collections.abc import Iterable, Sequence
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.loops import fitting_lanes, step_through
+from opweld.backends.cpu.prefetching import prefetch_rows
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
-from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
+from opweld.ir.scalar import Expr, Fold, Loop, Rewriter
 from opweld.ir.sizes import Size
 
 # Vector `i` of an interleaved fold goes to accumulator `i % ACCUMULATORS`.
 ACCUMULATORS = 4
-# How many edges ahead a gathered row is prefetched.
-LOOKAHEAD = 12
 
 
 def evaluate_all(evaluator: Evaluator, exprs: Sequence[Expr]) -> list[Register]:
@@ -71,7 +70,7 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
         def visit(inner: Scope, points: list[Size], totals: list[Register]) -> list[Register]:
             for point in points:
                 if loops[0].typical is not None:
-                    _prefetch_rows(evaluator, inner, loops[0], point, bodies)
+                    prefetch_rows(evaluator, inner, loops[0], point, bodies)
                 change = Rewriter({loops[0].variable: point})
                 rest = [loop.rebuild(change.size) for loop in loops[1:]]
                 totals = enter(inner, rest, [change.expr(body) for body in bodies], totals)
@@ -90,19 +89,6 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
         width = sizes.estimate(lane.extent) if lane else 1
         initial.append(evaluator.f.splat(evaluator.value(fold.initial), width))
     return enter(scope, folds[0].loops, [fold.body for fold in folds], initial)
-
-
-def _prefetch_rows(
-    evaluator: Evaluator, scope: Scope, loop: Loop, point: Size, bodies: list[Expr]
-) -> None:
-    """The rows that a segment gathers are anywhere, so the hardware cannot foresee them."""
-    ahead = Rewriter({loop.variable: sizes.minimum(point + LOOKAHEAD, loop.variable.extent - 1)})
-    for load in outside_folds(bodies):
-        if isinstance(load, Load) and any(loop.variable in x.leaves for x in load.children):
-            lane = lane_of(load.leaves)
-            address = load.address - lane.size if lane else load.address
-            if not lane_of(sizes.leaves(address)):
-                evaluator.prefetch(scope, load.buffer, ahead.size(address))
 
 
 def _interleaved(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[Register]:

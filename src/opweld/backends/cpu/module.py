@@ -1,20 +1,18 @@
 """Writes a module: one function for each distinct kernel, and one for each run of kernels."""
 
+import copy
 from collections.abc import Hashable, Sequence
 
 from opweld.backends.cpu import frame
 from opweld.backends.cpu.expressions import Environment, Evaluator
 from opweld.backends.cpu.frame import FrameLayout
-from opweld.backends.cpu.nests import emit_nest
+from opweld.backends.cpu.kernels import FIRST_OPERAND, FRAME, write_kernel
 from opweld.backends.cpu.target import Target
-from opweld.backends.cpu.writer import Function, Register, Scope
+from opweld.backends.cpu.writer import Function, Register
 from opweld.ir import sizes
 from opweld.ir.loops import Kernel
 from opweld.ir.scalar import Buffer
 from opweld.schedule.fusion import GRAIN
-
-# A kernel's one argument points to these words. The counters have a cache line to themselves.
-NEXT_TASK, NEXT_THREAD, FRAME, FIRST_OPERAND = 0, 1, 8, 9
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
@@ -61,12 +59,12 @@ class Module:
     def __init__(self, target: Target, layout: FrameLayout) -> None:
         self.target, self.layout = target, layout
         self._declarations: dict[str, None] = {}
-        self._kernels: dict[str, str] = {}
-        self._segments: list[str] = []
+        self._stand_ins: dict[Hashable, Buffer] = {}
+        self._kernels: dict[Hashable, tuple[str, list[Hashable]]] = {}
+        self._functions: list[str] = []
 
     def text(self) -> str:
-        kernels = (text.replace("@kernel", f"@{name}", 1) for text, name in self._kernels.items())
-        return "\n\n".join([*self._declarations, _SUPPORT, *kernels, *self._segments])
+        return "\n\n".join([*self._declarations, _SUPPORT, *self._functions])
 
     def add_segment(self, kernels: Sequence[Kernel]) -> str:
         """A function of the frame that runs `kernels` in order, until a check has failed."""
@@ -82,7 +80,7 @@ class Module:
         def size(key: Hashable) -> Register:
             return read(self.layout.word(key))
 
-        evaluator = Evaluator(Environment(f, self.target, size, size, {}, base, {}), f.root)
+        evaluator = Evaluator(Environment(f, self.target, size, size, {}, base), f.root)
         lines.append(f"store {base}, {f.offset(arguments, 'i64', FRAME)}")
         for kernel, (name, operands) in zip(kernels, written, strict=True):
             lines.append(f"store <2 x i64> zeroinitializer, {arguments}")
@@ -96,63 +94,24 @@ class Module:
                 failed = f.binary("icmp ne", read(frame.FAILED), 0)
                 f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
         lines.append("ret void")
-        name = f"segment{len(self._segments)}"
-        self._segments.append(f.text(f"define void @{name}(ptr %frame) noinline optnone"))
+        name = f"segment{len(self._functions)}"
+        self._functions.append(f.text(f"define void @{name}(ptr %frame) noinline optnone"))
         return name
 
     def _kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
-        """The function's name and its operands. Like layers give one text, so share a function."""
-        f = Function(self._declarations)
-        arguments = Register("%arguments", "ptr", 1, f.root)
-        operands: dict[Hashable, Register] = {}
+        """The function's name and its operands. Like layers share one function."""
+        stand_ins: dict[Buffer, Buffer] = {}
 
-        def read(word: int, element: str) -> Register:
-            return f.emit(f.root, f"load {element}, {f.offset(arguments, 'i64', word)}", element)
+        def stand_in(buffer: Buffer) -> Buffer:
+            key = len(stand_ins), buffer.shape, buffer.dtype, buffer.layout
+            return stand_ins.setdefault(buffer, self._stand_ins.setdefault(key, copy.copy(buffer)))
 
-        def operand(key: Hashable, element: str = "i64") -> Register:
-            if key not in operands:
-                operands[key] = read(FIRST_OPERAND + len(operands), element)
-            return operands[key]
-
-        def claim(scope: Scope, word: int) -> Register:
-            counter = f.offset(arguments, "i64", word)
-            return f.emit(scope, f"atomicrmw add {counter}, i64 1 monotonic", "i64")
-
-        def pointer(buffer: Buffer) -> Register:
-            if buffer not in kernel.private:
-                return operand(buffer, "ptr")
-            return f.offset(own_scratch, "i8", evaluator.index(kernel.private[buffer]))
-
-        environment = Environment(
-            f, self.target, pointer, operand, self.layout.failures, read(FRAME, "ptr"), {}
-        )
-        evaluator = Evaluator(environment, f.root)
-        if kernel.scratch:
-            start = f.binary(
-                "mul", claim(f.root, NEXT_THREAD), evaluator.index(kernel.scratch.shape[1])
-            )
-            own_scratch = f.offset(operand(kernel.scratch, "ptr"), "i8", start)
-
-        def run_tile(scope: Scope, counter: Register | None = None, *_: object) -> list[Register]:
-            if counter:
-                environment.variables[kernel.tiles[0].variable] = counter
-            for nest in kernel.nests:
-                emit_nest(environment, scope, nest)
-            return []
-
-        # Threads claim tasks one by one, which evens out skewed work and changes no result.
-        counts = [loop.count for loop in kernel.grid]
-        top = Scope(1, "task")
-        task = claim(top, NEXT_TASK)
-        finished = f.binary("icmp sge", task, evaluator.index(sizes.product(counts)))
-        f.when(top, finished, lambda scope: scope.lines.append("ret void"))
-        position = sizes.unflatten(evaluator.counter(task, sizes.product(counts)), counts)
-        for loop, at in zip(kernel.grid, position, strict=True):
-            environment.variables[loop.variable] = evaluator.index(at)
-        if kernel.tiles:
-            f.loop(top, Evaluator(environment, top).index(kernel.tiles[0].count), run_tile)
-        else:
-            run_tile(top)
-        f.root.lines += ["br label %task", "task:", *top.lines, "br label %task"]
-        text = f.text(f"define void @kernel(ptr %arguments) {_ATTRIBUTES}")
-        return self._kernels.setdefault(text, f"kernel{len(self._kernels)}"), list(operands)
+        like = kernel.with_buffers(stand_in)
+        key = like.grid, like.tiles, like.nests, like.scratch, tuple(like.private.items())
+        if key not in self._kernels:
+            f, name = Function(self._declarations), f"kernel{len(self._kernels)}"
+            self._kernels[key] = name, write_kernel(f, like, self.target, self.layout.failures)
+            self._functions.append(f.text(f"define void @{name}(ptr %arguments) {_ATTRIBUTES}"))
+        name, operands = self._kernels[key]
+        actual: dict[Hashable, Buffer] = {new: old for old, new in stand_ins.items()}
+        return name, [actual.get(operand, operand) for operand in operands]

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opweld.backends import maths
-from opweld.backends.cpu.expressions import Environment, Evaluator
+from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import evaluate_all, outside_folds, run_folds
 from opweld.backends.cpu.loops import fitting_lanes, step_through
+from opweld.backends.cpu.prefetching import prefetch_rows
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
@@ -46,6 +47,9 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
 
         def visit(inner: Scope, points: list[Size], _: list[Register]) -> list[Register]:
             variable = level.loop.variable
+            if depth == 0 and level.lanes == level.copies == 1 and not nest.ordered:
+                accesses = (expr for store in stores for expr in store)
+                prefetch_rows(evaluator, inner, level.loop, points[0], accesses)
             enter(inner, depth + 1, [{**old, variable: new} for new in points for old in tile])
             return []
 
@@ -94,6 +98,8 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     if nest.ordered or nest.stores[0].combine:
         return [*outer, Level(last.loop, lanes)], ()
 
+    if not folds and _mostly_gathers(nest):
+        return [*outer, Level(last.loop, 1, WOVEN)], ()
     if not folds:
         for level in reversed(outer):
             if turned := transposed_loads(nest, level.loop, lanes):
@@ -115,6 +121,20 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     down = Level(outer[-1].loop, 1, _even_share(outer[-1].loop.count, rows))
     # A matmul's panel stays in cache while all the rows pass by it.
     return ([*outer[:-1], across, down] if is_matmul else [*outer[:-1], down, across]), ()
+
+
+def _mostly_gathers(nest: Nest) -> bool:
+    """A vector gather is slower than scalar loads, so it needs arithmetic to make up for it."""
+    lane = nest.loops[-1].variable
+    gathers = [
+        x
+        for x in nest.exprs
+        if isinstance(x, Load)
+        and x.children
+        and sizes.stride(x.address, lane) is None
+        and not sizes.known_at_most(sizes.product(x.buffer.shape), LARGEST_TABLE)
+    ]
+    return bool(gathers) and cost(x for x in nest.exprs if not isinstance(x, Load)) <= len(gathers)
 
 
 def _even_share(count: Size, most: int) -> int:

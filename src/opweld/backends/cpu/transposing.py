@@ -32,7 +32,7 @@ def load_transposed(evaluator: Evaluator, columns: Sequence[Expr]) -> None:
     width = sizes.estimate(lane.extent)
     along = evaluator.lane(width, len(columns))
     starts = (sizes.substitute(first.address, {lane: row}) for row in range(width))
-    rows = [evaluator.load_at(first.buffer, start + along) for start in starts]
+    rows = [evaluator.value(Load(first.buffer, (start + along,))) for start in starts]
     # Each round swaps one bit of the row's number with the same bit of the lane's.
     bit = 1
     while bit < width:

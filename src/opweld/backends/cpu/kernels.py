@@ -1,0 +1,69 @@
+"""Writes one kernel as a function that every thread of a team runs."""
+
+from collections.abc import Hashable
+
+from opweld.backends.cpu.expressions import Environment, Evaluator
+from opweld.backends.cpu.nests import emit_nest
+from opweld.backends.cpu.target import Target
+from opweld.backends.cpu.writer import Function, Register, Scope
+from opweld.ir import sizes
+from opweld.ir.loops import Kernel
+from opweld.ir.scalar import Buffer, Failure
+
+# A kernel's one argument points to these words. The counters have a cache line to themselves.
+NEXT_TASK, NEXT_THREAD, FRAME, FIRST_OPERAND = 0, 1, 8, 9
+
+
+def write_kernel(
+    f: Function, kernel: Kernel, target: Target, failures: dict[Failure, int]
+) -> list[Hashable]:
+    """Fills `f`, and returns the buffers and sizes that it expects as operands."""
+    arguments = Register("%arguments", "ptr", 1, f.root)
+    operands: dict[Hashable, Register] = {}
+
+    def read(word: int, element: str) -> Register:
+        return f.emit(f.root, f"load {element}, {f.offset(arguments, 'i64', word)}", element)
+
+    def operand(key: Hashable, element: str = "i64") -> Register:
+        if key not in operands:
+            operands[key] = read(FIRST_OPERAND + len(operands), element)
+        return operands[key]
+
+    def claim(scope: Scope, word: int) -> Register:
+        counter = f.offset(arguments, "i64", word)
+        return f.emit(scope, f"atomicrmw add {counter}, i64 1 monotonic", "i64")
+
+    def pointer(buffer: Buffer) -> Register:
+        if buffer not in kernel.private:
+            return operand(buffer, "ptr")
+        return f.offset(own_scratch, "i8", evaluator.index(kernel.private[buffer]))
+
+    def run_tile(scope: Scope, counter: Register | None = None, *_: object) -> list[Register]:
+        if counter:
+            environment.variables[kernel.tiles[0].variable] = counter
+        for nest in kernel.nests:
+            emit_nest(environment, scope, nest)
+        return []
+
+    settled = frozenset(kernel.reads) - frozenset(kernel.writes)
+    environment = Environment(f, target, pointer, operand, failures, read(FRAME, "ptr"), settled)
+    evaluator = Evaluator(environment, f.root)
+    if kernel.scratch:
+        row = evaluator.index(kernel.scratch.shape[1])
+        start = f.binary("mul", claim(f.root, NEXT_THREAD), row)
+        own_scratch = f.offset(operand(kernel.scratch, "ptr"), "i8", start)
+
+    # Threads claim tasks one by one, which evens out skewed work and changes no result.
+    counts, top = [loop.count for loop in kernel.grid], Scope(1, "task")
+    task = claim(top, NEXT_TASK)
+    finished = f.binary("icmp sge", task, evaluator.index(sizes.product(counts)))
+    f.when(top, finished, lambda scope: scope.lines.append("ret void"))
+    position = sizes.unflatten(evaluator.counter(task, sizes.product(counts)), counts)
+    for loop, at in zip(kernel.grid, position, strict=True):
+        environment.variables[loop.variable] = evaluator.index(at)
+    if kernel.tiles:
+        f.loop(top, Evaluator(environment, top).index(kernel.tiles[0].count), run_tile)
+    else:
+        run_tile(top)
+    f.root.lines += ["br label %task", "task:", *top.lines, "br label %task"]
+    return list(operands)
