@@ -87,7 +87,7 @@ class ScatterReduce(Op):
 
     def reference(self, base: np.ndarray, index: np.ndarray, source: np.ndarray) -> np.ndarray:
         result = base.astype(np.float64 if base.dtype in dtypes.FLOATS else base.dtype)
-        target = list(np.indices(source.shape, sparse=True))
+        target: list[np.ndarray] = list(np.indices(source.shape, sparse=True))
         target[self.axis] = np.broadcast_to(index, source.shape)
         if self.kind == "set":
             result[tuple(target)] = source
