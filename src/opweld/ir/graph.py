@@ -202,7 +202,7 @@ class Node(Interned):
     def identity(*fields: Any) -> Hashable:
         op, inputs = fields
         # A key that held the inputs would keep a dead graph alive, one layer per collection.
-        return type(op), exact(tuple(op.attributes.values())), tuple(map(id, inputs))
+        return exact((type(op), *op.attributes.values(), *map(id, inputs)))
 
     @cached_property
     def needs(self) -> tuple[Value, ...]:

@@ -113,7 +113,7 @@ class ReadSize:
     """The host learns a data-dependent size, so that it can allocate for it."""
 
     size: DataSize
-    reads: tuple[Buffer]
+    reads: tuple[Buffer, ...]
     writes: tuple[()] = ()
 
 

@@ -237,8 +237,10 @@ def evaluate(size: Size, values: Mapping[Atom, int]) -> int:
     total = 0
     for monomial, factor in size.terms.items():
         for atom in monomial:
-            known = values[atom] if atom in atom.leaves else None
-            factor *= atom.rebuild(lambda s: evaluate(s, values)) if known is None else known  # type: ignore[assignment]
+            if isinstance(atom, Binary):
+                factor *= estimate(atom.rebuild(lambda side: evaluate(side, values)))
+            else:
+                factor *= values[atom]
         total += factor
     return total
 
@@ -272,10 +274,11 @@ def bounds(size: Size) -> tuple[Size | None, Size | None]:
             return None, None
         for side in (0, 1):
             ends = [pair[side if factor > 0 else 1 - side] for pair in ranges]
-            known = [end for end in ends if end is not None]
-            so_far = total[side]
-            usable = so_far is not None and len(known) == len(ends)
-            total[side] = so_far + factor * product(known) if usable else None  # type: ignore[operator]
+            known, so_far = [end for end in ends if end is not None], total[side]
+            if so_far is None or len(known) < len(ends):
+                total[side] = None
+            else:
+                total[side] = so_far + factor * product(known)
     return total[0], total[1]
 
 
@@ -288,17 +291,12 @@ def known_at_most(a: Size, b: Size) -> bool:
     if all(f > 0 and all(map(_never_negative, m)) for m, f in terms(raised).items()):
         return True
     for atom in gap.atoms:
-        slope = stride_of_atom(gap, atom)
+        slope = _divide(gap, atom.size)[0]
         if isinstance(atom, Binary) and atom.function != "floordiv" and isinstance(slope, int):
             rest = gap - slope * atom.size
             either = (known_at_most(0, rest + slope * side) for side in (atom.left, atom.right))
             return any(either) if (atom.function == "max") == (slope > 0) else all(either)
     return False
-
-
-def stride_of_atom(size: Size, atom: Atom) -> Size:
-    """The coefficient of `atom` in `size`, taking every other atom as independent of it."""
-    return _divide(size, atom.size)[0]
 
 
 def minimum(a: Size, b: Size) -> Size:
@@ -353,8 +351,10 @@ def _collect(items: Iterable[tuple[Monomial, int]]) -> Size:
 def _never_negative(atom: Atom) -> bool:
     if not isinstance(atom, Binary):
         return True
+    if atom.function == "floordiv":
+        return known_at_most(0, atom.left)
     sides = (known_at_most(0, side) for side in (atom.left, atom.right))
-    return {"floordiv": next, "min": all, "max": any}[atom.function](sides)  # type: ignore[operator]
+    return all(sides) if atom.function == "min" else any(sides)
 
 
 def _divide(a: Size, b: Size) -> tuple[Size, Size]:

@@ -8,7 +8,7 @@ from opweld.ir import dtypes, scalar
 from opweld.ir.dtypes import INT32
 from opweld.ir.graph import Form, Node, Op, Reader, Type, loops_over
 from opweld.ir.scalar import Expr, Fold, Loop
-from opweld.ir.sizes import Shape, Size
+from opweld.ir.sizes import Shape, Size, estimate
 from opweld.ops.reductions import UFUNCS
 from opweld.ops.views import replace_axis
 
@@ -30,7 +30,7 @@ class GroupBy(Op):
 
     def reference(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(keys, stable=True)
-        return order, np.searchsorted(keys[order], np.arange(self.count + 1))  # type: ignore[call-overload]
+        return order, np.searchsorted(keys[order], np.arange(estimate(self.count) + 1))
 
 
 @dataclass(frozen=True)

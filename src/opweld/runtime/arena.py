@@ -23,7 +23,7 @@ def allocate_array(position: int, shape: tuple[int, ...], dtype: DType) -> tuple
 def view(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     """The memory at an address as an array, which does not keep that memory alive."""
     count = math.prod(shape) * dtype.itemsize
-    memory = (ctypes.c_char * count).from_address(address) if count else bytearray()
+    memory: Any = (ctypes.c_char * count).from_address(address) if count else bytearray()
     return np.frombuffer(memory, dtype).reshape(shape)
 
 

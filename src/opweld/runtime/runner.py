@@ -151,7 +151,7 @@ class Runner:
             arena.key, words[frame.PARALLEL] = key, threads.parallel
             for symbol, value in zip(self.symbols, key, strict=True):
                 self._learn(arena, symbol, value)
-        words[self._inputs] = addresses
+        words[self._inputs] = addresses  # type: ignore[call-overload]
         for phase in phases:
             prepared = arena.prepared.get(phase)
             if prepared is None or prepared[0] != key:

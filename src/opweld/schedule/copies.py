@@ -27,7 +27,7 @@ def elide_copies(
         if not isinstance(unit, Stage):
             kept.append(
                 dataclasses.replace(unit, reads=tuple(source_of.get(b, b) for b in unit.reads))
-            )  # type: ignore[arg-type]
+            )
             continue
         source, copy = _source(unit), unit.buffer
         if source is None or writers[copy] > 1 or copy in addressed or copy in given:

@@ -147,7 +147,7 @@ def _chunked(stage: Stage, fold: Fold, length: Size, in_lanes: bool) -> list[Sta
     chunks, within = _cut(fold.loops[0], length, "chunk")
     loops, result = (within, *fold.loops[1:]), stage.buffer
     index = (chunks.variable.size, *stage.index)
-    stages = []
+    stages: list[Stage] = []
 
     def partial(kind: str, body: Expr) -> Expr:
         layout = (0, *(axis + 1 for axis in result.layout))

@@ -24,14 +24,12 @@ def pack_operands(stage: Stage, machine: Machine) -> list[Stage]:
         # A chunked product packs all its chunks at once.
         batch = [v for v in stage.variables[:-1] if v in operand.leaves]
         terms = [loop.variable for loop in fold.loops]
-        width = machine.panel(operand.dtype)
-        if sizes.known_at_most(lane.extent, width):
-            panel, column, panels, width = 0, lane.size, 1, lane.extent
-        else:
-            panel, column = lane.size // width, lane.size % width
-            panels = sizes.ceil_divide(lane.extent, width)
+        width = sizes.minimum(lane.extent, machine.panel(operand.dtype))
+        width = width if isinstance(width, int) else machine.panel(operand.dtype)
+        panel, column = lane.size // width, lane.size % width
+        panels = sizes.ceil_divide(lane.extent, width)
         shape = (*(v.extent for v in batch), panels, *(v.extent for v in terms), width)
-        index = (*(v.size for v in batch), panel, *(v.size for v in terms), column)
+        index: sizes.Shape = (*(v.size for v in batch), panel, *(v.size for v in terms), column)
         buffer = Buffer(f"{stage.buffer.name}k{len(packs)}", shape, operand.dtype)
         loops = tuple(map(Loop.over, (*batch, *terms, lane)))
         packs.append(Stage(buffer, loops, index, operand, stage.nodes[-1:], packs=True))

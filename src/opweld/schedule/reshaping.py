@@ -53,7 +53,7 @@ def find_split(loops: Sequence[Loop], places: Iterable[Size]) -> tuple[list[Loop
     """Splits one loop whose variable is divided by a factor of its extent, if there is one."""
     whole = {loop.variable: loop for loop in loops if loop == Loop.over(loop.variable)}
     for atom in (atom for place in places for atom in _divisions(place)):
-        for variable in sorted(atom.leaves & whole.keys(), key=lambda v: v.name):
+        for variable in (v for v in whole if v in atom.leaves):
             step = sizes.stride(atom.left, variable)
             inner = sizes.exact_quotient(atom.right, step) if step else None
             outer = sizes.exact_quotient(variable.extent, inner) if inner else None

@@ -143,12 +143,11 @@ class Evaluator:
     def pointer(self, buffer: Buffer, address: Size) -> Register:
         pointer, element = self.environment.pointer(buffer), _memory_type(buffer.dtype)
         terms, constant = self._terms(address)
-        for term in [
-            *(x for x in terms if x.lanes == 1),
-            constant,
-            *(x for x in terms if x.lanes > 1),
-        ]:
-            pointer = self.f.offset(pointer, element, term)
+        # The constant comes after the scalars, so that copies of a body share one address register.
+        steps: list[Register | int] = [*terms]
+        steps.insert(sum(term.lanes == 1 for term in terms), constant)
+        for step in steps:
+            pointer = self.f.offset(pointer, element, step)
         return pointer
 
     def _place(self, buffer: Buffer, address: Size) -> tuple[Register, int, Register | None]:
