@@ -210,7 +210,7 @@ class _Importer:
         both = [node.args, node.kwargs]
         key = self.random_key(node) if draws else None
         return call_pytorch(
-            label, target, self.fetch(both), _traced(both), _traced(node), self.symbols, key
+            label, target, self.fetch(both), _traced(both), _used_results(node), self.symbols, key
         )
 
     def conform(self, node: torch.fx.Node, result: Any, traced: Any) -> Any:
@@ -232,6 +232,17 @@ class _Importer:
             elif ours != (size := self.symbols.size(theirs)):
                 result = self.symbols.resize(result, axis, size)
         return result
+
+
+def _used_results(node: torch.fx.Node) -> Any:
+    """The traced result with None for unused tensors, whose traced shapes may be untrue."""
+    traced = _traced(node)
+    if not isinstance(traced, tuple | list) or any(
+        x.target is not operator.getitem for x in node.users
+    ):
+        return traced
+    used = {x.args[1] for x in node.users}
+    return [None if torch.is_tensor(x) and i not in used else x for i, x in enumerate(traced)]
 
 
 def _only_checks_offset(node: torch.fx.Node) -> bool:
