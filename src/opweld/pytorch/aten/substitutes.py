@@ -77,6 +77,16 @@ def _gaussian_nll_loss(
     return {"none": losses, "mean": losses.mean(), "sum": losses.sum()}[reduction]
 
 
+def _with_dim_from_start(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's shape rule for `unique` is wrong for a negative `dim`."""
+
+    def substitute(input: Tensor, *args: Any, dim: int | None = None, **kwargs: Any) -> Any:
+        dim = dim + input.ndim if dim is not None and -input.ndim <= dim < 0 else dim
+        return function(input, *args, dim=dim, **kwargs)
+
+    return substitute
+
+
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(owner, name): substitute
     for substitute in (_equal, _allclose, _masked_select, _narrow, _cov, _corrcoef)
@@ -84,6 +94,15 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
+SUBSTITUTES |= {
+    function: _with_dim_from_start(function)
+    for function in (
+        torch.unique,
+        torch.unique_consecutive,
+        Tensor.unique,
+        Tensor.unique_consecutive,
+    )
+}
 
 
 def refusal(name: str, first: Any) -> str | None:
