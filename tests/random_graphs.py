@@ -14,17 +14,19 @@ from opweld.ops.sources import full
 from opweld.runtime.executable import Executable
 from opweld.runtime.interpreter import run_graph
 from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.rewriting import replay
 
 EXTENTS = (1, 2, 3, 4, 7, 16, 17, 33, 64, 70, 130)
 LARGEST = 300_000
 
 
 class RandomGraph:
-    """The graph for a seed. Its structure is the same whether `batch` is a number or a symbol."""
+    """The graph for a seed. One axis is symbolic, tuned for `typical` and run with `length`."""
 
-    def __init__(self, seed, batch, length, steps=10):
+    def __init__(self, seed, length, typical, steps=10):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.batch, self.length = batch, length
+        batch, self.length = sizes.symbol("n", typical, 2), length
+        self.symbols = {batch.atoms[0]: length}
         self.arrays = {}
         rest = [self.random.choice(EXTENTS[:9]) for _ in range(self.random.randint(0, 2))]
         rest.insert(0 if self.random.random() < 0.8 else len(rest), batch)
@@ -43,7 +45,7 @@ class RandomGraph:
         self.graph = Graph(tuple(self.arrays), tuple(outputs))
 
     def concrete(self, shape):
-        return tuple(sizes.evaluate(n, dict.fromkeys(sizes.leaves(n), self.length)) for n in shape)
+        return tuple(sizes.evaluate(n, self.symbols) for n in shape)
 
     def fits(self, shape):
         return np.prod(self.concrete(shape)) <= LARGEST
@@ -65,7 +67,7 @@ class RandomGraph:
         return self.random.sample(range(x.ndim), self.random.randint(1, x.ndim))
 
     def combine(self, x):
-        like = [y for y in self.values if self.concrete(y.shape) == self.concrete(x.shape)]
+        like = [y for y in self.values if y.shape == x.shape]
         shape = tuple(n if self.random.random() < 0.6 else 1 for n in x.shape)
         y = self.random.choice([self.input(shape), *like])
         choices = [x + y, x * tanh(y), maximum(x, y + 0.5), where(y > 0.123, x, y)]
@@ -132,14 +134,13 @@ class RandomGraph:
     STEPS = (combine, combine, normalize, normalize, reduce, transpose, reshape, slice, concat,
              matmul, matmul, take, scatter, count)  # fmt: skip
 
-    @property
-    def symbols(self):
-        return dict.fromkeys(sizes.leaves(self.batch), self.length)
-
     def expected(self):
         return run_graph(self.graph, list(self.arrays.values()), self.symbols)
 
-    def compiled(self):
-        executable = Executable(self.graph, symbols=list(self.symbols))
+    def compiled(self, symbolic):
+        graph, symbols = self.graph, self.symbols if symbolic else {}
+        if not symbolic:
+            fixed = {x: Value(Type(self.concrete(x.shape), x.dtype)) for x in graph.inputs}
+            graph = Graph(tuple(fixed.values()), replay(graph.outputs, fixed, sizes=self.symbols))
         addresses = [array.ctypes.data for array in self.arrays.values()]
-        return executable.run(addresses, tuple(self.symbols.values()))
+        return Executable(graph, symbols=list(symbols)).run(addresses, tuple(symbols.values()))

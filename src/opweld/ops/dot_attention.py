@@ -1,17 +1,20 @@
 """Scaled dot-product attention."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from opweld.ir import sizes
-from opweld.ir.dtypes import BOOL, FLOATS
-from opweld.ir.graph import Op, Type, Value, reject
+from opweld.ir.dtypes import BOOL, FLOATS, accumulator
+from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ops import random
 from opweld.ops.formulas import widen
-from opweld.ops.pointwise import cast, sqrt, where
+from opweld.ops.ordering import after
+from opweld.ops.pointwise import cast, exp, sqrt, where
 from opweld.ops.products import matmul
+from opweld.ops.reductions import reduce
 from opweld.ops.softmaxes import Softmax
 from opweld.ops.statistics import positions
 from opweld.ops.views import (
@@ -22,6 +25,8 @@ from opweld.ops.views import (
     reshape,
     swap_axes,
 )
+
+LARGEST_SQUARE = 256 * 256
 
 
 @dataclass(frozen=True)
@@ -58,24 +63,59 @@ class Attention(Op):
         return weights @ values
 
     def decompose(self, queries: Value, keys: Value, values: Value, *extras: Value) -> Value:
-        scores = matmul(widen(queries), swap_axes(widen(keys)))
-        width = sizes.maximum(queries.shape[-1], 1)
-        scores = scores * (
-            1 / sqrt(cast(width, scores.dtype)) if self.scale is None else self.scale
-        )
+        scores = self._scores(matmul(widen(queries), swap_axes(widen(keys))), queries, extras)
+        weights = Softmax(scores.ndim - 1, masked=True)(scores)
+        return cast(matmul(self._drop(weights, extras), widen(values)), queries.dtype)
+
+    def gradient(self, node: Node, grad: Value) -> list[Value | None]:
+        """Keeps two numbers for each query, and computes the weights again from them."""
+        queries, keys, values, g = map(widen, (*node.inputs[:3], grad))
+        extras = node.inputs[3:]
+        kept = self._scores(matmul(queries, swap_axes(keys)), queries, extras)
+        shift, scale = Softmax(kept.ndim - 1, masked=True).statistics(kept)
+        mean = reduce(g * widen(node.outputs[0]), "sum", -1, keepdims=True)
+
+        def pull(product: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
+            scores = self._scores(product(after(queries, mean), keys), queries, extras)
+            weights = exp(scores - shift) * scale
+            return self._drop(weights, extras), weights * (
+                self._drop(product(g, values), extras) - mean
+            )
+
+        # The gradient of the queries wants whole rows of scores, and the others whole columns.
+        # Short sequences hold one head's square in cache. Long ones compute it once each way, a
+        # block at a time, which gives the same bits.
+        weights, by_row = pull(lambda a, b: matmul(a, swap_axes(b)))
+        by_column = by_row
+        if not sizes.known_at_most(sizes.product(kept.shape[-2:]), LARGEST_SQUARE):
+            weights, by_column = pull(lambda a, b: swap_axes(matmul(b, swap_axes(a))))
+        factor = self._factor(queries)
+        gradients = [
+            matmul(by_row, keys) * factor,
+            matmul(swap_axes(by_column), queries) * factor,
+            matmul(swap_axes(weights), g),
+            *(by_row for _ in extras),
+        ]
+        pairs = zip(node.inputs, gradients, strict=True)
+        return [cast(gradient, x.dtype) if x.dtype in FLOATS else None for x, gradient in pairs]
+
+    def _factor(self, queries: Value) -> Value | float:
+        width = cast(sizes.maximum(queries.shape[-1], 1), accumulator(queries.dtype))
+        return 1 / sqrt(width) if self.scale is None else self.scale
+
+    def _scores(self, products: Value, queries: Value, extras: Sequence[Value]) -> Value:
+        scores, last = products * self._factor(queries), products.ndim - 1
         if self.masked and extras[0].dtype == BOOL:
             scores = where(extras[0], scores, -math.inf)
         elif self.masked:
             scores = scores + cast(extras[0], scores.dtype)
-        last = scores.ndim - 1
         if self.causal:
-            scores = where(
-                positions(scores, last) <= positions(scores, last - 1), scores, -math.inf
-            )
-        weights = Softmax(last, masked=True)(scores)
-        if self.dropout:
-            weights = random.dropout(extras[-1], weights, self.dropout)
-        return cast(matmul(weights, widen(values)), queries.dtype)
+            visible = positions(scores, last) <= positions(scores, last - 1)
+            scores = where(visible, scores, -math.inf)
+        return scores
+
+    def _drop(self, x: Value, extras: Sequence[Value]) -> Value:
+        return random.dropout(extras[-1], x, self.dropout) if self.dropout else x
 
 
 def _share_heads(x: Value, queries: Value) -> Value:

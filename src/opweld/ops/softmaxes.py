@@ -33,11 +33,16 @@ class Softmax(Op):
         return [cast(y * (g - _total(g * y, self.axis)), grad.dtype)]
 
     def decompose(self, x: Value) -> Value:
-        top = _top(widen(x), self.axis)
+        shift, scale = self.statistics(widen(x))
+        return cast(exp(widen(x) - shift) * scale, x.dtype)
+
+    def statistics(self, x: Value) -> tuple[Value, Value]:
+        """What each line is shifted by before `exp`, and what it is scaled by after."""
+        top = _top(x, self.axis)
         hidden = equal(top, -math.inf)
-        weights = exp(widen(x) - (where(hidden, 0, top) if self.masked else top))
-        total = _total(weights, self.axis)
-        return cast(weights * (1 / (where(hidden, 1, total) if self.masked else total)), x.dtype)
+        shift = where(hidden, 0, top) if self.masked else top
+        total = _total(exp(x - shift), self.axis)
+        return shift, 1 / (where(hidden, 1, total) if self.masked else total)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.graph import Node
 from opweld.ir.scalar import Buffer, Expr, Fold, Index, Load, Loop, Rewriter, Write, apply, walk
 from opweld.ir.sizes import Size, Variable
-from opweld.schedule.machine import Machine
-from opweld.schedule.packing import pack_operands
+from opweld.schedule.packing import Packer
 from opweld.schedule.reshaping import (
     Values,
     find_split,
@@ -28,7 +27,7 @@ LANE_RUN = 16384
 
 
 def fold_stages(
-    buffer: Buffer, write: Write, nodes: tuple[Node, ...], machine: Machine
+    buffer: Buffer, write: Write, nodes: tuple[Node, ...], packer: Packer
 ) -> list[Stage]:
     """The stages for a write whose value is a fold."""
     assert isinstance(write.value, Fold)
@@ -48,7 +47,7 @@ def fold_stages(
     if fold.kind == "dot":
         chunk = _matmul_chunk(stage, fold)
         stages = [stage] if chunk is None else _chunked(stage, fold, chunk, False)
-        return [*pack_operands(stages[0], machine), *stages[1:]]
+        return [*packer.pack(stages[0]), *stages[1:]]
     if not is_plain:
         return [stage]
     if leads:

@@ -18,6 +18,7 @@ from opweld.ops.indexing import ScatterReduce, Take
 from opweld.ops.sources import Constant
 from opweld.schedule.folds import fold_stages
 from opweld.schedule.machine import Machine
+from opweld.schedule.packing import Packer
 from opweld.schedule.reshaping import find_split, layout_from, memory_order, order_by
 from opweld.schedule.stages import Stage, Unit, places
 
@@ -29,7 +30,7 @@ class Lowering:
     """`units` compute the graph, each after those that it reads."""
 
     def __init__(self, graph: Graph, updates: Mapping[int, int], machine: Machine) -> None:
-        self.machine = machine
+        self._packer = Packer(machine)
         self.units: list[Unit] = []
         self.constants: dict[Buffer, np.ndarray] = {}
         self._stored: dict[Value, Buffer] = {}
@@ -89,7 +90,7 @@ class Lowering:
         buffer, nodes = self._buffer_like(node.outputs[0]), (*self._inlined(node.inputs), node)
         writes = node.op.writes(node, *self._readers(node))
         if isinstance(writes[0].value, Fold):
-            self.units += fold_stages(buffer, writes[0], nodes, self.machine)
+            self.units += fold_stages(buffer, writes[0], nodes, self._packer)
         else:
             buffer.layout = _layout_for(writes)
             self.units += [_plain_stage(buffer, write, nodes) for write in writes]

@@ -16,6 +16,7 @@ class Machine:
     level1_bytes: int
     level2_bytes: int
     cores: int
+    bfloat16_dot: bool = False
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // max(4, dtype.itemsize))

@@ -3,7 +3,8 @@
 import dataclasses
 
 from opweld.ir import sizes
-from opweld.ir.scalar import Apply, Buffer, Expr, Fold, Load, Loop
+from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter
+from opweld.ir.sizes import Shape, Variable
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage
 
@@ -11,33 +12,50 @@ from opweld.schedule.stages import Stage
 REUSE = 48
 
 
-def pack_operands(stage: Stage, machine: Machine) -> list[Stage]:
-    """The matmul's stage, after a stage that packs its operand if that pays."""
-    fold, lane = stage.value, stage.lane
-    assert isinstance(fold, Fold) and isinstance(fold.body, Apply)
-    packs: list[Stage] = []
+class Packer:
+    """Packs each operand once, however many products use it."""
 
-    def pack(operand: Expr) -> Expr:
-        if lane not in operand.leaves or not _needs_packing(operand, stage, machine):
-            return operand
-        assert lane
-        # A chunked product packs all its chunks at once.
-        batch = [v for v in stage.variables[:-1] if v in operand.leaves]
-        terms = [loop.variable for loop in fold.loops]
-        width = sizes.minimum(lane.extent, machine.panel(operand.dtype))
-        width = width if isinstance(width, int) else machine.panel(operand.dtype)
-        panel, column = lane.size // width, lane.size % width
-        panels = sizes.ceil_divide(lane.extent, width)
-        shape = (*(v.extent for v in batch), panels, *(v.extent for v in terms), width)
-        index: sizes.Shape = (*(v.size for v in batch), panel, *(v.size for v in terms), column)
-        buffer = Buffer(f"{stage.buffer.name}k{len(packs)}", shape, operand.dtype)
-        loops = tuple(map(Loop.over, (*batch, *terms, lane)))
-        packs.append(Stage(buffer, loops, index, operand, stage.nodes[-1:], packs=True))
-        return Load(buffer, index)
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._buffers: dict[tuple[Expr, Shape], Buffer] = {}
 
-    body = fold.body.rebuild(pack, lambda size: size)
-    value = Fold(fold.kind, fold.loops, body, fold.initial, False)
-    return [*packs, dataclasses.replace(stage, value=value)]
+    def pack(self, stage: Stage) -> list[Stage]:
+        """The matmul's stage, after a stage that packs its operand if that pays."""
+        fold, lane, packs = stage.value, stage.lane, []
+        assert isinstance(fold, Fold)
+
+        def packed(operand: Expr) -> Expr:
+            if (
+                not lane
+                or lane not in operand.leaves
+                or not _needs_packing(operand, stage, self.machine)
+            ):
+                return operand
+            batch = [v for v in stage.variables[:-1] if v in operand.leaves]
+            # A chunked product packs all its chunks at once.
+            terms = [loop.variable for loop in fold.loops]
+            width = self.machine.panel(operand.dtype)
+            width = min(width, lane.extent) if isinstance(lane.extent, int) else width
+            panels = sizes.ceil_divide(lane.extent, width)
+            shape = (*(v.extent for v in batch), panels, *(v.extent for v in terms), width)
+            index: Shape = (
+                *(v.size for v in batch),
+                lane.size // width,
+                *(v.size for v in terms),
+                lane.size % width,
+            )
+            variables = (*batch, *terms, lane)
+            anonymous = {v: Variable(f"p{at}", v.extent).size for at, v in enumerate(variables)}
+            key = Rewriter(anonymous).expr(operand), shape
+            if key not in self._buffers:
+                self._buffers[key] = buffer = Buffer(f"{stage.buffer.name}k", shape, operand.dtype)
+                loops = tuple(map(Loop.over, variables))
+                packs.append(Stage(buffer, loops, index, operand, stage.nodes[-1:], packs=True))
+            return Load(self._buffers[key], index)
+
+        body = fold.body.rebuild(packed, lambda size: size)
+        value = Fold(fold.kind, fold.loops, body, fold.initial, False)
+        return [*packs, dataclasses.replace(stage, value=value)]
 
 
 def _needs_packing(operand: Expr, stage: Stage, machine: Machine) -> bool:

@@ -1,7 +1,8 @@
 """Does the arithmetic of float16 and bfloat16 in float32.
 
 A chain of ops keeps its float32 result instead of rounding after each one. Rounding stays wherever
-it can be seen: at explicit casts, at outputs, and before an op that is not continuous.
+it can be seen: at explicit casts, at outputs, before a matmul, and before an op that is not
+continuous.
 """
 
 import dataclasses
@@ -15,6 +16,8 @@ from opweld.ops.views import Concat
 from opweld.transforms.rewriting import moved_op
 
 _JUMPS = ("floor", "ceil", "trunc", "round", "fmod")
+# Rounded operands let a product use bfloat16 instructions.
+_ROUNDS_FIRST = (*_JUMPS, "matmul")
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -34,7 +37,7 @@ def widen_halves(graph: Graph) -> Graph:
             if isinstance(op, Full) and op.dtype in HALVES:
                 unrounded[first], new[first] = dataclasses.replace(op, dtype=FLOAT32)(), op()
             elif _computes(node) or _moves(node) and not unrounded.keys().isdisjoint(node.inputs):
-                rounded = first.dtype not in FLOATS or op.name in _JUMPS
+                rounded = first.dtype not in FLOATS or op.name in _ROUNDS_FIRST
                 result = op(*(wide(x, rounded) for x in node.inputs))
                 new[first] = cast(result, first.dtype)
                 if first.dtype in HALVES and first not in returned and not isinstance(op, Cast):

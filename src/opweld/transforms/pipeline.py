@@ -5,6 +5,7 @@ from opweld.transforms.decomposition import to_prim
 from opweld.transforms.halves import widen_halves
 from opweld.transforms.index_rewrites import group_scatters, rewrite_indexing
 from opweld.transforms.log import RewriteLog
+from opweld.transforms.pairing import pair_products
 from opweld.transforms.segments import sort_scatters
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
@@ -17,6 +18,7 @@ def optimize(graph: Graph, log: RewriteLog) -> Graph:
     return group_scatters(simplify(rewrite_indexing(graph, log)), log)
 
 
-def prepare_loops(graph: Graph, scratch_limit: int | None) -> Graph:
+def prepare_loops(graph: Graph, scratch_limit: int | None, bfloat16_dot: bool = False) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    return simplify(sort_scatters(split_totals(to_prim(graph)), scratch_limit))
+    graph = sort_scatters(split_totals(to_prim(graph)), scratch_limit)
+    return simplify(pair_products(graph) if bfloat16_dot else graph)

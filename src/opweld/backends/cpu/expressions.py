@@ -160,6 +160,8 @@ class Evaluator:
 
     def load_at(self, buffer: Buffer, address: Size) -> Register:
         f, dtype = self.f, buffer.dtype
+        if (picked := self._load_strided(buffer, address)) is not None:
+            return picked
         pointer, lanes, mask = self._place(buffer, address)
         scope = self.pinned.get(buffer) or self.within(pointer, mask or pointer)
         element = _memory_type(dtype)
@@ -172,6 +174,23 @@ class Evaluator:
             code = f.call(zeros.type, name, pointer, mask or f.constant(1, "i1", lanes), zeros)
         loaded = f.emit(scope, code, element, lanes)
         return f.binary("icmp ne", loaded, 0) if dtype == BOOL else loaded
+
+    def _load_strided(self, buffer: Buffer, address: Size) -> Register | None:
+        """A gather with a short step, as one longer load and a shuffle."""
+        lane = lane_of(sizes.leaves(address))
+        step = sizes.stride(address, lane) if lane else None
+        if (
+            lane is None
+            or lane in self.masks
+            or not isinstance(step, int)
+            or step not in (-1, 2, 3, 4)
+        ):
+            return None
+        offsets = [step * at for at in range(sizes.estimate(lane.extent))]
+        first, span = min(offsets), max(offsets) - min(offsets) + 1
+        start = address - step * lane.size + first
+        whole = self.load_at(buffer, start + self.lane(1 << (span - 1).bit_length(), span))
+        return self.f.shuffle([offset - first for offset in offsets], whole)
 
     def store(self, scope: Scope, target: Load, value: Register) -> None:
         f, element = self.f, _memory_type(target.dtype)

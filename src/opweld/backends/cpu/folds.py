@@ -10,7 +10,7 @@ from opweld.backends.cpu.prefetching import prefetch_rows
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
-from opweld.ir.scalar import Expr, Fold, Loop, Rewriter
+from opweld.ir.scalar import Apply, Expr, Fold, Loop, Rewriter
 from opweld.ir.sizes import Size
 
 # Vector `i` of an interleaved fold goes to accumulator `i % ACCUMULATORS`.
@@ -79,6 +79,8 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
         return step_through(evaluator, scope, loops[0], visit, totals)
 
     def add_term(fold: Fold, body: Expr, total: Register) -> Register:
+        if isinstance(body, Apply) and body.function == "multiply_pairs":
+            return instructions.add_pairs(evaluator.f, total, *map(evaluator.value, body.children))
         if fold.kind == "dot" and fold.dtype in FLOATS:
             return evaluator.f.intrinsic("fma", *map(evaluator.value, body.children), total)
         return _combine(evaluator, fold, total, evaluator.value(body))

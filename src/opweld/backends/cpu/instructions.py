@@ -161,6 +161,20 @@ def _round_to_half(f: Function, x: Register, target: DType) -> Register:
     return f.convert("trunc", f.binary("lshr", kept, 16), "i16")
 
 
+def add_pairs(f: Function, total: Register, a: Register, b: Register) -> Register:
+    """Adds the two products of the bfloat16 pairs in `a` and `b`."""
+    lanes = max(4, total.lanes)
+    wide, *pairs = (
+        f.splat(x, lanes) if x.lanes == 1 else f.shuffle([at % x.lanes for at in range(lanes)], x)
+        for x in (total, a, b)
+    )
+    pairs = [
+        f.pure(f"bitcast {x} to <{2 * lanes} x bfloat>", "bfloat", 2 * lanes, x) for x in pairs
+    ]
+    code = f.call(wide.type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", wide, *pairs)
+    return f.shuffle(range(total.lanes), f.pure(code, "float", lanes, wide, *pairs))
+
+
 def any_lane(f: Function, flags: Register) -> tuple[Register, Register]:
     """Whether any flag is set, and the flags as the bits of an integer."""
     bits = f.pure(f"bitcast {flags} to i{flags.lanes}", f"i{flags.lanes}", 1, flags)

@@ -39,8 +39,9 @@ def _target(most_bits: int) -> Target:
         name, features = "x86-64", {f for f in features if not f.startswith(("avx512", "avx10"))}
     bits = 512 if "avx512vl" in features else 256 if "avx2" in features else 128
     registers = 16 if is_x86 and bits < 512 else 32
+    cores, has_dot = os.cpu_count() or 1, "avx512bf16" in features
     caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
-    machine = Machine(min(bits, most_bits) // 8, registers, *caches, os.cpu_count() or 1)
+    machine = Machine(min(bits, most_bits) // 8, registers, *caches, cores, has_dot)
     return Target(name, frozenset(features), machine)
 
 

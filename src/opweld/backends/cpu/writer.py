@@ -100,6 +100,8 @@ class Function:
         return self.shuffle([0] * lanes, self.pure(code, x.element, lanes, x))
 
     def shuffle(self, lanes: Sequence[int], a: Register, b: Register | None = None) -> Register:
+        if list(lanes) == list(range(a.lanes)):
+            return a
         if len(lanes) == 1:
             return self.pure(f"extractelement {a}, i32 {lanes[0]}", a.element, 1, a)
         code = f"shufflevector {a}, {b or f'{a.type} poison'}, {self.sequence(lanes, 'i32')}"

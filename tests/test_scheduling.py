@@ -1,0 +1,126 @@
+"""What fusion and the memory plan make of typical graphs, and how inputs are overwritten."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opweld
+from opweld import ops
+from opweld.ops.indexing import ScatterReduce, along_axis, check_index
+from opweld.runtime.executable import Executable
+
+
+def arrays(*shapes):
+    draw = np.random.default_rng(0).standard_normal
+    return [draw(shape, np.float32) for shape in shapes]
+
+
+def run(graph, inputs, **options):
+    executable = Executable(graph, **options)
+    return executable.run([x.ctypes.data for x in inputs]), executable.report()
+
+
+def trained(function, *inputs):
+    """The report for a function with its gradients."""
+    graph = opweld.trace(function, *inputs)
+    return run(opweld.vjp(graph), [*inputs, *arrays(graph.outputs[0].shape)])[1]
+
+
+def test_a_layer_norm_and_its_backward_keep_no_activation():
+    x, weight = arrays((4096, 300), (300,))
+    report = trained(lambda x, w: ops.tanh(ops.layer_norm(x, w).output), x, weight)
+    assert len(report.kernels) == 2
+    assert report.scratch_bytes < x.nbytes / 10
+
+
+@pytest.mark.parametrize(("layout", "shape"), [("NCHW", (8, 256, 900)), ("NHWC", (64, 900, 32))])
+def test_a_batch_norm_and_its_backward_keep_no_activation(layout, shape):
+    def function(x, mean, variance):
+        return ops.relu(ops.batch_norm(x, mean, variance, training=True, layout=layout).output)
+
+    x, *statistics = arrays(shape, *[shape[1 if layout == "NCHW" else -1]] * 2)
+    assert trained(function, x, *statistics).scratch_bytes < x.nbytes / 10
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_never_stores_its_scores(causal):
+    inputs = arrays(*[(2, 4096, 16)] * 3)
+    report = trained(lambda *qkv: ops.attention(*qkv, causal=causal), *inputs)
+    assert report.scratch_bytes < 4096 * 4096 * 4
+
+
+def test_long_attention_has_the_gradient_of_its_decomposition():
+    inputs = [
+        x.astype(np.float64) for x in arrays((2, 300, 5), (2, 290, 5), (2, 290, 3), (300, 290))
+    ]
+    opweld.testing.check_decomposition(lambda *a: ops.attention(*a, causal=True), *inputs)
+
+
+def test_a_chain_of_products_reuses_its_memory():
+    def function(x, w):
+        for _ in range(8):
+            x = ops.transpose(ops.tanh(x @ w))
+        return x
+
+    inputs = arrays((512, 512), (512, 512))
+    _, report = run(opweld.trace(function, *inputs), inputs)
+    assert report.scratch_bytes < 4 * inputs[0].nbytes
+
+
+@pytest.mark.parametrize("size", [3, 200])
+def test_updates_read_only_old_values(size):
+    def function(a, b, c):
+        return b, a, ops.transpose(c) + a, c[::-1] * 2
+
+    inputs = arrays(*[(size, size)] * 3)
+    a, b, c = (x.copy() for x in inputs)
+    (result,), _ = run(opweld.trace(function, *inputs), inputs, updates={0: 0, 1: 1, 2: 2})
+    for ours, expected in zip([*inputs, result], [b, a, c.T + a, c[::-1] * 2], strict=True):
+        np.testing.assert_array_equal(ours, expected)
+
+
+def test_a_scatter_updates_in_place_and_only_after_its_check():
+    def function(table, count, index):
+        rows = along_axis(check_index("update", index, 50_000), 0, 2)
+        return ScatterReduce("set", 0)(table, rows, ops.take(table, index) + 1), count + 1
+
+    inputs = [np.zeros((50_000, 16)), np.zeros(()), np.array([4, 9])]
+    graph = opweld.trace(function, *inputs)
+    _, report = run(graph, inputs, updates={0: 0, 1: 1})
+    assert report.scratch_bytes < 10_000
+    inputs[2][1] = 50_000
+    with pytest.raises(IndexError, match="got 50000 at position 1"):
+        run(graph, inputs, updates={0: 0, 1: 1})
+    assert (inputs[0].sum(), inputs[0][9, 0], inputs[1]) == (32, 1, 1)
+
+
+def test_work_on_constants_is_done_once():
+    x, w = arrays((5, 8), (8, 8))
+    executable = Executable(opweld.trace(lambda x, w: x @ ops.exp(w), x, w), constants=[1])
+    for scale in (1, 2):
+        x *= scale
+        np.testing.assert_allclose(
+            executable.run([x.ctypes.data, w.ctypes.data])[0], x @ np.exp(w), 1e-4
+        )
+    assert not any("exp" in kernel.ops for kernel in executable.report().kernels)
+
+
+def test_calls_from_several_threads_have_their_own_scratch():
+    inputs = arrays(*[(300, 300)] * 8)
+    compiled = opweld.build(opweld.trace(lambda x: ops.transpose(ops.tanh(x @ x)) @ x, inputs[0]))
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(compiled, inputs))
+    np.testing.assert_array_equal(together, [compiled(x) for x in inputs])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    (x,) = arrays((1000, 1000))
+    compiled = opweld.build(opweld.trace(ops.tanh, x))
+    compiled(x)
+    child = multiprocessing.get_context("fork").Process(target=compiled, args=(x,), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
