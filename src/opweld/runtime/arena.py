@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from opweld.ir.dtypes import DType
-from opweld.ir.sizes import Atom
 from opweld.schedule.memory import ALIGNMENT
 
 # From an output's position, shape and dtype to a new row-major array and its address.
@@ -46,7 +45,6 @@ class Arena:
         self._blocks: dict[int, np.ndarray] = {}
         # The run-time sizes in the frame, and for each phase, those that it was last prepared for.
         self.key: tuple[int, ...] = ()
-        self.sizes: dict[Atom, int] = {}
         self.prepared: dict[object, tuple[Any, Any, Any]] = {}
 
     def reserve(self, needs: Sequence[tuple[int, int]]) -> None:

@@ -1,27 +1,27 @@
 """A graph, compiled and ready to run on raw memory."""
 
 import contextlib
-import gc
-import itertools
-import sys
-import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 from opweld.backends.cpu.target import host_target
 from opweld.ir.graph import Graph
-from opweld.ir.loops import Call, Kernel
+from opweld.ir.loops import Program
 from opweld.ir.sizes import Symbol
-from opweld.ir.verifier import verify
-from opweld.ops.segments import SegmentReduce
+from opweld.runtime import cache, plan
 from opweld.runtime.arena import Allocate, allocate_array
-from opweld.runtime.report import Fallback, KernelReport, Report
-from opweld.runtime.runner import Runner
-from opweld.schedule.program import schedule
-from opweld.transforms.log import RewriteLog
-from opweld.transforms.pipeline import optimize, prepare_loops
+from opweld.runtime.compilation import Compilation, Job, compile_job, compiler_settings
+from opweld.runtime.fingerprint import fingerprint, open_foreign_ops
+from opweld.runtime.plan import Plan
+from opweld.runtime.planning import Planner
+from opweld.runtime.report import Fallback, Report
+from opweld.runtime.runner import Observe, Runner
 
-_compiling = threading.RLock()
+# Takes an executable and the first three arguments of its `run`, and gives the results.
+StandIn = Callable[["Executable", Sequence[int], tuple[int, ...], Allocate], list[Any]]
+_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 
 
 class Executable:
@@ -31,6 +31,9 @@ class Executable:
     Those inputs are written only after the last check that can fail, and overlap no other input.
     `constants` lists inputs whose contents never change: work that depends only on them is done
     in the first run and kept. `symbols` names the run-time sizes, in the order that `run` takes.
+
+    The code comes from the cache if it is there. Then the compiler's passes run only when
+    `compilation`, `graph` or `program` is asked for.
     """
 
     def __init__(
@@ -43,57 +46,58 @@ class Executable:
         scratch_limit: int | None = None,
     ) -> None:
         self.symbols, self.updates = tuple(symbols), dict(updates or {})
-        self._rewrites, target = RewriteLog(), host_target()
-        with _compiler_settings():
-            self.graph = optimize(graph, self._rewrites)
-            lowest = prepare_loops(self.graph, scratch_limit)
-            verify(lowest, primitive=True, given=self.symbols)
-            self.program = schedule(lowest, self.updates, constants, target.machine)
-            results = {at: y.type for at, y in enumerate(lowest.outputs) if at not in self.updates}
-            self._runner = Runner(self.program, self.symbols, results, target)
+        target, fixed = host_target(), tuple(sorted(constants))
+        with compiler_settings():
+            graph = open_foreign_ops(graph)
+            self.job = Job(graph, self.symbols, self.updates, fixed, scratch_limit, target)
+            self._runner = Runner(self._find_plan(), target)
+
+    @cached_property
+    def compilation(self) -> Compilation:
+        return compile_job(self.job)
+
+    @property
+    def graph(self) -> Graph:
+        """The optimized graph."""
+        return self.compilation.optimized
+
+    @property
+    def program(self) -> Program:
+        return self.compilation.program
 
     def run(
         self,
         addresses: Sequence[int],
         symbol_values: tuple[int, ...] = (),
         allocate: Allocate = allocate_array,
+        observe: Observe | None = None,
     ) -> list[Any]:
         """The outputs that are not updates, in order."""
-        return self._runner.run(addresses, symbol_values, allocate)
+        if stand_in := _stand_in.get():
+            return stand_in(self, addresses, symbol_values, allocate)
+        return self._runner.run(addresses, symbol_values, allocate, observe)
 
     def report(self) -> Report:
-        steps = self.program.steps
-        kernels = (step for step in steps if isinstance(step, Kernel))
-        calls = (step.node for step in steps if isinstance(step, Call))
-        return Report(
-            kernels=tuple(itertools.starmap(_describe, enumerate(kernels))),
-            rewrites=tuple(self._rewrites),
-            fallbacks=tuple(
-                Fallback(x.op.attributes.get("label", x.op.name), x.source) for x in calls
-            ),
-            scratch_bytes=self._runner.scratch_bytes(),
-        )
+        made = self._runner.plan
+        calls = (phase.call for phase in made.phases if phase.call)
+        fallbacks = tuple(Fallback(call.label, call.node.source) for call in calls)
+        return Report(made.kernels, made.rewrites, fallbacks, self._runner.scratch_bytes())
 
-
-def _describe(number: int, kernel: Kernel) -> KernelReport:
-    # Users know a segment loop by the scatter that it carries out.
-    ops = ("scatter_reduce" if isinstance(x.op, SegmentReduce) else x.op.name for x in kernel.nodes)
-    sources = dict.fromkeys(node.source for node in kernel.nodes if node.source)
-    return KernelReport(f"kernel{number}", tuple(ops), tuple(sources))
+    def _find_plan(self) -> Plan:
+        key = fingerprint(self.job) if cache.limit() else None
+        if key and (content := cache.read(key)):
+            return plan.from_bytes(content)
+        made = Planner(self.job, self.compilation).plan()
+        if key and not any(phase.call for phase in (*made.setup, *made.phases)):
+            cache.write(key, plan.to_bytes(made))
+        return made
 
 
 @contextlib.contextmanager
-def _compiler_settings() -> Iterator[None]:
-    """Passes recurse over expressions, whose depth is bounded but can pass Python's default.
-
-    They also make many small objects, and collecting those each time would walk all of PyTorch's.
-    """
-    with _compiling:
-        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
-        sys.setrecursionlimit(limit + 6000)
-        gc.set_threshold(200_000)
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(limit)
-            gc.set_threshold(*thresholds)
+def runs_replaced_by(stand_in: StandIn | None) -> Iterator[None]:
+    """Inside, this thread calls `stand_in` wherever it would run an executable."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)

@@ -7,15 +7,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from opweld.ir.graph import Node
+from opweld.ir.loops import Kernel
 from opweld.ir.source import Source
+from opweld.ops.segments import SegmentReduce
 from opweld.transforms.log import Rewrite
 
 # Ops that cost nothing, which the table leaves out.
-_FREE = ("broadcast", "reshape", "transpose", "slice", "full")
+FREE_OPS = ("broadcast", "reshape", "transpose", "slice", "full")
+_MAIN_OPS = ("matmul", "conv", "scatter_reduce", "reduce", "take")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,29 @@ class KernelReport:
     name: str
     ops: tuple[str, ...]
     sources: tuple[Source, ...]
+
+    @property
+    def summary(self) -> str:
+        """The ops that cost something, each with its count."""
+        counts = Counter(op for op in self.ops if op not in FREE_OPS).items()
+        return ", ".join(op if count == 1 else f"{count} {op}" for op, count in counts) or "copy"
+
+    @property
+    def label(self) -> str:
+        """What other tools call the kernel."""
+        ops = list(dict.fromkeys(op for op in self.ops if op not in FREE_OPS))
+        ops.sort(key=lambda op: op not in _MAIN_OPS)
+        return "_".join([f"opweld::{self.name}", *(ops[:3] or ["copy"])])
+
+
+def describe_kernel(number: int, kernel: Kernel) -> KernelReport:
+    sources = dict.fromkeys(node.source for node in kernel.nodes if node.source)
+    return KernelReport(f"kernel{number}", tuple(map(op_name, kernel.nodes)), tuple(sources))
+
+
+def op_name(node: Node) -> str:
+    # Users know a segment loop by the scatter that it carries out.
+    return "scatter_reduce" if isinstance(node.op, SegmentReduce) else node.op.name
 
 
 @dataclass(frozen=True)
@@ -49,14 +76,11 @@ class Report:
         table = Table("Step", "What", "Where", caption=summary, box=box.SIMPLE_HEAD, min_width=72)
 
         def add(step: str, what: str, sources: Iterable[Source | None]) -> None:
-            places = (f"{os.path.basename(x.file)}:{x.line}" for x in sources if x)
             # Text, not str, which rich would read as markup.
-            table.add_row(Text(step), Text(what), Text(", ".join(dict.fromkeys(places))))
+            table.add_row(Text(step), Text(what), Text(short_places(sources)))
 
         for kernel in self.kernels:
-            counts = Counter(op for op in kernel.ops if op not in _FREE).items()
-            ops = ", ".join(op if count == 1 else f"{count} {op}" for op, count in counts)
-            add(kernel.name, ops or "copy", kernel.sources)
+            add(kernel.name, kernel.summary, kernel.sources)
         for rewrite in self.rewrites:
             add("rewrite", rewrite.name, [rewrite.source])
         for fallback in self.fallbacks:
@@ -64,9 +88,17 @@ class Report:
         return table
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=100, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+        return plain_text(self)
+
+
+def short_places(sources: Iterable[Source | None]) -> str:
+    return ", ".join(dict.fromkeys(f"{os.path.basename(x.file)}:{x.line}" for x in sources if x))
+
+
+def plain_text(table: RenderableType, width: int = 100) -> str:
+    text = io.StringIO()
+    Console(file=text, width=width, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
 
 def join_reports(parts: Iterable[Report], compilations: int) -> Report:

@@ -1,85 +1,52 @@
-"""Runs a program: native segments, with the host's steps between them."""
+"""Runs a plan: native segments, with the host's steps between them."""
 
-import itertools
+import ctypes
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from opweld.backends.cpu import frame
-from opweld.backends.cpu.frame import FrameLayout
 from opweld.backends.cpu.jit import NativeCode
-from opweld.backends.cpu.module import Module
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.threads import team
-from opweld.ir import sizes
-from opweld.ir.graph import Type, Value, run_reference
-from opweld.ir.loops import Call, Kernel, Program, ReadSize, Step
-from opweld.ir.scalar import Buffer
-from opweld.ir.sizes import Atom, Size, Symbol
+from opweld.ir import dtypes, sizes
+from opweld.ir.graph import Value, run_reference
 from opweld.ir.source import at_source
-from opweld.runtime.arena import Allocate, Arena, aligned_bytes, view
-from opweld.schedule.machine import THREADS
-from opweld.schedule.memory import capacity
+from opweld.runtime.arena import Allocate, Arena, aligned_bytes, allocate_array, view
+from opweld.runtime.interrupts import uninterrupted
+from opweld.runtime.plan import HostCall, Phase, Plan, evaluate
 
-
-@dataclass(eq=False)
-class Phase:
-    """A run of kernels or one host step, and the buffers that come into being for it."""
-
-    steps: Sequence[Step]
-    native: Callable[[int], None] | None = None
-    scratch: dict[int, set[Size]] = field(default_factory=dict)
-    results: list[int] = field(default_factory=list)
-    kept: list[Buffer] = field(default_factory=list)
+# From the name of a kernel or a host call to a context that is entered while it runs.
+Observe = Callable[[str], AbstractContextManager[Any]]
+_Callback = ctypes.CFUNCTYPE(None)
 
 
 class Runner:
-    """`results` gives the type of each output that is allocated for the caller, by position."""
-
-    def __init__(
-        self,
-        program: Program,
-        symbols: Sequence[Symbol],
-        results: Mapping[int, Type],
-        target: Target,
-    ) -> None:
-        self.program, self.results = program, results
-        self.symbols = (*symbols, *THREADS.atoms)
-        self.layout = layout = FrameLayout()
-        for buffer in (*program.inputs, *program.outputs, *program.constants, *program.kept):
-            layout.word(buffer)
-        for slot in program.slots:
-            layout.word(*slot)
-        for step in (*program.setup, *program.steps):
-            if isinstance(step, ReadSize):
-                layout.word(step.size)
-        for symbol in symbols:
-            layout.word(symbol)
-        self._inputs = slice(frame.HEADER, frame.HEADER + len(program.inputs))
-
-        self._setup, self._phases = _phases(program.setup), _phases(program.steps)
-        self._place_buffers()
-        module = Module(target, layout)
-        native = [
-            x for x in (*self._setup, *self._phases) if x.steps and isinstance(x.steps[0], Kernel)
-        ]
-        names = [module.add_segment(phase.steps) for phase in native]  # type: ignore[arg-type]
-        self.text = module.text()
-        self._code = NativeCode(self.text, target)
-        for phase, name in zip(native, names, strict=True):
-            phase.native = self._code.function(name)
-
-        self._held: dict[Buffer, np.ndarray] = dict(program.constants)
-        self._settled: dict[Atom, int] = {}
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self.plan, self._code = plan, NativeCode(plan.code, target)
+        self._setup, self._phases = (
+            [(x, self._code.function(x.function) if x.function else None) for x in phases]
+            for phases in (plan.setup, plan.phases)
+        )
+        self._inputs = slice(frame.HEADER, frame.HEADER + plan.input_count)
+        self._key_words = (*plan.symbol_words, frame.THREAD_COUNT)
+        self._positions = plan.result_positions
+        # What every frame starts with: memory that outlives a call, and sizes read during setup.
+        self._held = dict(plan.constants)
+        self._settled: dict[int, int] = {}
         self._setting_up = threading.Lock()
         self._idle: list[Arena] = []
         self._latest: Arena | None = None
 
     def run(
-        self, addresses: Sequence[int], values: tuple[int, ...], allocate: Allocate
+        self,
+        addresses: Sequence[int],
+        values: tuple[int, ...],
+        allocate: Allocate,
+        observe: Observe | None = None,
     ) -> list[Any]:
         if self._setup:
             self._set_up(addresses, values)
@@ -87,131 +54,118 @@ class Runner:
             arena = self._idle.pop()
         except IndexError:
             arena = self._new_arena()
-        try:
-            return self._run(self._phases, arena, addresses, values, allocate)
-        finally:
-            self._latest = arena
-            self._idle.append(arena)
+        # An exception can leave the arena in any state, so then it is not used again.
+        results = self._run(self._phases, arena, addresses, values, allocate, observe)
+        self._latest = arena
+        self._idle.append(arena)
+        return [results[position] for position in self._positions]
 
     def scratch_bytes(self) -> int:
         """The scratch memory that the latest call needed."""
         needs: dict[int, int] = {}
-        for _, reserved, _ in self._latest.prepared.values() if self._latest else ():
+        for _, reserved, _ in list(self._latest.prepared.values()) if self._latest else ():
             for word, count in reserved:
                 needs[word] = max(count, needs.get(word, 0))
         return sum(needs.values())
 
-    def _place_buffers(self) -> None:
-        """Each buffer is allocated for the first phase that uses it, when its size is known."""
-        program = self.program
-        slotted, kept = set(itertools.chain(*program.slots)), set(program.kept)
-        positions = {program.outputs[at]: at for at in self.results}
-        for phase in (*self._setup, *self._phases):
-            for buffer in (b for step in phase.steps for b in step.writes):
-                if buffer in slotted:
-                    slotted.remove(buffer)
-                    phase.scratch.setdefault(self.layout.words[buffer], set()).add(capacity(buffer))
-                elif buffer in kept:
-                    kept.remove(buffer)
-                    phase.kept.append(buffer)
-                elif buffer in positions:
-                    phase.results.append(positions.pop(buffer))
-        if positions:
-            self._phases.append(Phase((), results=list(positions.values())))
-
     def _new_arena(self) -> Arena:
-        arena = Arena(self.layout.length)
-        for buffer, array in self._held.items():
-            arena.frame[self.layout.words[buffer]] = array.ctypes.data
-        for size, value in self._settled.items():
-            self._learn(arena, size, value)
+        arena = Arena(self.plan.frame_length)
+        for word, array in self._held.items():
+            arena.frame[word] = array.ctypes.data
+        for word, size in self._settled.items():
+            arena.frame[word] = size
         return arena
 
     def _set_up(self, addresses: Sequence[int], values: tuple[int, ...]) -> None:
         with self._setting_up:
             if self._setup:
                 arena = self._new_arena()
-                self._run(self._setup, arena, addresses, values, None)  # type: ignore[arg-type]
-                self._settled, self._setup = arena.sizes, []
-
-    def _learn(self, arena: Arena, size: Atom, value: int) -> None:
-        arena.sizes[size] = arena.frame[self.layout.words[size]] = value
+                self._run(self._setup, arena, addresses, values, allocate_array, None)
+                read = (x.read_size[1] for x in self.plan.setup if x.read_size)
+                self._settled, self._setup = {word: arena.frame[word] for word in read}, []
 
     def _run(
         self,
-        phases: list[Phase],
+        phases: Sequence[tuple[Phase, Callable[[int], None] | None]],
         arena: Arena,
         addresses: Sequence[int],
         values: tuple[int, ...],
         allocate: Allocate,
-    ) -> list[Any]:
+        observe: Observe | None,
+    ) -> dict[int, Any]:
         words, threads, results = arena.frame, team(), {}
         key = (*values, threads.size())
         if key != arena.key:
             arena.key, words[frame.PARALLEL] = key, threads.parallel
-            for symbol, value in zip(self.symbols, key, strict=True):
-                self._learn(arena, symbol, value)
+            for word, value in zip(self._key_words, key, strict=True):
+                words[word] = value
         words[self._inputs] = addresses  # type: ignore[call-overload]
-        for phase in phases:
+        for phase, native in phases:
             prepared = arena.prepared.get(phase)
             if prepared is None or prepared[0] != key:
                 prepared = arena.prepared[phase] = (key, *self._prepare(phase, arena))
             for position, word, shape, dtype in prepared[2]:
                 results[position], words[word] = allocate(position, shape, dtype)
-            if phase.native:
-                phase.native(arena.address)
+            if native:
+                if observe:
+                    _run_observed(native, arena, map(observe, phase.kernels))
+                else:
+                    native(arena.address)
                 if number := words[frame.FAILED]:
-                    words[frame.FAILED] = 0
-                    failure = list(self.layout.failures)[number - 1]
+                    failure = self.plan.failures[number - 1]
                     raise failure.exception(*words[frame.VALUE : frame.BOUND + 1])
-            elif phase.steps and isinstance(step := phase.steps[0], ReadSize):
-                value = int(self._view(arena, step.reads[0], step.size.value))
-                self._learn(arena, step.size, value)
-                key += (value,)
-            elif phase.steps:
-                self._call(arena, phase.steps[0])  # type: ignore[arg-type]
-        return [results[position] for position in self.results] if results else []
+            elif phase.read_size:
+                source, word = phase.read_size
+                words[word] = ctypes.c_int64.from_address(words[source]).value
+                key += (words[word],)
+            elif phase.call and observe:
+                with observe(phase.call.label):
+                    _call(phase.call, arena)
+            elif phase.call:
+                _call(phase.call, arena)
+        return results
 
     def _prepare(self, phase: Phase, arena: Arena) -> tuple[list[tuple[int, int]], list[Any]]:
         """Reserves the phase's memory for the sizes known now, and works out its results' shapes."""
-        words, known = self.layout.words, arena.sizes
-        needs = [
-            (word, max(sizes.evaluate(size, known) for size in tenants))
-            for word, tenants in phase.scratch.items()
-        ]
+        words = arena.frame
+        needs = [(at, max(evaluate(x, words) for x in tenants)) for at, tenants in phase.scratch]
         arena.reserve(needs)
-        for buffer in phase.kept:
-            self._held[buffer] = aligned_bytes(
-                sizes.evaluate(capacity(buffer), known), words[buffer]
-            )
-            arena.frame[words[buffer]] = self._held[buffer].ctypes.data
+        for word, count in phase.kept:
+            self._held[word] = aligned_bytes(evaluate(count, words), word)
+            words[word] = self._held[word].ctypes.data
         return needs, [
-            (
-                at,
-                words[self.program.outputs[at]],
-                _shape(self.results[at], known),
-                self.results[at].dtype,
-            )
-            for at in phase.results
+            (position, word, tuple(evaluate(x, words) for x in shape), dtypes.BY_NAME[dtype])
+            for position, word, shape, dtype in phase.results
         ]
 
-    def _view(self, arena: Arena, buffer: Buffer, value: Value) -> np.ndarray:
-        address = arena.frame[self.layout.words[buffer]]
-        return view(address, _shape(value.type, arena.sizes), value.dtype)
 
-    def _call(self, arena: Arena, call: Call) -> None:
-        node = call.node
-        arrays = [self._view(arena, *pair) for pair in zip(call.reads, node.inputs, strict=True)]
-        with at_source(node.source):
-            results = run_reference(node, arrays, arena.sizes)
-        for buffer, value, result in zip(call.writes, node.outputs, results, strict=True):
-            self._view(arena, buffer, value)[...] = result
+def _run_observed(
+    native: Callable[[int], None], arena: Arena, contexts: Iterator[AbstractContextManager[Any]]
+) -> None:
+    """Native code calls back before and after each kernel."""
+
+    def walk() -> Iterator[None]:
+        for context in contexts:
+            with context:
+                yield
+            yield
+
+    callback = _Callback(walk().__next__)
+    arena.frame[frame.OBSERVER] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+    # A Ctrl-C raised in a callback would be lost.
+    with uninterrupted():
+        native(arena.address)
+    arena.frame[frame.OBSERVER] = 0
 
 
-def _shape(type: Type, known: Mapping[Atom, int]) -> tuple[int, ...]:
-    return tuple(sizes.evaluate(size, known) for size in type.shape)
+def _call(call: HostCall, arena: Arena) -> None:
+    node, known = call.node, {size: arena.frame[word] for size, word in call.sizes.items()}
 
+    def array(word: int, value: Value) -> np.ndarray:
+        shape = tuple(sizes.evaluate(size, known) for size in value.shape)
+        return view(arena.frame[word], shape, value.dtype)
 
-def _phases(steps: Sequence[Step]) -> list[Phase]:
-    runs = itertools.groupby(steps, lambda step: None if isinstance(step, Kernel) else step)
-    return [Phase(list(run)) for _, run in runs]
+    with at_source(node.source):
+        results = run_reference(node, list(map(array, call.reads, node.inputs)), known)
+    for word, value, result in zip(call.writes, node.outputs, results, strict=True):
+        array(word, value)[...] = result

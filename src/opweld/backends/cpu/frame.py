@@ -5,8 +5,9 @@ from collections.abc import Hashable
 from opweld.ir.scalar import Failure
 from opweld.schedule.machine import THREADS
 
-# The address of GOMP_parallel, the thread count, then the first failed check's number and details.
-PARALLEL, THREAD_COUNT, FAILED, VALUE, POSITION, BOUND, HEADER = range(7)
+# The address of GOMP_parallel, the thread count, the first failed check's number and details, and
+# the address of a function to call before and after each kernel, or 0.
+PARALLEL, THREAD_COUNT, FAILED, VALUE, POSITION, BOUND, OBSERVER, HEADER = range(8)
 
 
 class FrameLayout:

@@ -34,7 +34,20 @@ done:
   ret void
 }}
 
+define internal void @notify(ptr %frame) {{
+  %slot = getelementptr i64, ptr %frame, i64 {frame.OBSERVER}
+  %observer = load ptr, ptr %slot
+  %absent = icmp eq ptr %observer, null
+  br i1 %absent, label %done, label %tell
+tell:
+  call void %observer()
+  br label %done
+done:
+  ret void
+}}
+
 define internal void @launch(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles) {{
+  call void @notify(ptr %frame)
   %slot = getelementptr i64, ptr %frame, i64 {frame.THREAD_COUNT}
   %threads = load i64, ptr %slot
   %many_threads = icmp sgt i64 %threads, 1
@@ -47,9 +60,11 @@ team:
   %parallel = load ptr, ptr %frame
   %count = trunc i64 %threads to i32
   call void %parallel(ptr %kernel, ptr %arguments, i32 %count, i32 0)
+  call void @notify(ptr %frame)
   ret void
 alone:
   call void %kernel(ptr %arguments)
+  call void @notify(ptr %frame)
   ret void
 }}
 """

@@ -1,0 +1,97 @@
+"""A digest of all that compiled code depends on, equal in any process for equal jobs."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+import opt_einsum
+
+from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.sizes import Poly
+from opweld.runtime.compilation import Job
+from opweld.transforms.decomposition import decompose
+from opweld.transforms.rewriting import rewrite
+
+
+def _compiler_digest() -> str:
+    """Our own source stands in for a version number, so that an edited checkout is safe too."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    digest = hashlib.sha256(b"\0".join(file.read_bytes() for file in files))
+    return " ".join([digest.hexdigest(), *(x.__version__ for x in (llvmlite, np, opt_einsum))])
+
+
+_COMPILER = _compiler_digest()
+
+
+class _NotPlain(Exception):
+    """Code from outside the package, such as a callback, whose meaning a digest cannot hold."""
+
+
+def open_foreign_ops(graph: Graph) -> Graph:
+    """The graph with the ops that users define replaced by their parts."""
+
+    def rule(node: Node) -> Value | Sequence[Value] | None:
+        return None if _is_plain(node) else decompose(node)
+
+    return graph if all(map(_is_plain, graph.nodes)) else rewrite(graph, rule)
+
+
+def fingerprint(job: Job) -> str | None:
+    """None if the graph holds a callback."""
+    graph = job.graph
+    values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
+    numbers = {value: number for number, value in enumerate(values)}
+    parts = (
+        _COMPILER,
+        [x.type for x in graph.inputs],
+        [(node.op, node.inputs, node.source) for node in graph.nodes],
+        graph.outputs,
+        [getattr(job, x.name) for x in dataclasses.fields(job) if x.name != "graph"],
+    )
+    try:
+        return hashlib.sha256(_describe(parts, numbers).encode()).hexdigest()
+    except _NotPlain:
+        return None
+
+
+def _is_plain(node: Node) -> bool:
+    def is_foreign(x: Any) -> bool:
+        return any(map(is_foreign, x)) if isinstance(x, tuple) else callable(x)
+
+    return _is_ours(node.op) and not is_foreign(tuple(node.op.attributes.values()))
+
+
+def _is_ours(x: Any) -> bool:
+    return type(x).__module__.startswith("opweld.")
+
+
+def _describe(x: Any, numbers: Mapping[Value, int]) -> str:
+    """Text that differs for any two values that could compile differently."""
+    if x is None or isinstance(x, int | float | str | np.generic):
+        return repr(x)
+    if isinstance(x, Value):
+        return f"%{numbers.get(x)}"
+    if isinstance(x, tuple | list):
+        return f"({','.join([_describe(item, numbers) for item in x])})"
+    if isinstance(x, np.dtype):
+        return str(x)
+    if isinstance(x, np.ndarray):
+        return f"{x.dtype}{x.shape}{hashlib.sha256(x.tobytes()).hexdigest()}"
+    if isinstance(x, Poly):
+        return _describe(frozenset(_term(*term, numbers) for term in x.terms.items()), numbers)
+    if isinstance(x, frozenset):
+        return f"{{{','.join(sorted(_describe(item, numbers) for item in x))}}}"
+    if isinstance(x, dict):
+        return _describe(list(x.items()), numbers)
+    if dataclasses.is_dataclass(x) and _is_ours(x):
+        fields = [getattr(x, field.name) for field in dataclasses.fields(x)]
+        return f"{type(x).__module__}.{type(x).__name__}{_describe(fields, numbers)}"
+    raise _NotPlain
+
+
+def _term(atoms: Sequence[Any], scale: int, numbers: Mapping[Value, int]) -> str:
+    return "*".join([str(scale), *sorted(_describe(atom, numbers) for atom in atoms)])

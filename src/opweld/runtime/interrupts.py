@@ -1,0 +1,25 @@
+"""Keeps Ctrl-C out of work that must be done whole or not at all."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds back a Ctrl-C until the block ends."""
+    handler = signal.getsignal(signal.SIGINT)
+    # Python runs signal handlers in the main thread only.
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *details: held.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

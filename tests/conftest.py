@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """The suite neither reads nor fills the user's cache of compiled code."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPWELD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("OPWELD_CACHE_MB", raising=False)
+        yield
