@@ -13,6 +13,7 @@ from opweld.ir.source import at_source
 from opweld.ops.pointwise import Cast, cast
 from opweld.ops.sources import Full
 from opweld.ops.views import Concat
+from opweld.ops.windows import Pad
 from opweld.transforms.rewriting import moved_op
 
 _JUMPS = ("floor", "ceil", "trunc", "round", "fmod")
@@ -49,7 +50,7 @@ def widen_halves(graph: Graph) -> Graph:
 
 
 def _moves(node: Node) -> bool:
-    return node.op.form is Form.VIEW or isinstance(node.op, Concat)
+    return node.op.form is Form.VIEW or isinstance(node.op, Concat | Pad)
 
 
 def _computes(node: Node) -> bool:

@@ -19,6 +19,7 @@ from opweld.ops.pointwise import Cast, cast
 from opweld.ops.products import Matmul
 from opweld.ops.sources import Full
 from opweld.ops.views import Broadcast, Concat
+from opweld.ops.windows import Pad
 from opweld.transforms.decomposition import decompose
 from opweld.transforms.rewriting import remake, replay
 
@@ -79,7 +80,7 @@ class _Mixer:
         if op.form is None:
             # A composite whose result has another shape may add up many elements.
             return bool(node.inputs) and node.outputs[0].shape != node.inputs[0].shape
-        keeps_range = op.form in (Form.VIEW, Form.POINTWISE) or isinstance(op, Concat)
+        keeps_range = op.form in (Form.VIEW, Form.POINTWISE) or isinstance(op, Concat | Pad)
         return bool(node.inputs) and (isinstance(op, Cast) or not keeps_range)
 
     def _fits(self, number: float | Poly) -> bool:

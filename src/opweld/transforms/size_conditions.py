@@ -8,6 +8,7 @@ from opweld.ir.graph import Graph, Node
 from opweld.ir.sizes import Size
 from opweld.ir.source import Source
 from opweld.ops.views import Reshape, Slice
+from opweld.ops.windows import Pad, Window
 from opweld.transforms.decomposition import to_prim
 
 # Far more than any memory holds, and small enough that no address overflows.
@@ -55,3 +56,10 @@ def _conditions(node: Node) -> Iterator[tuple[Size, str]]:
         outside = sizes.maximum(-low, high + 1 - extent)
         needed = f"positions {op.start} to {last} to lie in [0, {extent})"
         yield sizes.minimum(op.length, outside), needed
+    if isinstance(op, Window):
+        extent = node.inputs[0].shape[op.axis]
+        yield -op.stride, f"the stride {op.stride} to be at least 0"
+        yield op.overshoot(extent), f"{op.positions} windows of {op.taps} taps to fit in {extent}"
+    if isinstance(op, Pad):
+        for margin in (*op.before, *op.after):
+            yield -margin, f"the margin {margin} to be at least 0"

@@ -3,6 +3,7 @@
 from opweld.pytorch.aten import (  # noqa: F401
     contractions,
     creation,
+    images,
     indexing,
     layers,
     losses,

@@ -20,6 +20,7 @@ from opweld.ops.reductions import UFUNCS, Reduce
 from opweld.ops.routines import Argsort, Nonzero, Scan
 from opweld.ops.sources import Constant, Full, Iota
 from opweld.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
+from opweld.ops.windows import Pad, Window
 
 FORMAT, VERSION = "opweld.graph", 1
 MAX_CHARACTERS = 64 * 2**20
@@ -32,7 +33,7 @@ MAX_TERMS, MAX_FACTORS, MAX_FUNCTIONS = 256, 8, 16
 
 # A primitive is listed only once `check_primitive` and the guards cover all that it trusts.
 _PRIMITIVES = (
-    *(Full, Iota, Constant, Broadcast, Reshape, Transpose, Slice, Concat),
+    *(Full, Iota, Constant, Broadcast, Reshape, Transpose, Slice, Concat, Window, Pad),
     After,
     *(Pointwise, Cast, Check, Reduce, Matmul, Take, ScatterReduce, Scan, Argsort, Nonzero),
 )
@@ -75,7 +76,7 @@ def check_primitive(node: Node) -> None:
     """Checks what a primitive leaves to the functions that build it."""
     op, fits = node.op, True
     axes = range(node.inputs[0].ndim if node.inputs else 0)
-    if isinstance(op, Take | ScatterReduce | Slice | Concat):
+    if isinstance(op, Take | ScatterReduce | Slice | Concat | Window):
         fits = op.axis in axes
     if isinstance(op, Slice):
         fits = fits and op.step != 0
