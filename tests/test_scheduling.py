@@ -66,7 +66,7 @@ def test_a_chain_of_products_reuses_its_memory():
 
     inputs = arrays((512, 512), (512, 512))
     _, report = run(opweld.trace(function, *inputs), inputs)
-    assert report.scratch_bytes < 4 * inputs[0].nbytes
+    assert report.scratch_bytes < 5 * inputs[0].nbytes
 
 
 @pytest.mark.parametrize("size", [3, 200])

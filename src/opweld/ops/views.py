@@ -170,8 +170,11 @@ class Slice(View):
             return x.op(*map(self, x.operands))
         if isinstance(x.op, Concat) and self.step == 1:
             for start, piece in zip(x.op.starts(x.operands), x.operands, strict=False):
-                if (start, piece.shape[self.axis]) == (self.start, self.length):
-                    return piece
+                end = start + piece.shape[self.axis]
+                if sizes.known_at_most(start, self.start) and sizes.known_at_most(
+                    self.start + self.length, end
+                ):
+                    return narrow(piece, self.axis, self.start - start, self.length)
         return None
 
     def element(self, node: Node, index: Shape, x: Reader) -> Expr:

@@ -85,17 +85,13 @@ class Fusion:
         """Merges along the flow of data, earliest consumer and largest buffer first."""
         updates = self._only_for_updates()
 
-        def priority(edge: Dependency) -> tuple[bool, bool, int, int]:
+        def priority(edge: Dependency) -> tuple[int, int, int]:
             assert edge.access
-            writer = edge.access[0]
+            writer, reader, _ = edge.access
             # An update is merged with its own arithmetic before that is tied to anything else.
-            is_early = edge.before not in updates
-            return (
-                is_early,
-                writer.packs,
-                self.position[edge.after],
-                -estimated_bytes(writer.buffer),
-            )
+            # Packing comes last, and is better done where it is used than where its data is made.
+            turn = 0 if writer in updates else 3 if reader.packs else 2 if writer.packs else 1
+            return turn, self.position[reader], -estimated_bytes(writer.buffer)
 
         flows = [e for e in self.edges if e.access and e.access[0] is e.before]
         for edge in sorted(flows, key=priority):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.dtypes import INT32, INT64, DType
 from opweld.ir.loops import Call, Kernel, Nest, Store
-from opweld.ir.scalar import Buffer, Const, Expr, Index, Load, Loop, apply, as_size, cast
+from opweld.ir.scalar import Apply, Buffer, Const, Expr, Index, Load, Loop, apply, as_size, cast
 from opweld.ir.sizes import Shape, Size, Variable
 from opweld.ops.routines import Argsort, Nonzero, Scan
 from opweld.ops.segments import GroupBy
@@ -119,46 +119,67 @@ def _group_by(call: Call, machine: Machine) -> list[Kernel]:
 
 
 def _argsort(call: Call, machine: Machine) -> list[Kernel]:
-    """A merge sort from the bottom up, between two copies of each row's keys and positions."""
+    """A radix sort between two copies of each row, over as many digits as its keys' range has."""
     assert isinstance(call.node.op, Argsort)
     (source,), (result,) = call.reads, call.writes
     rows, length = result.shape
     (each_row, r), (each, e) = _loop("r", rows), _loop("e", length)
-    keys, spots = (_temporary((rows, 2, length), dtype) for dtype in (source.dtype, INT64))
-    taken = Load(_temporary((rows, 8), INT64), (r, 0))
+    key = _as_ordered_integer(_flat(source, r * length + e))
+    key = apply("invert", key) if call.node.op.descending else key
+    dtype, bits = key.dtype, min(11, max(4, sizes.estimate(length).bit_length() - 2))
+    keys, spots = (_temporary((rows, 2, length), x) for x in (dtype, INT64))
+    ends, cursors = _temporary((rows, 2), dtype), _temporary((rows, 2**bits + 1), INT64)
+    least, span = Load(ends, (r, 0)), Load(ends, (r, 1))
 
-    passes: Size = max(length - 1, 0).bit_length() if isinstance(length, int) else 0
-    if not isinstance(length, int):
-        longer = (apply("less", Const(1 << bit, INT64), Index(length)) for bit in range(40))
-        passes = sum(as_size(cast(test, INT64)) for test in longer)
-    level = Loop(Variable("level", 64), 0, passes)
-    width = as_size(apply("shift_left", Const(1, INT64), Index(level.variable.size)))
-    pair = Loop(Variable("pair", length), 0, sizes.ceil_divide(length, 2 * width))
-    first = pair.variable.size * 2 * width
-    step = Loop(Variable("step", length), 0, sizes.minimum(2 * width, length - first))
-    middle, old, done = first + width, level.variable.size % 2, step.variable.size
-
-    from_left = apply("where", apply("equal", Index(done), Const(0, INT64)), Const(0, INT64), taken)
-    left, right = first + as_size(from_left), middle + done - as_size(from_left)
-    a, b = (Load(keys, (r, old, sizes.minimum(at, length - 1))) for at in (left, right))
-    low, high = (a, b) if call.node.op.descending else (b, a)
-    is_number = apply("bitwise_and", apply("equal", low, low), apply("not_equal", high, high))
-    right_wins = apply("bitwise_or", apply("less", low, high), is_number)
-    left_done = apply("equal", from_left, Index(width))
-    right_left = apply("less", Index(right), Index(first + step.count))
-    go_right = apply("bitwise_and", right_left, apply("bitwise_or", left_done, right_wins))
-    chosen = as_size(apply("where", go_right, Index(right), Index(left)))
-    moves = [
-        _put(Load(x, (r, 1 - old, first + done)), Load(x, (r, old, chosen))) for x in (keys, spots)
-    ]
-    moves.append(_put(taken, _plus(from_left, apply("invert", go_right))))
-    nests = (
-        _fill([each], Load(keys, (r, 0, e)), _flat(source, r * length + e)),
+    first = Load(keys, (r, 0, e))
+    low, high = (scalar.fold(kind, [each], first, True) for kind in ("min", "max"))
+    prepare = (
+        _fill([each], first, key),
         _fill([each], Load(spots, (r, 0, e)), Index(e)),
-        _in_order([level, pair, step], *moves),
-        _fill([each], Load(result, (r, e)), Load(spots, (r, passes % 2, e))),
+        Nest((), (_put(least, low), _put(span, apply("subtract", high, low))), False),
     )
-    return [_kernel(call, [each_row], 100 * rows * length, *nests)]
+
+    shifts = (Const(shift, dtype) for shift in range(0, 8 * dtype.itemsize, bits))
+    needed = (apply("not_equal", apply("shift_right", span, x), Const(0, dtype)) for x in shifts)
+    passes = sum(as_size(cast(test, INT64)) for test in needed)
+    (each_pass, p), (each_digit, d) = _loop("p", 64), _loop("d", 2**bits)
+    shifted = apply("subtract", Load(keys, (r, p % 2, e)), least)
+    shifted = apply("shift_right", shifted, cast(Index(p * bits), dtype))
+    cursor = Load(cursors, (r, as_size(apply("bitwise_and", shifted, Const(2**bits - 1, dtype)))))
+    advance, total, slot = (
+        _put(cursor, _plus(cursor, 1)),
+        Load(cursors, (r, 2**bits)),
+        Load(cursors, (r, d)),
+    )
+    moves = (
+        _put(Load(x, (r, 1 - p % 2, as_size(cursor))), Load(x, (r, p % 2, e)))
+        for x in (keys, spots)
+    )
+    one_pass = (
+        _fill([each_digit], slot, Const(0, INT64)),
+        _fill([], total, Const(0, INT64)),
+        _in_order([each], advance),
+        _in_order([each_digit], _put(slot, total), _put(total, _plus(total, slot))),
+        _in_order([each], *moves, advance),
+    )
+    finish = _fill([each], Load(result, (r, e)), Load(spots, (r, passes % 2, e)))
+    tiles = (Loop(each_pass.variable, 0, passes),)
+    return [
+        _kernel(call, [each_row], rows * length, *prepare),
+        Kernel((each_row,), tiles, one_pass, 20 * rows * length, (call.node,)),
+        _kernel(call, [each_row], rows * length, finish),
+    ]
+
+
+def _as_ordered_integer(x: Expr) -> Expr:
+    """A signed integer that sorts as `x` does, with NaN last and the two zeros equal."""
+    dtype = INT64 if x.dtype.itemsize == 8 or x.dtype == dtypes.UINT32 else INT32
+    if x.dtype not in dtypes.FLOATS:
+        return cast(x, dtype)
+    largest, bits = Const(dtypes.limits(dtype)[1], dtype), Apply("bitcast", (x,), dtype)
+    size = apply("bitwise_and", bits, largest)
+    signed = apply("where", apply("less", bits, Const(0, dtype)), apply("negative", size), size)
+    return apply("where", apply("equal", x, x), signed, largest)
 
 
 _ROUTINES: dict[type, Callable[[Call, Machine], list[Kernel]]] = {

@@ -14,7 +14,7 @@ from opweld.ir.scalar import Fold, Load
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import join
-from opweld.schedule.stages import Stage, places
+from opweld.schedule.stages import Stage, places, reuse_loops
 
 # Fewer rows than this do not pay for streaming a matmul's other operand.
 MATMUL_ROWS = 24
@@ -26,8 +26,8 @@ class Cut:
 
     Each stage's row is the flattened value of its `variables`. Blocks of rows may not cross a
     multiple of `period`. A stage with partial results makes each task one `chunk`, and if they are
-    read in the same kernel, `whole_chunks` forbids tiles within it. Of the `cycles` of
-    work, `lane_cycles` have their vectors along the rows, so want tiles that are `width` rows high.
+    read in the same kernel, `whole_chunks` forbids tiles within it. A matmul needs tiles
+    of `matmul_rows`. Of the `cycles` of work, `lane_cycles` have their vectors along the rows, so want tiles that are `width` rows high.
     """
 
     extent: Size
@@ -35,7 +35,7 @@ class Cut:
     period: Size | None = None
     chunk: Size | None = None
     whole_chunks: bool = False
-    has_matmul: bool = False
+    matmul_rows: int = 0
     cycles: int = 0
     lane_cycles: int = 0
     width: int = 1
@@ -49,7 +49,7 @@ class Cut:
 
     @property
     def least_tile(self) -> int:
-        return max(self.alignment, MATMUL_ROWS if self.has_matmul else 1)
+        return max(self.alignment, self.matmul_rows)
 
     def row(self, stage: Stage, at: Mapping[Variable, Size] | None = None) -> Size:
         variables = self.variables[stage]
@@ -72,8 +72,11 @@ def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
     if stage.chunk is not None:
         assert isinstance(stage.value, Fold)
         term, lanes = stage.value.loops[0].variable, stage.value.interleaved
-        yield Cut(term.extent, {stage: (term,)}, None, stage.chunk, lanes, stage.is_matmul, cycles)
+        inner = sizes.product(loop.count for loop in stage.value.loops[1:])
+        rows = _rows_for_reuse(inner) if stage.is_matmul else 0
+        yield Cut(term.extent, {stage: (term,)}, None, stage.chunk, lanes, rows, cycles)
     loops = stage.loops[stage.chunk is not None :]
+    reused = reuse_loops(loops, stage.folds[-1]) if stage.is_matmul else []
     distinct = {v for variables in stage.axes.values() for v in variables}
     found = [*places(stage.exprs), stage.target.address]
     joinable = [join(a, b, found) is not None for a, b in itertools.pairwise(loops)]
@@ -88,11 +91,18 @@ def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
             width = machine.panel(stage.buffer.dtype) if is_narrow else 1
             if is_flat:
                 yield dataclasses.replace(cut, lane_cycles=cycles, width=width)
-        elif stage.is_matmul and last == len(loops) - 2:
-            period = None if is_flat else variables[-1].extent
-            yield dataclasses.replace(cut, period=period, has_matmul=True)
+        elif loops[last] in reused:
+            inner = sizes.product(loop.count for loop in loops[last + 1 :] if loop in reused)
+            # The rows of one register tile must be evenly spaced in memory.
+            period = None if is_flat or loops[last] != reused[-1] else variables[-1].extent
+            rows = _rows_for_reuse(inner)
+            yield dataclasses.replace(cut, period=period, matmul_rows=rows, is_flat=is_flat)
         else:
             yield dataclasses.replace(cut, is_flat=is_flat)
+
+
+def _rows_for_reuse(in_each_row: Size) -> int:
+    return -(-MATMUL_ROWS // max(1, sizes.estimate(in_each_row)))
 
 
 def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cut | None:
@@ -120,7 +130,7 @@ def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cu
         next(iter(periods), None),
         next(iter(chunks), None),
         whole_chunks,
-        a.has_matmul or b.has_matmul,
+        max(a.matmul_rows, b.matmul_rows),
         a.cycles + b.cycles,
         sum(cut.lane_cycles for cut in (a, b) if cut.width > 1),
         max(a.width, b.width),

@@ -1,6 +1,6 @@
 """A stage is one loop nest that fills one buffer: the unit that fusion arranges."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -147,6 +147,12 @@ def cost(exprs: Iterable[Expr]) -> int:
         for e in exprs
         if isinstance(e, Apply) or isinstance(e, Load) and e.children
     )
+
+
+def reuse_loops(loops: Sequence[Loop], product: Fold) -> list[Loop]:
+    """A matmul's rows: the loops along which the operand in the vector lanes stays the same."""
+    in_lanes = [x for x in product.body.children if loops and loops[-1].variable in x.leaves]
+    return [loop for loop in loops[:-1] if all(loop.variable not in x.leaves for x in in_lanes)]
 
 
 def places(exprs: Iterable[Expr]) -> Iterator[Size]:

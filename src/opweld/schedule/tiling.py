@@ -8,10 +8,8 @@ from opweld.ir.scalar import Loop
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.fusion import GRAIN
 from opweld.schedule.machine import Machine
-from opweld.schedule.rows import MATMUL_ROWS, Cut
+from opweld.schedule.rows import Cut
 from opweld.schedule.stages import Stage, estimated_bytes
-
-MOST_MATMUL_ROWS = 144
 
 
 @dataclass(frozen=True)
@@ -60,9 +58,9 @@ def _counter(name: str, count: Size) -> tuple[tuple[Loop, ...], Size]:
 
 def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
     rows = max(1, sizes.estimate(cut.extent))
-    if cut.has_matmul:
+    if cut.matmul_rows:
         share = rows // (2 * machine.cores) if isinstance(cut.extent, int) else rows
-        return min(MOST_MATMUL_ROWS, max(2 * MATMUL_ROWS, share))
+        return min(6 * cut.matmul_rows, max(2 * cut.matmul_rows, share))
     moving = {
         access.buffer
         for stage in stages

@@ -1,5 +1,6 @@
 """Constant folding, and algebra that changes no bit of any result."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -7,15 +8,17 @@ import numpy as np
 
 from opweld.ir import dtypes
 from opweld.ir.graph import Form, Graph, Node, Value
-from opweld.ir.sizes import Poly
+from opweld.ir.sizes import Poly, estimate
 from opweld.ops.pointwise import Cast, Pointwise
 from opweld.ops.sources import Full, filled_with, full, full_like
-from opweld.ops.views import Broadcast, broadcast_shapes, broadcast_to
+from opweld.ops.views import Broadcast, Concat, broadcast_shapes, broadcast_to, narrow
 from opweld.transforms.rewriting import rewrite
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, _ask_op, _fold_fills, _drop_identity, _compute_before_broadcast)
+    return rewrite(
+        graph, _ask_op, _fold_fills, _drop_identity, _compute_before_broadcast, _add_pieces
+    )
 
 
 def _ask_op(node: Node) -> Value | Sequence[Value] | None:
@@ -58,6 +61,19 @@ def _drop_identity(node: Node) -> Value | None:
         case ("where", *_) if inputs[1] is inputs[2]:
             return inputs[1]
     return None
+
+
+def _add_pieces(node: Node) -> Value | None:
+    """The gradients of slices are padded with zeros. Adding them piece by piece writes none."""
+    ops = [x.op for x in node.inputs]
+    if node.op.name != "add" or not isinstance(op := ops[0], Concat) or ops[1] != op:
+        return None
+    cuts = {cut for x in node.inputs for cut in op.starts(x.operands)}
+    is_padded = all(any(filled_with(piece) == 0 for piece in x.operands) for x in node.inputs)
+    if not is_padded or not all(isinstance(cut, int) for cut in cuts):
+        return None
+    spans = itertools.pairwise(sorted(map(estimate, cuts)))
+    return op(*(node.op(*(narrow(x, op.axis, a, b - a) for x in node.inputs)) for a, b in spans))
 
 
 def _compute_before_broadcast(node: Node) -> Value | None:

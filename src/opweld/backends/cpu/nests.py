@@ -4,6 +4,7 @@ The same mechanism gives matmul its tile, a segment sum its accumulators, and a 
 its square.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from opweld.ir.loops import Nest, Store
 from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.machine import Machine
-from opweld.schedule.stages import cost
+from opweld.schedule.stages import cost, reuse_loops
 
 # This many copies of a body are written instruction by instruction, so that their latencies overlap.
 WOVEN = 4
@@ -109,18 +110,20 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
         copies = 2 if has_room and 16 < cost(nest.exprs) < 128 else 1
         return [*outer, Level(last.loop, lanes, copies)], ()
 
-    is_matmul = folds[0].kind == "dot"
-    budget = (
-        machine.tile_vectors if is_matmul else max(1, min(4, machine.registers // 2 // len(folds)))
-    )
-    across = Level(last.loop, lanes, min(budget, vectors) if isinstance(vectors, int) else budget)
-    rows = machine.tile_rows(across.copies) if is_matmul else budget // across.copies
+    def across(most: int) -> Level:
+        return Level(last.loop, lanes, min(most, vectors) if isinstance(vectors, int) else most)
+
+    if folds[0].kind == "dot":
+        # The panel stays in cache while all the rows pass by it.
+        panel, rows = across(machine.tile_vectors), reuse_loops(nest.loops, folds[0])
+        batch = [level for level in outer if level.loop not in rows]
+        return [*batch, panel, *_stack(rows, machine.tile_rows(panel.copies))], ()
+    accumulators = max(1, min(4, machine.registers // 2 // len(folds)))
+    row = across(accumulators)
     bounds = [size for fold in folds for x in fold.loops for size in (x.start, x.count)]
-    if not outer or rows == 1 or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
-        return [*outer, across], ()
-    down = Level(outer[-1].loop, 1, _even_share(outer[-1].loop.count, rows))
-    # A matmul's panel stays in cache while all the rows pass by it.
-    return ([*outer[:-1], across, down] if is_matmul else [*outer[:-1], down, across]), ()
+    if not outer or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
+        return [*outer, row], ()
+    return [*outer[:-1], *_stack([outer[-1].loop], accumulators // row.copies), row], ()
 
 
 def _mostly_gathers(nest: Nest) -> bool:
@@ -137,8 +140,13 @@ def _mostly_gathers(nest: Nest) -> bool:
     return bool(gathers) and cost(x for x in nest.exprs if not isinstance(x, Load)) <= len(gathers)
 
 
-def _even_share(count: Size, most: int) -> int:
-    """A tile height that leaves no remainder, if one is nearly as tall as `most`."""
-    if not isinstance(count, int):
-        return most
-    return next((n for n in range(most, most * 2 // 3, -1) if count % n == 0), most)
+def _stack(loops: Sequence[Loop], height: int) -> list[Level]:
+    """Makes a tile of up to `height` points from the innermost loops, in pieces of like size."""
+    levels = []
+    for loop in reversed(loops):
+        copies = height
+        if isinstance(loop.count, int) and loop.count:
+            copies = math.ceil(loop.count / math.ceil(loop.count / height))
+        levels.append(Level(loop, 1, copies))
+        height = height // copies if loop.count == copies else 1
+    return levels[::-1]
