@@ -81,8 +81,11 @@ class Fusion:
                 if group is second or group.follows(second):
                     group.ancestors |= first.ancestors | first.bit
 
-    def merge_producers(self) -> None:
-        """Merges along the flow of data, earliest consumer and largest buffer first."""
+    def merge_producers(self, *, with_updates: bool) -> None:
+        """Merges along the flow of data, earliest consumer and largest buffer first.
+
+        Without `with_updates`, an update of an input merges only with its own arithmetic.
+        """
         updates = self._only_for_updates()
 
         def priority(edge: Dependency) -> tuple[int, int, int]:
@@ -95,7 +98,8 @@ class Fusion:
 
         flows = [e for e in self.edges if e.access and e.access[0] is e.before]
         for edge in sorted(flows, key=priority):
-            self._try_merge(edge.before, edge.after)
+            if with_updates or (edge.before in updates) == (edge.after in updates):
+                self._try_merge(edge.before, edge.after)
 
     def merge_siblings(self) -> None:
         """Merges groups that read the same large buffer, so that it is fetched once."""

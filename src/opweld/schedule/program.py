@@ -50,12 +50,13 @@ def _steps(
     refusals: list[str],
 ) -> tuple[Step, ...]:
     fusion = Fusion(units, given, machine)
-    fusion.merge_producers()
+    # Updates stay apart for now: once a weight is overwritten, nothing can be recomputed from it.
+    fusion.merge_producers(with_updates=False)
     # Whether to recompute depends on the kernels, and which buffers a kernel reads depends on that.
     Recomputation(fusion, results).run()
     fusion.reset(needed(units, results))
+    fusion.merge_producers(with_updates=True)
     fusion.merge_siblings()
-    fusion.merge_producers()
     fusion.merge_small()
     refusals += dict.fromkeys(fusion.refusals)
 
