@@ -46,7 +46,9 @@ def test_norms_and_products_at_each_width(bits, dtype, monkeypatch):
 @each_width
 def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkeypatch):
     monkeypatch.setenv("OPWELD_VECTOR_BITS", bits)
-    exact = {name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")}
+    exact = {
+        name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+    }
     exact["erf"] = np.vectorize(math.erf)
     edges = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -103.9, -104.1, 1e-45]
     every = np.arange(0, 2**32, 65_521, dtype=np.uint64).astype(np.uint32).view(np.float32)
@@ -56,6 +58,7 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
         with np.errstate(all="ignore"):
             expected = function(x.astype(np.float64)).astype(np.float32)
         finite = np.isfinite(expected)
+        np.testing.assert_array_equal(ours[x == 0], expected[x == 0], name)
         np.testing.assert_array_equal(ours[~finite], expected[~finite], name)
         np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(expected[finite]), name)
         np.testing.assert_array_max_ulp(

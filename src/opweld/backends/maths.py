@@ -1,13 +1,14 @@
-"""float32 exp, log, tanh and erf as polynomials in scalar expressions, so they vectorise.
+"""float32 exp, log, sin, cos, tanh and erf as polynomials in scalar expressions, so they vectorise.
 
-The coefficients are minimax fits for relative error. Each function is within a few units in the
+Most coefficients are minimax fits for relative error. Each function is within a few units in the
 last place, and treats NaN, infinities and subnormals as the C library does.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
-from opweld.ir.dtypes import FLOAT32, INT32, DType, convert
+from opweld.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, convert
 from opweld.ir.scalar import Apply, Const, Expr, apply, cast
 
 # ln 2 in two parts, so that its product with a small integer is exact.
@@ -31,6 +32,10 @@ _TANH = (
     (1.0, 0.46713686, 0.025874026, 0.00032843632, 7.769284e-07),
     9.01,
 )
+# sin(r) / r as a polynomial in r², for |r| <= pi / 2
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
+# 2**203 / (2 pi), which is cut into seven pieces of 29 bits
+_TURNS_PER_RADIAN = 0x145F306DC9C882A53F84EAFA3EA69BB81B6C52B3278872083FC
 
 
 def expand(expr: Expr) -> Expr:
@@ -118,11 +123,44 @@ def _saturating(
     return function
 
 
+def _turns(x: Expr) -> Expr:
+    """The angle as a fraction of a turn in [-1/2, 1/2], in float64.
+
+    Each piece's product with a float32 is exact, so no angle is too large.
+    """
+
+    def fraction(turns: Expr) -> Expr:
+        return _do("subtract", turns, _do("round", turns))
+
+    pieces = (math.ldexp(_TURNS_PER_RADIAN >> 203 - n & 2**29 - 1, -n) for n in range(29, 204, 29))
+    parts = (fraction(_do("multiply", cast(x, FLOAT64), piece)) for piece in pieces)
+    return fraction(functools.reduce(functools.partial(_do, "add"), parts))
+
+
+def _sine_of_turns(turns: Expr) -> Expr:
+    """For up to a quarter of a turn either way."""
+    r = _do("multiply", turns, math.tau)
+    return cast(_do("multiply", r, _polynomial(_do("multiply", r, r), _SIN)), FLOAT32)
+
+
+def _sin(x: Expr) -> Expr:
+    turns = _turns(x)
+    below = _do("minimum", turns, _do("subtract", 0.5, turns))
+    result = _sine_of_turns(_do("maximum", below, _do("subtract", -0.5, turns)))
+    return _do("where", _do("less", _do("abs", x), 1e-4), x, result)
+
+
+def _cos(x: Expr) -> Expr:
+    return _sine_of_turns(_do("subtract", 0.25, _do("abs", _turns(x))))
+
+
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
+    "sin": _sin,
+    "cos": _cos,
     "erf": _saturating(*_ERF),
     "tanh": _saturating(*_TANH),
 }

@@ -31,12 +31,14 @@ class Nest:
 
     With `lanes`, the points of the last loop are independent, so they may share a vector. With
     `ordered`, a point may read what an earlier one stored, and the outer loops run in order.
+    `prefetches` are hints, which may point past the end of their buffers.
     """
 
     loops: tuple[Loop, ...]
     stores: tuple[Store, ...]
     lanes: bool
     ordered: bool = False
+    prefetches: tuple[Load, ...] = ()
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -87,6 +89,7 @@ class Kernel:
                 x,
                 loops=tuple(loop.rebuild(new.size) for loop in x.loops),
                 stores=tuple(map(store, x.stores)),
+                prefetches=tuple(Load(change(y.buffer), y.index) for y in x.prefetches),
             )
             for x in self.nests
         )

@@ -51,7 +51,8 @@ def fold_stages(
     if not is_plain:
         return [stage]
     if leads:
-        chunk = LANE_RUN if trails and len(fold.loops) == 1 else _chunk_length(fold.loops, 0)
+        is_run = trails and len(fold.loops) == 1
+        chunk = LANE_RUN if is_run else _chunk_length(fold.loops, 0, packer.machine.chunks)
         if not sizes.known_at_most(fold.loops[0].count, chunk):
             return _chunked(stage, fold, chunk, trails)
     value = _ordered(fold.kind, fold.loops, fold.body, trails)
@@ -90,10 +91,10 @@ def _normalize(stage: Stage, reduced: list[Loop]) -> Stage:
     return Stage(stage.buffer, tuple(free), index, value, stage.nodes)
 
 
-def _chunk_length(loops: Sequence[Loop], least: Size) -> Size:
-    """The chunk of the first loop: enough for 64 chunks, in steps of 32 terms up to 1024."""
+def _chunk_length(loops: Sequence[Loop], least: Size, chunks: int = 64) -> Size:
+    """The chunk of the first loop: enough for `chunks`, in steps of 32 terms up to 1024."""
     terms = sizes.product(loop.count for loop in loops)
-    length = 32 * sizes.minimum(sizes.maximum(sizes.ceil_divide(terms, 2048), 1), 32)
+    length = 32 * sizes.minimum(sizes.maximum(sizes.ceil_divide(terms, 32 * chunks), 1), 32)
     inner = sizes.maximum(sizes.product(loop.count for loop in loops[1:]), 1)
     return sizes.ceil_divide(sizes.maximum(length, least), inner)
 

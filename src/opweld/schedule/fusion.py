@@ -19,8 +19,6 @@ from opweld.schedule.machine import Machine
 from opweld.schedule.rows import Cut, combine, cuts_of, whole
 from opweld.schedule.stages import Stage, Unit, estimated_bytes
 
-# Less work than this is not worth a task of its own, in cycles.
-GRAIN = 12_000
 # Reading a smaller buffer twice costs too little to merge its readers for it, in bytes.
 SHARED_BYTES = 16_384
 
@@ -225,7 +223,7 @@ class Fusion:
 
     def _wanted_tasks(self, cycles: sizes.Size) -> int:
         most = 4 * self.machine.cores
-        return max(1, min(most, cycles // GRAIN)) if isinstance(cycles, int) else most
+        return max(1, min(most, cycles // self.machine.grain)) if isinstance(cycles, int) else most
 
     def _only_for_updates(self) -> set[Unit]:
         """Stages without folds whose results go nowhere but into the inputs."""

@@ -9,19 +9,21 @@ and hand values on in registers.
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import INT64, UINT8
 from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
-from opweld.ir.sizes import Size, Variable
+from opweld.ir.sizes import Shape, Size, Variable
 from opweld.schedule.machine import THREADS, Machine
 from opweld.schedule.memory import ALIGNMENT, share_slots
 from opweld.schedule.nests import merge_nests
 from opweld.schedule.reshaping import Values, join
 from opweld.schedule.rows import Cut
 from opweld.schedule.stages import Stage, places
+from opweld.schedule.streaming import prefetch_next_tile
 from opweld.schedule.tiling import Tiling, choose_tiling
 
 
@@ -32,7 +34,7 @@ def build_kernel(
     tiling = choose_tiling(stages, cut, machine)
     shrunk = _shrink(stages, cut, tiling, exported)
     nests = [_join_loops(_nest(stage, cut, tiling, shrunk), machine) for stage in stages]
-    nests = merge_nests(nests, exported)
+    nests = prefetch_next_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
 
     small = {local for local, _ in shrunk.values()}
     uses = [
@@ -51,29 +53,47 @@ def build_kernel(
     return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch)
 
 
-# For a buffer, its one-tile version and the axes that its rows run along.
-Shrunk = Mapping[Buffer, tuple[Buffer, list[int]]]
+# For a buffer, its one-tile version, and the index there for an index and a row of the tile.
+Shrunk = Mapping[Buffer, tuple[Buffer, Callable[[Shape, Size], Shape]]]
 
 
 def _shrink(
     stages: Sequence[Stage], cut: Cut, tiling: Tiling, exported: Collection[Buffer]
 ) -> Shrunk:
-    row_axes: dict[Buffer, list[list[int] | None]] = {}
+    writers: dict[Buffer, list[Stage]] = {}
     for stage in stages:
-        rows = cut.variables[stage]
-        axes = [axis for axis, variables in stage.axes.items() if variables[0] in rows]
-        covered = {variable for axis in axes for variable in stage.axes[axis]}
-        row_axes.setdefault(stage.buffer, []).append(axes if covered == set(rows) else None)
+        if stage.buffer not in exported:
+            writers.setdefault(stage.buffer, []).append(stage)
     shrunk = {}
-    for buffer, (first, *others) in row_axes.items():
-        if buffer not in exported and first is not None and all(x == first for x in others):
-            axes = sorted(first, key=buffer.layout.index)
-            shape = _at_row(buffer.shape, axes, 1, tiling.height)
-            shrunk[buffer] = Buffer(buffer.name, shape, buffer.dtype, buffer.layout), axes
+    for buffer, (first, *others) in writers.items():
+        axes, panels = _row_axes(first, cut), first.panel_axis
+        if axes is not None and all(_row_axes(other, cut) == axes for other in others):
+            shape, place = _at_row(axes, 1, buffer.shape, tiling.height), partial(_at_row, axes, 0)
+        elif panels is not None and cut.variables[first] == (first.lane,) and not cut.period:
+            if (count := sizes.exact_quotient(tiling.height, buffer.shape[-1])) is None:
+                continue
+            shape, place = _at_row([panels], 1, buffer.shape, count), partial(_in_panel, first)
+        else:
+            continue
+        shrunk[buffer] = dataclasses.replace(buffer, shape=shape), place
     return shrunk
 
 
-def _at_row(given: sizes.Shape, axes: list[int], others: Size, last: Size) -> sizes.Shape:
+def _row_axes(stage: Stage, cut: Cut) -> list[int] | None:
+    """The buffer's axes that the rows run along, unless they share an axis with another loop."""
+    rows = cut.variables[stage]
+    axes = [axis for axis, variables in stage.axes.items() if variables[0] in rows]
+    covered = {variable for axis in axes for variable in stage.axes[axis]}
+    return sorted(axes, key=stage.buffer.layout.index) if covered == set(rows) else None
+
+
+def _in_panel(pack: Stage, index: Shape, row: Size) -> Shape:
+    assert pack.panel_axis is not None
+    width = pack.buffer.shape[-1]
+    return (*_at_row([pack.panel_axis], 0, index, row // width)[:-1], row % width)
+
+
+def _at_row(axes: list[int], others: Size, given: Shape, last: Size) -> Shape:
     changed = {**dict.fromkeys(axes, others), **dict.fromkeys(axes[-1:], last)}
     return tuple(changed.get(axis, size) for axis, size in enumerate(given))
 
@@ -91,8 +111,8 @@ def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk) -> Nest:
             return expr
         if expr.buffer not in shrunk:
             return Load(expr.buffer, (expr.address,))
-        local, axes = shrunk[expr.buffer]
-        return Load(local, (local.address(_at_row(expr.index, axes, 0, row - rows.start)),))
+        local, place = shrunk[expr.buffer]
+        return Load(local, (local.address(place(expr.index, row - rows.start)),))
 
     if cut.by_chunk(stage):
         fold = stage.value

@@ -7,6 +7,8 @@ from opweld.ir.dtypes import DType
 
 # The number of threads, which is known only at run time.
 THREADS = sizes.symbol("#threads", 1, 1)
+# Less work than this is not worth a task of its own on a CPU, in cycles.
+GRAIN = 12_000
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,11 @@ class Machine:
     level2_bytes: int
     cores: int
     bfloat16_dot: bool = False
+    grain: int = GRAIN
+    # A long reduction is cut into about this many chunks. All CPUs agree on it, and so do all GPUs.
+    chunks: int = 64
+    # Then a task is one tile, routines stay whole, and the points of a scatter never conflict.
+    is_gpu: bool = False
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // max(4, dtype.itemsize))

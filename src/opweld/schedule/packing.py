@@ -50,7 +50,9 @@ class Packer:
             if key not in self._buffers:
                 self._buffers[key] = buffer = Buffer(f"{stage.buffer.name}k", shape, operand.dtype)
                 loops = tuple(map(Loop.over, variables))
-                packs.append(Stage(buffer, loops, index, operand, stage.nodes[-1:], packs=True))
+                packs.append(
+                    Stage(buffer, loops, index, operand, stage.nodes[-1:], panel_axis=len(batch))
+                )
             return Load(self._buffers[key], index)
 
         body = fold.body.rebuild(packed, lambda size: size)

@@ -71,7 +71,7 @@ def _steps(
         first = group.units[0]
         if isinstance(first, Stage):
             steps.append(build_kernel(group.stages, fusion.best_cut(group), exported, machine))
-        elif isinstance(first, Call) and first.node.op.form is Form.ROUTINE:
+        elif isinstance(first, Call) and first.node.op.form is Form.ROUTINE and not machine.is_gpu:
             steps += routine_kernels(first, machine)
         else:
             steps.append(first)

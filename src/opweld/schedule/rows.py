@@ -75,14 +75,15 @@ def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
         inner = sizes.product(loop.count for loop in stage.value.loops[1:])
         rows = _rows_for_reuse(inner) if stage.is_matmul else 0
         yield Cut(term.extent, {stage: (term,)}, None, stage.chunk, lanes, rows, cycles)
-    loops = stage.loops[stage.chunk is not None :]
+    # A GPU needs so many tasks that it also takes chunks as rows.
+    loops = stage.loops[stage.chunk is not None and not machine.is_gpu :]
     reused = reuse_loops(loops, stage.folds[-1]) if stage.is_matmul else []
     distinct = {v for variables in stage.axes.values() for v in variables}
     found = [*places(stage.exprs), stage.target.address]
     joinable = [join(a, b, found) is not None for a, b in itertools.pairwise(loops)]
     for first, last in itertools.combinations_with_replacement(range(len(loops)), 2):
         variables = tuple(loop.variable for loop in loops[first : last + 1])
-        if stage.combine and not distinct.issuperset(variables):
+        if stage.combine and not machine.is_gpu and not distinct.issuperset(variables):
             continue
         cut = Cut(sizes.product(v.extent for v in variables), {stage: variables}, cycles=cycles)
         is_flat = all(joinable[first:last])

@@ -13,7 +13,7 @@ from opweld.ir.sizes import Atom, Shape, Size, Variable
 # Rough costs in vector instructions. Everything else counts as one.
 _COSTS = {"divide": 4, "sqrt": 5, "quotient": 40, "fmod": 80, "cast": 2}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 18)
-_COSTS |= dict.fromkeys(("sin", "cos", "power", "atan2"), 200)
+_COSTS |= {"sin": 70, "cos": 70, "power": 200, "atan2": 200}
 _GATHER = 6
 
 
@@ -22,8 +22,8 @@ class Stage:
     """For every point of `loops`, puts `value` at `index`, or combines it with what is there.
 
     A stage with a `chunk` length holds partial results: its first loop counts chunks, and its
-    value is a fold whose first loop runs over one chunk. A stage that `packs` copies the
-    operand of a matmul into panels.
+    value is a fold whose first loop runs over one chunk. A stage with a `panel_axis` packs
+    the operand of a matmul: its last loop runs along that axis and the last one.
     """
 
     buffer: Buffer
@@ -33,7 +33,7 @@ class Stage:
     nodes: tuple[Node, ...]
     combine: str | None = None
     chunk: Size | None = None
-    packs: bool = False
+    panel_axis: int | None = None
 
     def set_value(self, value: Expr, nodes: tuple[Node, ...]) -> None:
         self.value, self.nodes = value, nodes
@@ -68,6 +68,10 @@ class Stage:
     @cached_property
     def folds(self) -> list[Fold]:
         return [expr for expr in self.exprs if isinstance(expr, Fold)]
+
+    @property
+    def packs(self) -> bool:
+        return self.panel_axis is not None
 
     @property
     def is_matmul(self) -> bool:
@@ -113,6 +117,8 @@ class Stage:
         for axis, variables in self.axes.items():
             parts = sizes.unflatten(index[axis], [variable.extent for variable in variables])
             found.update(zip(variables, parts, strict=True))
+        if self.panel_axis is not None:
+            found[self.variables[-1]] = index[self.panel_axis] * self.buffer.shape[-1] + index[-1]
         return found
 
     @cached_property

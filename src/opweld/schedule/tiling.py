@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from opweld.ir import sizes
 from opweld.ir.scalar import Loop
 from opweld.ir.sizes import Size, Variable
-from opweld.schedule.fusion import GRAIN
 from opweld.schedule.machine import Machine
 from opweld.schedule.rows import Cut
 from opweld.schedule.stages import Stage, estimated_bytes
@@ -35,7 +34,7 @@ def choose_tiling(stages: Sequence[Stage], cut: Cut, machine: Machine) -> Tiling
         rows = max(1, sizes.estimate(cut.extent))
         cycles = max(1, sizes.estimate(sum(stage.cycles for stage in stages)))
         # Long tasks keep the prefetchers running; many of them even out the threads.
-        per_task = max(GRAIN * rows // cycles, rows // (16 * machine.cores))
+        per_task = max(machine.grain * rows // cycles, rows // (16 * machine.cores))
         length = height * max(1, per_task // sizes.estimate(height))
         length = period if sizes.known_at_most(period, length) else length
 

@@ -27,16 +27,18 @@ WIDE_ROW = 8
 BYTES_PER_EDGE = 24
 
 
-def sort_scatters(graph: Graph, scratch_limit: int | None) -> Graph:
+def sort_scatters(graph: Graph, scratch_limit: int | None, *, always: bool = False) -> Graph:
+    """With `always`, narrow rows are sorted too."""
     users: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         width = _row_width(node)
-        if width != 0 and (width != 1 or _counts(node)) and _affordable(node, scratch_limit):
+        may_share = always or width != 1 or _counts(node)
+        if width != 0 and may_share and _affordable(node, scratch_limit):
             users[reshape(node.inputs[1], (-1,))].append(node)
     wanted = [
         node
         for nodes in users.values()
-        if any(not sizes.known_at_most(_row_width(node), WIDE_ROW - 1) for node in nodes)
+        if always or any(not sizes.known_at_most(_row_width(node), WIDE_ROW - 1) for node in nodes)
         for node in nodes
     ]
     return rewrite_nodes(graph, set(wanted), functools.partial(_by_segments, EdgeOrders()))

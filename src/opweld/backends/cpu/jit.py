@@ -10,11 +10,10 @@ from opweld.backends.cpu.target import Target
 
 def generate_object(text: str, target: Target) -> bytes:
     """The emitter has placed and vectorised everything, so only code generation runs."""
-    with _machine(target) as machine, llvm.create_context() as context:
-        with llvm.parse_assembly(text, context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            return machine.emit_object(module)
+    with _machine(target) as machine, llvm.parse_assembly(text, llvm.create_context()) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return machine.emit_object(module)
 
 
 class NativeCode:

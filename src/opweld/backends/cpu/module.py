@@ -12,7 +12,7 @@ from opweld.backends.cpu.writer import Function, Register
 from opweld.ir import sizes
 from opweld.ir.loops import Kernel
 from opweld.ir.scalar import Buffer
-from opweld.schedule.fusion import GRAIN
+from opweld.schedule.machine import GRAIN
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
@@ -80,6 +80,10 @@ class Module:
 
     def text(self) -> str:
         return "\n\n".join([*self._declarations, _SUPPORT, *self._functions])
+
+    def code_of(self, kernel: Kernel) -> str:
+        start = f"define void @{self._kernel(kernel)[0]}("
+        return next(text for text in self._functions if text.startswith(start))
 
     def add_segment(self, kernels: Sequence[Kernel]) -> str:
         """A function of the frame that runs `kernels` in order, until a check has failed."""

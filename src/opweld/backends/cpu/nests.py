@@ -66,6 +66,9 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
             run_folds(evaluator, [copy.expr(value) for copy in copies for _, value in stores])
         for first in range(0, len(copies), WOVEN):
             woven = copies[first : first + WOVEN]
+            for hint in nest.prefetches:
+                for copy in woven:
+                    evaluator.prefetch(scope, hint.buffer, copy.size(hint.address))
             for expr in shallow:
                 for copy in woven:
                     evaluator.value(copy.expr(expr))
