@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import opweld
 from opweld import ops
@@ -113,6 +114,15 @@ def test_calls_from_several_threads_have_their_own_scratch():
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(compiled, inputs))
     np.testing.assert_array_equal(together, [compiled(x) for x in inputs])
+
+
+def test_more_threads_than_tasks_give_the_same_bits():
+    (x,) = arrays((3, 20_000))
+    compiled = opweld.build(opweld.trace(lambda x: ops.softmax(ops.tanh(x)), x))
+    expected = compiled(x)
+    with threadpool_limits(16, "openmp"):
+        for _ in range(100):
+            np.testing.assert_array_equal(compiled(x), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -49,15 +49,20 @@ def write_kernel(
     environment = Environment(f, target, pointer, operand, failures, read(FRAME, "ptr"), settled)
     evaluator = Evaluator(environment, f.root)
     if kernel.scratch:
-        row = evaluator.index(kernel.scratch.shape[1])
-        start = f.binary("mul", claim(f.root, NEXT_THREAD), row)
+        # There is a row for each thread, or for each task if those are fewer.
+        thread, (rows, width) = (
+            claim(f.root, NEXT_THREAD),
+            map(evaluator.index, kernel.scratch.shape),
+        )
+        f.when(f.root, f.binary("icmp sge", thread, rows), _leave)
+        start = f.binary("mul", thread, width)
         own_scratch = f.offset(operand(kernel.scratch, "ptr"), "i8", start)
 
     # Threads claim tasks one by one, which evens out skewed work and changes no result.
     counts, top = [loop.count for loop in kernel.grid], Scope(1, "task")
     task = claim(top, NEXT_TASK)
     finished = f.binary("icmp sge", task, evaluator.index(sizes.product(counts)))
-    f.when(top, finished, lambda scope: scope.lines.append("ret void"))
+    f.when(top, finished, _leave)
     position = sizes.unflatten(evaluator.counter(task, sizes.product(counts)), counts)
     for loop, at in zip(kernel.grid, position, strict=True):
         environment.variables[loop.variable] = evaluator.index(at)
@@ -67,3 +72,7 @@ def write_kernel(
         run_tile(top)
     f.root.lines += ["br label %task", "task:", *top.lines, "br label %task"]
     return list(operands)
+
+
+def _leave(scope: Scope) -> None:
+    scope.lines.append("ret void")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from opweld.backends.cpu.expressions import Evaluator
 from opweld.backends.cpu.writer import Scope
 from opweld.ir import sizes
-from opweld.ir.scalar import Buffer, Expr, Load, Loop, Rewriter, walk
+from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter, walk
 from opweld.ir.sizes import Size, Variable
 
 # How many rows ahead to fetch, and the most of each row.
@@ -23,9 +23,10 @@ def prefetch_rows(
         if not isinstance(load, Load) or not load.children:
             continue
         # The index of a later row must be there to be read already.
-        sources = [x for x in walk(load.children) if isinstance(x, Load)]
+        sources = [x for x in walk(load.children) if isinstance(x, Load | Fold)]
+        is_ready = all(isinstance(x, Load) and x.buffer in environment.settled for x in sources)
         is_far = sizes.estimate(load.buffer.bytes) > environment.target.machine.level2_bytes // 2
-        if not is_far or not all(x.buffer in environment.settled for x in sources):
+        if not is_far or not is_ready:
             continue
         inner = {x for x in load.leaves - {variable} if isinstance(x, Variable)}
         inner -= evaluator.variables.keys()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from opweld.backends.cpu.threads import team
 from opweld.errors import InvalidArgument
 from opweld.schedule.machine import Machine
 
@@ -25,11 +26,11 @@ def host_target() -> Target:
     bits = os.environ.get(WIDTH_VARIABLE, "").strip() or "512"
     if bits not in ("32", "128", "256", "512"):
         raise InvalidArgument(f"{WIDTH_VARIABLE} needs 32, 128, 256 or 512, got {bits!r}")
-    return _target(int(bits))
+    return _target(int(bits), max(2, team().size()))
 
 
 @functools.cache
-def _target(most_bits: int) -> Target:
+def _target(most_bits: int, cores: int) -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name = llvm.get_host_cpu_name()
@@ -39,7 +40,7 @@ def _target(most_bits: int) -> Target:
         name, features = "x86-64", {f for f in features if not f.startswith(("avx512", "avx10"))}
     bits = 512 if "avx512vl" in features else 256 if "avx2" in features else 128
     registers = 16 if is_x86 and bits < 512 else 32
-    cores, has_dot = os.cpu_count() or 1, "avx512bf16" in features
+    has_dot = "avx512bf16" in features
     caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
     machine = Machine(min(bits, most_bits) // 8, registers, *caches, cores, has_dot)
     return Target(name, frozenset(features), machine)
