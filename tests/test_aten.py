@@ -7,9 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import opweld
-from opweld.ir.dtypes import FLOAT32, INT64
-from opweld.ir.graph import Type
-from opweld.pytorch.importer import decomposition_table, import_graph
 
 STRICT = opweld.Options(strict=True)
 INF, NAN = math.inf, math.nan
@@ -375,20 +372,3 @@ def test_eagers_wrong_gradient_of_as_strided_scatter_is_refused():
     assert scatter(torch.ones(4)).tolist() == [1, 0, 0, 1]
     with pytest.raises(opweld.Unsupported, match="as_strided_scatter"):
         scatter(torch.ones(4, requires_grad=True))
-
-
-def test_an_exported_branch_and_loop_run_in_pytorch():
-    class Branching(torch.nn.Module):
-        def forward(self, x):
-            (x,) = torch.while_loop(lambda x: x.abs().sum() < 9, lambda x: (x * 2,), (x,))
-            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-
-    program = torch.export.export(Branching(), (noise(3),)).run_decompositions(
-        decomposition_table()
-    )
-    x, seed = opweld.Value(Type((3,), FLOAT32)), opweld.Value(Type((), INT64))
-    outputs = import_graph(program.graph_module, [x], {}, seed=seed, strict=False)
-    run = opweld.interpret(opweld.Graph((x, seed), tuple(outputs)))
-    for given in (torch.ones(3), -torch.ones(3)):
-        found = torch.tensor(run(given.numpy(), torch.tensor(0).numpy()))
-        torch.testing.assert_close(found, Branching()(given))

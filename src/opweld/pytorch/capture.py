@@ -20,7 +20,9 @@ from opweld.pytorch.importer import import_graph
 from opweld.pytorch.layouts import Layout, axis_order
 from opweld.pytorch.recording import Recording
 from opweld.pytorch.survey import Survey, assign, rebuild
+from opweld.transforms.checkpoints import drop_checkpoint
 from opweld.transforms.precision import mixed_values
+from opweld.transforms.rewriting import replay
 
 _SCALAR_DTYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
 
@@ -96,6 +98,9 @@ class Capture:
 
     def _mix_precision(self, options: Options) -> None:
         values = [x.value for x in (*self.outputs, *self.changes.values())]
+        if options.precision:
+            # Leaving out a pair of casts could open a path around a checkpoint's sources.
+            values = list(replay(values, rules=[drop_checkpoint]))
         mixed = iter(mixed_values(values, options.precision, options.amp_level))
         self.outputs = [replace(x, value=next(mixed)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(mixed)) for i, x in self.changes.items()}
@@ -113,9 +118,11 @@ class Capture:
                 symbols[expression] = self.symbols[-1].size
         shapes = recording.shapes
         self._fixed = [(i, n) for i, n in enumerate(recording.sizes) if isinstance(n, int)]
-        self._varying = [i for i, n in enumerate(recording.sizes) if not isinstance(n, int)]
-        varying = [recording.sizes[i] for i in self._varying]
+        self.varying = [i for i, n in enumerate(recording.sizes) if not isinstance(n, int)]
+        varying = [recording.sizes[i] for i in self.varying]
         code = shapes.produce_guards_expression(varying, ignore_static=False) if varying else None
+        # In this Python text, L['t0'] is the first of the sizes that vary.
+        self.size_condition, self.fixed_sizes = code, [size for _, size in self._fixed]
         self._holds: Callable[[list[int]], bool] = lambda given: (
             not code or shapes.evaluate_guards_expression(code, given)
         )
@@ -123,7 +130,7 @@ class Capture:
 
     def symbol_values(self, given: Sequence[int]) -> tuple[int, ...] | None:
         """The value of each symbol for arguments of these sizes, or None if they do not fit."""
-        varying = [given[i] for i in self._varying]
+        varying = [given[i] for i in self.varying]
         fits = all(given[i] == size for i, size in self._fixed) and min(varying, default=2) >= 2
         if not fits or not self._holds(varying):
             return None

@@ -1,6 +1,9 @@
 """What every compiled model shares: it finds or makes the version that fits each call."""
 
+import contextlib
+import functools
 import logging
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -14,19 +17,27 @@ from opweld.ir.graph import Graph
 from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.pytorch import private
+from opweld.pytorch.call_form import CallForm
 from opweld.pytorch.capture import Capture, describe
+from opweld.pytorch.history import History
 from opweld.pytorch.layouts import layout_of
 from opweld.pytorch.lazy import materialize
 from opweld.pytorch.markers import marked_losses
+from opweld.pytorch.profiling import profile_model
 from opweld.pytorch.program import Program, Run
 from opweld.pytorch.recording import record, sizes_of
+from opweld.pytorch.saving import contents_of, refuse
 from opweld.pytorch.survey import Survey, Watch
+from opweld.runtime.archives.contents import write_archive
+from opweld.runtime.interrupts import uninterrupted
+from opweld.runtime.profiling.results import Profile
 from opweld.runtime.report import Report, join_reports
 
 logger = logging.getLogger("opweld")
 MAX_VERSIONS = 64
 MAX_BINDINGS = 256
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Versions = list[tuple[Program, list[Tensor]]]
 
 
 @dataclass
@@ -34,6 +45,8 @@ class Family:
     """The versions for calls that differ only in their sizes."""
 
     first_sizes: tuple[int, ...]
+    form: CallForm
+    state_names: list[str]
     varying: set[int] = field(default_factory=set)
     programs: list[Program] = field(default_factory=list)
 
@@ -53,6 +66,9 @@ class Binding:
 class CompiledModel:
     """Call it as you would the model. Other attributes are the model's own."""
 
+    # Whether the last argument of a call goes to a loss function.
+    _takes_target = False
+
     def __init__(self, model: Callable[..., Any], options: Options | None) -> None:
         if not callable(model):
             raise InvalidArgument(f"the model must be a module or a function, got {model!r}")
@@ -66,6 +82,7 @@ class CompiledModel:
         self._latest: Program | None = None
         self._watch: Watch | None = None
         self._compilations = 0
+        self._history = History()
         self._lock = threading.RLock()
 
     def __getattr__(self, name: str) -> Any:
@@ -90,6 +107,41 @@ class CompiledModel:
         program = self._latest
         return program.capture.graph() if stage == "captured" else program.launcher.executable.graph
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel of a call with these arguments. No weight or other state changes."""
+        call = functools.partial(self._rehearse, args, kwargs)
+        causes, backward = self._history.causes, self._has_backward()
+        return profile_model(self.__wrapped__, call, (args, kwargs), causes, backward)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an archive for `opweld.load`, with the model's tensors as they are now.
+
+        It takes arguments like those of the last call, in all the sizes compiled so far.
+        """
+        with self._lock:
+            family = next((x for x in self._families.values() if self._latest in x.programs), None)
+            if family is None:
+                refuse("it has not been called yet")
+            self._refresh()
+            versions = [(x, self._state_tensors(x.capture)) for x in family.programs]
+            usable = [(x, tensors) for x, tensors in versions if tensors is not None]
+            if self._state.names != family.state_names or not usable:
+                refuse("the model's tensors have changed since its last call; call it again")
+            kind, complete = self._prepare_to_save(usable)
+            write_archive(path, contents_of(kind, family.form, complete))
+
+    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As much of a call as leads to compiled code."""
+        return self._run(args, kwargs)
+
+    def _has_backward(self) -> bool:
+        """Whether autograd can go back through a call."""
+        return False
+
+    def _prepare_to_save(self, versions: Versions) -> tuple[str, Versions]:
+        """The kind of step, and its versions with any further tensors that they read."""
+        return "inference", versions
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if marked_losses.get() is not None:  # inside the trace of another model
             return self._function(*args, **kwargs)
@@ -112,7 +164,9 @@ class CompiledModel:
             self._last, self._latest = (binding, mode) if binding.is_flat else None, binding.program
             surveys = self._state, arguments
         tensors = [*arguments.tensors, *binding.state]
-        return binding.program.capture.finish(binding.run(tensors), tensors, surveys)
+        # Here Python may have its own part of the step to do, after the compiled code's.
+        with uninterrupted() if binding.program.has_effects else contextlib.nullcontext():
+            return binding.program.capture.finish(binding.run(tensors), tensors, surveys)
 
     def _mode(self) -> Hashable:
         """The settings of PyTorch that a trace depends on."""
@@ -158,14 +212,21 @@ class CompiledModel:
 
         kinds = tuple((describe(x)[2], layout_of(x)) for x in arguments.tensors)
         key = mode, self._state_key, arguments.key, kinds
-        family = self._families.setdefault(key, Family(sizes))
+        if key not in self._families:
+            form = CallForm.of(self.__wrapped__, call, arguments, self._takes_target)
+            self._families[key] = Family(sizes, form, self._state.names)
+        family, compilations = self._families[key], self._compilations
         program, state, symbol_values = self._find_program(family, call, arguments)
+        if self._compilations > compilations:
+            surveys = arguments, self._state
+            self._history.note(self.__wrapped__, family.form, *surveys, self._differentiates())
         count = len(arguments.tensors)
         run = program.bind([*arguments.tensors, *state], count, symbol_values)
         args, kwargs = call
         flat = not kwargs and list(map(id, args)) == list(map(id, arguments.tensors))
         guards = map(private.tensor_guard, (state, arguments.tensors))
-        binding = Binding(program, run, state, *guards, flat and not program.capture.assigns)  # type: ignore[call-arg, arg-type]
+        flat = flat and not program.capture.assigns and not program.copied_back
+        binding = Binding(program, run, state, *guards, flat)  # type: ignore[call-arg, arg-type]
         self._bindings[exact] = binding
         return binding
 
@@ -195,11 +256,6 @@ class CompiledModel:
     def _compile(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
         program = self._build(capture, tensors, count)
         self._compilations += 1
-        if self._compilations == 16:
-            logger.warning(
-                "A model has been compiled 16 times. A Python number among its arguments or "
-                "attributes may be changing: make it a tensor."
-            )
         return program
 
     def _capture(self, family: Family, call: Call, arguments: Survey) -> Capture:
@@ -213,14 +269,18 @@ class CompiledModel:
                 recording = record(self._function, call, arguments, self._state, varying)
             return Capture(recording, arguments, self._state, self._options)
 
-        pairs = enumerate(zip(sizes_of(arguments), family.first_sizes, strict=True))
-        if changed := {position for position, (now, first) in pairs if now != first}:
-            family.varying |= changed | _likely_to_vary(arguments)
+        if varying := self._sizes_to_vary(family, arguments):
             try:
-                return attempt(sorted(family.varying))
+                return attempt(sorted(varying))
             except Error as error:
                 logger.info("compiling for fixed sizes, as symbolic ones failed: %s", error)
         return attempt(())
+
+    def _sizes_to_vary(self, family: Family, arguments: Survey) -> set[int]:
+        pairs = enumerate(zip(sizes_of(arguments), family.first_sizes, strict=True))
+        if changed := {position for position, (now, first) in pairs if now != first}:
+            family.varying |= changed | _likely_to_vary(arguments)
+        return family.varying if changed else set()
 
 
 def _likely_to_vary(arguments: Survey) -> set[int]:

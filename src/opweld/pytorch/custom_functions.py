@@ -1,7 +1,8 @@
 """Puts the backward of a `torch.autograd.Function` into the trace, beside its forward."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -31,7 +32,7 @@ def _lower_custom_gradient(operands: Sequence[Value], count: int) -> list[Value]
 
 def keep_gradient(new: Tensor, old: Tensor) -> Tensor:
     """The elements of `new`, whose gradient goes to `old` unchanged."""
-    slot = _incoming(new)
+    slot = incoming(new)
     return torch.ops.opweld.custom_gradient([new, slot, old, slot], 1)[0]
 
 
@@ -48,9 +49,10 @@ def attach_backward(
     context = outputs[live[0]].grad_fn
     if getattr(context, "has_native_gradient", False):
         return results
-    with torch.no_grad():
+    # Gradients stay on, as under `create_graph=True`, so that this backward has one of its own.
+    with _saved_results(context, outputs):
         grads = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
-        slots = [_incoming(outputs[i]) for i in live]
+        slots = [incoming(outputs[i].detach()).requires_grad_() for i in live]
         for i, slot in zip(live, slots, strict=True):
             grads[i] = slot.clone()
         # A backward may return more Nones than the forward has arguments.
@@ -63,5 +65,18 @@ def attach_backward(
     return tuple(outputs) if isinstance(results, tuple) else outputs[0]
 
 
-def _incoming(like: Tensor) -> Tensor:
+@contextlib.contextmanager
+def _saved_results(context: Any, outputs: Sequence[Any]) -> Iterator[None]:
+    """Gives a backward the very results that it saved. Autograd would give detached copies."""
+    saved = context.saved_tensors
+    type(context).saved_tensors = tuple(
+        outputs[x.output_nr] if x is not None and x.grad_fn is context else x for x in saved
+    )
+    try:
+        yield
+    finally:
+        del type(context).saved_tensors
+
+
+def incoming(like: Tensor) -> Tensor:
     return torch.ops.opweld.incoming(like, next(_numbers))

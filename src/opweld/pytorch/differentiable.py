@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.errors import Unsupported
 from opweld.ir.graph import Graph
+from opweld.ops.views import inverse_order
+from opweld.pytorch import private
 from opweld.pytorch.capture import Output
+from opweld.pytorch.higher_gradients import Differentiable, Held
 from opweld.pytorch.launch import Launcher, OverlapCheck, draw_seed
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.program import Program, Run
@@ -38,6 +40,11 @@ class DifferentiableProgram(Program):
         positions.update({x: i for i, x in enumerate(graph.inputs) if x not in overwritten})
         self._saved = [positions[value] for value in partition.saved]
         self._backwards: dict[Any, tuple[Launcher, list[int]]] = {}
+        # With `create_graph`, the backward starts from the inputs instead of what was saved.
+        self._whole = Differentiable(graph, self.capture.symbols, self.options)
+        read = [i for i, x in enumerate(inputs) if x.stored in partition.read]
+        self._kept = [i for i in read if i in self._saved and i not in self.capture.changes]
+        self._held = [i for i in read if i not in self._kept]
         return super().build(partition.forward, constants)
 
     def executables(self) -> list[Executable]:
@@ -47,12 +54,16 @@ class DifferentiableProgram(Program):
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         changed = list(self.capture.changes)
         check = OverlapCheck(tensors, count, changed) if changed else None
-        return lambda tensors: self.write_back(_Call.apply(self, sizes, check, *tensors), tensors)
 
-    def forward(
-        self, context: Any, sizes: tuple[int, ...], check: Any, tensors: list[Tensor]
-    ) -> tuple[Tensor, ...]:
-        seeds = [draw_seed()] if self.random else []
+        def run(tensors: list[Tensor]) -> Sequence[Tensor]:
+            held = Held({i: tensors[i] for i in self._held}, changed)
+            return self.write_back(_Call.apply(self, (sizes, check, held), *tensors), tensors)
+
+        return run
+
+    def forward(self, context: Any, call: Any, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        sizes, check, context.held = call
+        context.seeds = seeds = [draw_seed()] if self.random else []
         results = self.launch(tensors, sizes, check, *seeds)
         everything = [*tensors, *seeds, *results]
         context.save_for_backward(*(everything[i] for i in self._saved))
@@ -64,13 +75,14 @@ class DifferentiableProgram(Program):
         return tuple(y for y, _ in pairs)
 
     def backward(self, context: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if torch.is_grad_enabled():
-            raise Unsupported("create_graph=True cannot go through a compiled model")
         inputs = self.capture.inputs
-        tensors = [
-            inputs[i].layout.pack(x) if i in self.copied_in else x
-            for i, x in zip(self._saved, context.saved_tensors, strict=True)
-        ]
+        saved, held = dict(zip(self._saved, context.saved_tensors, strict=True)), context.held
+        if not private.graph_is_kept():
+            context.held = None
+        if torch.is_grad_enabled():
+            given = {i: saved[i] for i in self._kept} | held.tensors()
+            return self._backward_with_history(context, given, grads)
+        tensors = [inputs[i].layout.pack(x) if i in self.copied_in else x for i, x in saved.items()]
         layouts = {}
         for position, grad in enumerate(grads):
             if grad is not None and self.outputs[position].differentiable:
@@ -85,6 +97,22 @@ class DifferentiableProgram(Program):
         found = dict(zip(reached, results, strict=True))
         return [found.get(position) for position in range(len(inputs))]
 
+    def _backward_with_history(
+        self, context: Any, given: dict[int, Tensor], grads: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        inputs = self.capture.inputs
+        stored = {i: inputs[i].layout.as_stored(x) for i, x in given.items()}
+        stored.update(enumerate(context.seeds, start=len(inputs)))
+        incoming = {
+            position: grad.to_dense().permute(output.layout.order)
+            for position, (grad, output) in enumerate(zip(grads, self.outputs, strict=True))
+            if grad is not None and output.differentiable
+        }
+        sizes = context.sizes[: len(self.capture.symbols)]
+        found = self._whole.pull(stored, incoming, self._targets, sizes)
+        orders = (inverse_order(x.layout.order) for x in inputs)
+        return [found[i].permute(order) if i in found else None for i, order in enumerate(orders)]
+
     def _build_backward(self, layouts: dict[int, Layout]) -> tuple[Launcher, list[int]]:
         graph, flags = self._partition.backward({i: x.receive for i, x in layouts.items()})
         reached = [target for target, flag in zip(self._targets, flags, strict=True) if flag]
@@ -95,9 +123,9 @@ class DifferentiableProgram(Program):
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, program: Any, sizes: Any, check: Any, *tensors: Tensor) -> Any:
-        return program.forward(context, sizes, check, list(tensors))
+    def forward(context: Any, program: Any, call: Any, *tensors: Tensor) -> Any:
+        return program.forward(context, call, list(tensors))
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
-        return None, None, None, *context.program.backward(context, grads)
+        return None, None, *context.program.backward(context, grads)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import operator
 import os
 import re
@@ -20,16 +19,15 @@ from opweld.ir.dtypes import DType
 from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Shape, Size
 from opweld.ir.source import Source, at_source, current_source
-from opweld.ops import random
 from opweld.ops.pointwise import stop_gradient
 from opweld.ops.sources import constant
 from opweld.ops.views import reshape, transpose
-from opweld.pytorch import control_flow
 from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.aten.table import Decline, Lowering, find_lowering
 from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy
 from opweld.pytorch.fallback import Carried, call_pytorch, pack
 from opweld.pytorch.private import OpOverload, pytree
+from opweld.pytorch.regions import MARKERS, Regions
 from opweld.pytorch.scalars import SYMBOLIC, Symbols, calculate
 
 __all__ = ["decomposition_table", "import_graph"]
@@ -87,9 +85,9 @@ class _Importer:
     def __init__(
         self, module: torch.fx.GraphModule, symbols: Symbols, seed: Value, strict: bool
     ) -> None:
-        self.module, self.symbols, self.seed, self.strict = module, symbols, seed, strict
+        self.module, self.symbols, self.strict = module, symbols, strict
         self.results: dict[torch.fx.Node, Any] = {}
-        self.streams = itertools.count()
+        self.regions = Regions(self.results, symbols, seed)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         graph, caller = self.module.graph, current_source()
@@ -112,7 +110,7 @@ class _Importer:
         if node.meta.get("reseeded"):
             message = "a seed set inside compiled code would be ignored; set it before the call"
             raise Unsupported(message, current_source())
-        return random.split(self.seed, next(self.streams))
+        return self.regions.random_key()
 
     def attribute(self, path: str) -> Any:
         found = operator.attrgetter(path)(self.module)
@@ -127,8 +125,8 @@ class _Importer:
             return operator.getitem(*self.fetch(node.args))
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             return None  # Tracing has checked it, and dtypes are the same in every call.
-        if name in control_flow.EAGER_FORMS:
-            return self.fall_back(node, name, control_flow.EAGER_FORMS[name], draws=True)
+        if marker := MARKERS.get(str(node.target)):
+            return getattr(self.regions, marker)(node, *self.fetch(node.args))
         if not isinstance(node.target, OpOverload):
             if not isinstance(_traced(node), (int, float, *SYMBOLIC)):
                 message = f"{name} cannot be compiled; call it outside the compiled function"

@@ -42,6 +42,12 @@ class Layout:
                 strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
         return strides
 
+    def as_stored(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor with the axes of its graph input, and with its history."""
+        for axis in self.repeated:
+            tensor = tensor.narrow(axis, 0, 1)
+        return tensor.permute(self.order)
+
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor's elements in this layout."""
         stored = tensor.detach().resolve_neg().permute(self.order).contiguous()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.modules import module as _module
 from torch.optim import optimizer as _optimizer
+from torch.utils import checkpoint as _checkpoint
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -38,6 +40,7 @@ BACKWARD_HOOKS = (_module._global_backward_hooks, _module._global_backward_pre_h
 BACKWARD_HOOKS_OF = operator.attrgetter("_backward_hooks")
 ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
 NoTorchFunction = torch._C.DisableTorchFunction
+set_grad_enabled = torch._C._set_grad_enabled
 outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
 _CLASS_LOSSES = [
@@ -49,6 +52,33 @@ _CLASS_LOSSES = [
 def is_bookkeeping(x: Any) -> bool:
     """Whether `x` is one of the tensors that PyTorch keeps inside a traced tensor."""
     return isinstance(x, FakeTensor) or type(x) is torch.Tensor and torch._is_functional_tensor(x)
+
+
+def current_value(traced: Any) -> torch.Tensor:
+    """The fake tensor that holds a traced tensor's value after all changes so far."""
+    with NoTorchFunction():
+        return traced.from_functional()
+
+
+def graph_is_kept() -> bool:
+    """Whether the backward pass that is running has `retain_graph` set."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@contextlib.contextmanager
+def checkpoints_replaced(steps: Callable[..., Iterator[None]]) -> Iterator[None]:
+    """Has this thread's checkpoints run between two `steps`, if they are not reentrant."""
+    name, thread = "_checkpoint_without_reentrant_generator", threading.get_ident()
+    original = getattr(_checkpoint, name)
+
+    def either(*args: Any, **kwargs: Any) -> Iterator[None]:
+        return (steps if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    setattr(_checkpoint, name, either)
+    try:
+        yield
+    finally:
+        setattr(_checkpoint, name, original)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -147,7 +177,11 @@ def _composites() -> list[Any]:
 
 
 # For the importer.
+HigherOrderOperator = torch._ops.HigherOrderOperator
 OpOverload = torch._ops.OpOverload
 pytree = torch.utils._pytree
 assert_all = torch._assert_async
 get_decompositions = torch._decomp.get_decompositions
+
+
+profiler_is_on = torch.autograd._profiler_enabled

@@ -23,9 +23,10 @@ from opweld.pytorch import private
 from opweld.pytorch.conversions import Retrace
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.importer import decomposition_table
+from opweld.pytorch.inner_gradients import separate_targets
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.markers import marked_losses
-from opweld.pytorch.private import FunctionalTensor
+from opweld.pytorch.private import FunctionalTensor, current_value
 from opweld.pytorch.survey import DELETED, Assignment, Snapshot, Survey, copy_with
 from opweld.pytorch.tracing import Tracer, user_frame
 
@@ -141,7 +142,7 @@ class Recording:
                 operand.traced = operand.traced.clone()
                 operand.history = operand.traced.grad_fn
         traced = [operand.traced for operand in self.operands]
-        self._initial = [_current(x) for x in traced]
+        self._initial = [current_value(x) for x in traced]
         parts: dict[int, Any] = {id(x): x for x in arguments.opaque}
         parts.update(zip(map(id, arguments.tensors), traced, strict=True))
         with private.outside_trace():
@@ -172,7 +173,7 @@ class Recording:
         self.results = [*(x for x, y in pairs if id(y) not in positions), *found.scalars]
         initial = [*self._initial, *(x.fake for x in self.operands[len(self._initial) :])]
         self.changed = [
-            i for i, x in enumerate(self.operands) if _current(x.traced) is not initial[i]
+            i for i, x in enumerate(self.operands) if current_value(x.traced) is not initial[i]
         ]
         for operand in self.operands:
             if operand.traced.shape != operand.fake.shape:
@@ -180,7 +181,7 @@ class Recording:
                     "the model resizes an argument or buffer; give it its final shape"
                 )
         returned = [*self.results, *(self.operands[i].traced for i in self.changed)]
-        return [_current(x) if isinstance(x, Tensor) else x for x in returned]
+        return [current_value(x) if isinstance(x, Tensor) else x for x in returned]
 
     def _tidy(self, argument_count: int) -> None:
         """Makes placeholders of the tensors lifted on the way, and drops what nothing uses."""
@@ -196,6 +197,7 @@ class Recording:
             if placeholder := placeholders.get(id(getattr(self.module, node.target))):
                 node.replace_all_uses_with(placeholder)
                 graph.erase_node(node)
+        separate_targets(graph)
         insert_deferred_runtime_asserts(self.module, self.shapes, "opweld", export=True)
         graph.eliminate_dead_code()
 
@@ -219,7 +221,8 @@ def _explain(error: Exception) -> Error:
     if isinstance(error, GuardOnDataDependentSymNode):
         return Unsupported(
             "the model's Python code depends on a tensor's values, which are unknown when it is "
-            "compiled; use torch.where or a mask, or do that part outside the compiled code",
+            "compiled; use torch.where, torch.cond or a mask, or torch.compile with "
+            'backend="opweld"',
             source,
         )
     reason = str(error).strip().partition("\n")[0]
@@ -235,8 +238,3 @@ def _explain(error: Exception) -> Error:
 def _python_generators() -> tuple[Any, ...]:
     _, words, *position = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), position
-
-
-def _current(traced: Any) -> Tensor:
-    """The fake tensor that holds a traced tensor's value after all changes so far."""
-    return traced.from_functional()

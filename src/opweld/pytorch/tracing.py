@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from opweld.errors import Unsupported
 from opweld.ir.source import Source
-from opweld.pytorch import conversions, custom_functions
+from opweld.pytorch import control_flow, conversions, custom_functions, inner_gradients, private
 from opweld.pytorch.aten import substitutes
 from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
 from opweld.pytorch.sparse_inputs import SparseInputs
@@ -28,7 +29,6 @@ _REFUSED = {
     "register_hook": f"a tensor hook cannot be compiled; {_HOOKS}",
     "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
     "backward": "backward() cannot be called inside compiled code; return the loss instead",
-    "grad": "autograd.grad cannot be called inside compiled code; call it on the result",
 }
 
 
@@ -82,6 +82,7 @@ class Tracer(TorchFunctionMode):
         # From the id of an alias that has no gradient to itself and the tensor that has one.
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
         self.sparse = SparseInputs(self.stand_in, refuse)
+        self._control_flow = control_flow.ControlFlow(refuse)
 
     def stand_in(self, x: Tensor) -> Tensor:
         return x if isinstance(x, FunctionalTensor) or is_bookkeeping(x) else self._lift(x)
@@ -95,12 +96,20 @@ class Tracer(TorchFunctionMode):
             if threading.get_ident() != thread:
                 return original(*args, **kwargs)
             args = map_tensors(self.stand_in, args)
+            if function is CheckpointFunction:
+                return control_flow.reentrant_checkpoint(*args)
             results = original(*args, **kwargs)
             return custom_functions.attach_backward(function, args, results, refuse)
 
         FunctionBase.apply = classmethod(apply)
         try:
-            with conversions.symbolic_conversions(), self:
+            with (
+                conversions.symbolic_conversions(),
+                private.checkpoints_replaced(control_flow.checkpoint_steps),
+                # `torch.cond` would hand its branches to Dynamo.
+                torch.compiler.set_stance("force_eager"),
+                self,
+            ):
                 yield
         finally:
             del FunctionBase.apply
@@ -111,6 +120,14 @@ class Tracer(TorchFunctionMode):
         if args and is_bookkeeping(args[0]):
             return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
+        self._differentiating |= torch.is_grad_enabled()
+        if isinstance(func, private.HigherOrderOperator):
+            with self:
+                return self._call_higher_order(name, args, kwargs or {})
+        if func is torch.autograd.grad:
+            args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
+            with self:
+                return inner_gradients.grad(refuse, *args, **kwargs or {})
         if name == "__set__" and func.__self__.__name__ != "requires_grad":
             refuse(
                 f"assigning to a tensor's .{func.__self__.__name__} cannot be compiled; use copy_"
@@ -130,9 +147,19 @@ class Tracer(TorchFunctionMode):
         else:
             args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
             call = self._call_minding_gradients if self._differentiating else _call
+            self._control_flow.note_reads((args, kwargs))
             result = call(func, args, kwargs)
+        self._control_flow.note_results(result)
         self._credit_new_nodes()
         return result
+
+    def _call_higher_order(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "tag_activation_checkpoint":  # Dynamo's form of a checkpoint
+            with control_flow.checkpoint_region():
+                return args[0](*args[1:])
+        if name not in ("cond", "while_loop"):
+            refuse(f"{name} cannot be compiled; write it as a Python loop, or with while_loop")
+        return getattr(self._control_flow, name)(*args, **kwargs)
 
     def _credit_new_nodes(self) -> None:
         trace = None
@@ -161,6 +188,12 @@ class Tracer(TorchFunctionMode):
         )
         if (switches_off or name == "detach_") and given[0].requires_grad:
             refuse("a tensor's gradient cannot be switched off in place; use detach()")
+        if (
+            name in ("requires_grad_", "__set__")
+            and not switches_off
+            and not given[0].requires_grad
+        ):
+            inner_gradients.watch(given[0])
 
         originals = {}
         if not torch.is_grad_enabled():

@@ -16,8 +16,9 @@ from opweld.runtime.compilation import Compilation, Job, compile_job, compiler_s
 from opweld.runtime.fingerprint import fingerprint, open_foreign_ops
 from opweld.runtime.plan import Plan
 from opweld.runtime.planning import Planner
-from opweld.runtime.report import Fallback, Report
+from opweld.runtime.report import Fallback, Report, join_reports
 from opweld.runtime.runner import Observe, Runner
+from opweld.transforms.log import RewriteLog
 
 # Takes an executable and the first three arguments of its `run`, and gives the results.
 StandIn = Callable[["Executable", Sequence[int], tuple[int, ...], Allocate], list[Any]]
@@ -79,18 +80,29 @@ class Executable:
 
     def report(self) -> Report:
         made = self._runner.plan
-        calls = (phase.call for phase in made.phases if phase.call)
-        fallbacks = tuple(Fallback(call.label, call.node.source) for call in calls)
-        return Report(made.kernels, made.rewrites, fallbacks, self._runner.scratch_bytes())
+        calls = [phase.call for phase in made.phases if phase.call]
+        # A branch or a loop is no fallback: it runs compiled subgraphs.
+        bodies = [call.node.op.attributes.get("subgraphs", ()) for call in calls]
+        pairs = zip(calls, bodies, strict=True)
+        fallbacks = tuple(Fallback(x.label, x.node.source) for x, body in pairs if not body)
+        own = Report(made.kernels, made.rewrites, fallbacks, self._runner.scratch_bytes())
+        return join_reports([own, *(x.executable.report() for body in bodies for x in body)], 0)
 
     def _find_plan(self) -> Plan:
         key = fingerprint(self.job) if cache.limit() else None
         if key and (content := cache.read(key)):
-            return plan.from_bytes(content)
+            made, log = plan.from_bytes(content), RewriteLog()
+            for rewrite in made.rewrites:
+                log.note(rewrite.name, rewrite.source)
+            return made
         made = Planner(self.job, self.compilation).plan()
         if key and not any(phase.call for phase in (*made.setup, *made.phases)):
             cache.write(key, plan.to_bytes(made))
         return made
+
+
+def has_stand_in() -> bool:
+    return _stand_in.get() is not None
 
 
 @contextlib.contextmanager

@@ -46,5 +46,7 @@ class CustomGradient(Op):
         slots, rest = node.inputs[self.count : 2 * self.count], node.inputs[2 * self.count :]
         pairs = zip(slots, grads, strict=True)
         given = {slot: zeros_like(slot) if grad is None else grad for slot, grad in pairs}
+        # A gradient that reads a result has its own gradient go through this op again.
+        given.update(zip(node.inputs, node.outputs, strict=False))
         found = replay(rest[len(rest) // 2 :], given)
         return [*[None] * (2 * self.count), *found, *[None] * len(found)]

@@ -26,6 +26,7 @@ class Partition:
 
     `forward` gives the graph's outputs, then `extra` values. `saved` lists the inputs and outputs
     of `forward` that a backward reads, and `counts` its outputs that hold data-dependent sizes.
+    `read` holds the inputs from which the gradients can be computed with nothing else saved.
     """
 
     def __init__(
@@ -60,6 +61,8 @@ class Partition:
         kept = [x for x in self.saved if x in overwritten or x.node and x not in outputs]
         self.extra = [*kept, *self.counts]
         self.forward = Graph(graph.inputs, (*outputs, *self.extra))
+        behind = nodes_behind([*gradients, *self.counts])
+        self.read = {x for node in behind for x in node.inputs if not x.node}
 
     def backward(self, incoming: Mapping[int, Receive]) -> tuple[Graph, list[bool]]:
         """The backward for gradients of some outputs, and whether it reaches each target.
