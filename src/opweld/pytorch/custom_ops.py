@@ -15,11 +15,12 @@ from opweld.errors import Error, Unsupported
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Type, Value, reject
 from opweld.ir.sizes import Atom, Binary, Size
-from opweld.ir.source import current_source
 from opweld.ir.spec import leaves_of
 from opweld.ops import norms
+from opweld.pytorch import devices
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.dtypes import from_torch, to_numpy, to_tensor, to_torch
+from opweld.runtime.devices import CPU
 from opweld.runtime.functions import CompiledGraph, build
 from opweld.transforms.tracing import graph_of, vjp
 
@@ -114,15 +115,16 @@ def _graph(name: str, order: int, arguments: str, input_types: Sequence[Type]) -
 
 
 @functools.lru_cache(maxsize=512)
-def _compiled(name: str, order: int, arguments: str, *input_types: Type) -> CompiledGraph:
-    return build(_graph(name, order, arguments, input_types))
+def _compiled(name: str, order: int, arguments: str, device: str, *types: Type) -> CompiledGraph:
+    return build(_graph(name, order, arguments, types), device=device)
 
 
 def _run(name: str, order: int, arguments: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if elsewhere := [x.device for x in tensors if x.device.type != "cpu"]:
-        raise Unsupported(f"{name} needs CPU tensors, got one on {elsewhere[0]}", current_source())
+    device = devices.common_device(tensors)
     input_types = (Type(tuple(x.shape), from_torch(x.dtype)) for x in tensors)
-    run = _compiled(name, order, arguments, *input_types)
+    run = _compiled(name, order, arguments, device, *input_types)
+    if device != CPU:
+        return list(run(*(x.to(devices.memory_of(device)) for x in tensors)))
     return list(map(to_tensor, run(*map(to_numpy, tensors))))
 
 

@@ -28,8 +28,8 @@ def to_torch(dtype: DType) -> torch.dtype:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """An array on the memory of a CPU tensor."""
-    tensor = tensor.detach().resolve_neg()
+    """An array on the memory of a CPU tensor, or on a copy of any other."""
+    tensor = tensor.detach().resolve_neg().cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtypes.BFLOAT16)
     return tensor.numpy()

@@ -14,9 +14,11 @@ from opweld.ir.sizes import Symbol
 from opweld.ir.source import current_source
 from opweld.ops.views import inverse_order
 from opweld.options import Options
+from opweld.pytorch import devices
 from opweld.pytorch.dtypes import to_torch
 from opweld.pytorch.layouts import Layout, byte_span
-from opweld.runtime.executable import Executable
+from opweld.pytorch.private import profiler_is_on
+from opweld.runtime.devices import CPU, executable_for
 
 _CPU = torch.device("cpu")
 
@@ -32,8 +34,13 @@ class Launcher:
         layouts: Sequence[Layout],
         updates: Mapping[int, int] | None = None,
         constants: Sequence[int] = (),
+        *,
+        device: str = CPU,
     ) -> None:
-        self.executable = Executable(
+        self.address_of = Tensor.data_ptr if device == CPU else devices.gpu_address
+        self._memory = devices.memory_of(device)
+        self.executable = executable_for(
+            device,
             graph,
             symbols=symbols,
             updates=updates,
@@ -45,14 +52,16 @@ class Launcher:
         self._orders = {i: order for i, order in orders if list(order) != sorted(order)}
 
     def run(self, addresses: Sequence[int], symbol_values: tuple[int, ...]) -> list[Tensor]:
-        return self.executable.run(addresses, symbol_values, self._allocate)
+        observe = torch.profiler.record_function if profiler_is_on() else None
+        return self.executable.run(addresses, symbol_values, self._allocate, observe)
 
     def _allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        kind, place = self._dtypes[position], self._memory
         if order := self._orders.get(position):
             shape = tuple(shape[axis] for axis in inverse_order(order))
-            tensor = torch.empty_permuted(shape, order, dtype=self._dtypes[position], device=_CPU)
+            tensor = torch.empty_permuted(shape, order, dtype=kind, device=place)
         else:
-            tensor = torch.empty(shape, dtype=self._dtypes[position], device=_CPU)
+            tensor = torch.empty(shape, dtype=kind, device=place)
         return tensor, tensor.data_ptr()
 
 

@@ -12,6 +12,9 @@ from opweld.ir.graph import Graph, Type, Value, reject
 from opweld.ir.sizes import Atom, Symbol
 from opweld.transforms.size_conditions import size_conditions
 
+# The CPU's memory in DLPack, plain and pinned.
+_DLPACK_HOST = 1, 3
+
 
 class Signature:
     def __init__(self, graph: Graph) -> None:
@@ -28,15 +31,18 @@ class Signature:
             if not all(sizes.leaves(size) <= known for size in x.shape):
                 reject("a graph", "each named size to be a whole axis of some input", x.type)
         self._conditions = [c for c in size_conditions(graph) if sizes.leaves(c.excess) <= known]
-        self._sizes_for = functools.lru_cache(maxsize=256)(self._find_sizes)
+        self.sizes_for = functools.lru_cache(maxsize=256)(self._find_sizes)
 
     def bind(self, arguments: Sequence[Any]) -> tuple[list[np.ndarray], tuple[int, ...]]:
         """The arguments as dense arrays, and the value of each of `symbols`."""
+        self.require_count(arguments)
+        arrays = list(map(as_array, arguments, self.inputs))
+        return arrays, self.sizes_for(tuple(array.shape for array in arrays))
+
+    def require_count(self, arguments: Sequence[Any]) -> None:
         if len(arguments) != len(self.inputs):
             names = ", ".join(x.name or str(x.type) for x in self.inputs)
             reject("the graph", f"{len(self.inputs)} arguments ({names})", len(arguments))
-        arrays = list(map(_as_array, arguments, self.inputs))
-        return arrays, self._sizes_for(tuple(array.shape for array in arrays))
 
     def _find_sizes(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
         known: dict[Atom, int] = {s: shapes[at][axis] for s, (at, axis) in self._places.items()}
@@ -44,7 +50,7 @@ class Signature:
         for x, shape in zip(self.inputs, shapes, strict=True):
             if shape != tuple(sizes.evaluate(size, known) for size in x.shape):
                 needed = f"type {x.type} with {named}" if named else f"type {x.type}"
-                reject(_describe(x), needed, Type(shape, x.dtype))
+                reject(describe_input(x), needed, Type(shape, x.dtype))
         for symbol in self.symbols:
             if known[symbol] < symbol.least:
                 reject("the graph", f"{symbol} to be at least {symbol.least}", known[symbol])
@@ -55,11 +61,16 @@ class Signature:
         return tuple(known.values())
 
 
-def _describe(x: Value) -> str:
+def describe_input(x: Value) -> str:
     return f"the input {x.name!r}" if x.name else "an input"
 
 
-def _as_array(argument: Any, x: Value) -> np.ndarray:
+def as_array(argument: Any, x: Value) -> np.ndarray:
+    if not isinstance(argument, np.ndarray) and hasattr(argument, "__dlpack_device__"):
+        if argument.__dlpack_device__()[0] not in _DLPACK_HOST:
+            needed = 'an array on the CPU, or a graph built with device="cuda"'
+            reject(describe_input(x), needed, "one on another device")
+        argument = argument if hasattr(argument, "__array__") else np.from_dlpack(argument)
     array = np.asarray(argument)
     # Python's numbers have no width of their own, so they take the input's, if they fit it.
     if type(argument) in (bool, int, float, list) and array.dtype.kind in "bif":
@@ -68,5 +79,5 @@ def _as_array(argument: Any, x: Value) -> np.ndarray:
         if x.dtype in dtypes.FLOATS or np.array_equal(converted, array):
             array = converted
     if array.dtype != x.dtype or array.ndim != x.ndim:
-        reject(_describe(x), f"type {x.type}", f"{array.dtype}{list(array.shape)}")
+        reject(describe_input(x), f"type {x.type}", f"{array.dtype}{list(array.shape)}")
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()

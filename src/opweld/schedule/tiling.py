@@ -10,6 +10,9 @@ from opweld.schedule.machine import Machine
 from opweld.schedule.rows import Cut
 from opweld.schedule.stages import Stage, estimated_bytes
 
+# The points in a GPU's tile: fewer where that gives every multiprocessor some tasks.
+FEWEST_POINTS, MOST_POINTS = 512, 2048
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -26,7 +29,9 @@ class Tiling:
 def choose_tiling(stages: Sequence[Stage], cut: Cut, machine: Machine) -> Tiling:
     period = cut.extent if cut.period is None else cut.period
     height: Size = _tile_height(stages, cut, machine)
-    if cut.chunk is not None:
+    if machine.is_gpu:
+        height, length = _block_of_rows(stages, cut, machine)
+    elif cut.chunk is not None:
         length = cut.chunk
         height = length if cut.whole_chunks else _fit(sizes.estimate(height), length, 1)
     else:
@@ -68,6 +73,20 @@ def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
     }
     row_bytes = max(1, sum(map(estimated_bytes, moving)) // rows)
     return max(cut.least_tile, min(4096, machine.level1_bytes // row_bytes))
+
+
+def _block_of_rows(stages: Sequence[Stage], cut: Cut, machine: Machine) -> tuple[Size, Size]:
+    """A GPU's tile and task. The tile is a power of two of rows, which registers can hold."""
+    rows = max(1, sizes.estimate(cut.extent))
+    width = max(1, max(sizes.estimate(stage.points) for stage in stages) // rows)
+    height = MOST_POINTS // width
+    if cut.chunk is None:
+        height = min(height, max(rows // (8 * machine.cores), FEWEST_POINTS // width))
+    height = 1 << max(height, cut.alignment).bit_length() - 1
+    whole = cut.extent if cut.chunk is None else cut.chunk
+    if cut.whole_chunks or sizes.known_at_most(whole, height):
+        return sizes.maximum(whole, 1), sizes.maximum(whole, 1)
+    return height, height if cut.chunk is None else cut.chunk
 
 
 def _fit(height: int, extent: Size, alignment: int) -> int:

@@ -9,8 +9,11 @@ import numpy as np
 from opweld.ir import dtypes
 from opweld.ir.graph import Graph, Value
 from opweld.ir.spec import leaves_of
+from opweld.options import Options
 from opweld.runtime.array_files import load_arrays, save_arrays
+from opweld.runtime.devices import device_name, has_gpu
 from opweld.runtime.functions import build, interpret
+from opweld.runtime.gpu_functions import GpuGraph
 from opweld.testing.comparison import assert_close
 from opweld.transforms.tracing import to_prim, trace, vjp
 
@@ -58,7 +61,12 @@ def check_decomposition(
 
 def devices() -> dict[str, Builder]:
     """For each device on this machine, what compiles a graph for it."""
-    return {"cpu": build}
+    return {"cpu": build, "cuda": builder_for("cuda")} if has_gpu() else {"cpu": build}
+
+
+def builder_for(device: str) -> Builder:
+    """What compiles a graph for a GPU or for Triton's interpreter, as a function on NumPy arrays."""
+    return lambda graph: GpuGraph(graph, Options(), device_name(device)).on_numpy
 
 
 def check_devices(

@@ -1,0 +1,148 @@
+"""Where Triton kernels run: on a CUDA device, or in Triton's interpreter on the CPU's memory."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opweld.backends.gpu import toolchain
+from opweld.backends.gpu.kernels import Source
+from opweld.errors import Unsupported
+from opweld.ir.dtypes import BY_NAME, DType
+from opweld.ir.graph import reject
+from opweld.ir.source import current_source
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def find_card(name: str) -> str:
+    """The name with its number."""
+    count = torch.cuda.device_count() if torch.version.cuda else 0
+    if (torch.device(name).index or 0) >= count:
+        message = f"running on {name} needs that NVIDIA GPU, and PyTorch sees {count}"
+        raise Unsupported(message, current_source())
+    return name if ":" in name else f"cuda:{torch.cuda.current_device()}"
+
+
+class Device:
+    def __init__(self, place: str) -> None:
+        self.place = torch.device(place)
+        # These own no memory, so each is good whenever a caller gives its address again.
+        self.borrow = functools.lru_cache(maxsize=2**14)(self._borrow)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=self.place)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """A flat copy."""
+        flat = np.array(array, order="C").reshape(-1).view(np.uint8)
+        raw = torch.from_numpy(flat).to(self.place)
+        return raw.view(torch_dtype(array.dtype)) if array.size else self.empty(0, array.dtype)
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        dtype = BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+        if not tensor.numel():
+            return np.empty(tensor.shape, dtype)
+        raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        return raw.cpu().numpy().view(dtype).reshape(tensor.shape)
+
+    def share(self, array: Any, role: str) -> Tensor:
+        """A tensor on the memory of any library's array. The current stream waits for its work."""
+        if not hasattr(array, "__dlpack__"):
+            reject(role, f"an array on {self.place} that supports DLPack", type(array).__name__)
+        tensor = array.detach() if isinstance(array, Tensor) else torch.from_dlpack(array)
+        if tensor.device != self.place:
+            reject(role, f"an array on {self.place}", f"one on {tensor.device}")
+        return tensor.resolve_neg()
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Inside, PyTorch's kernels do just what they are asked."""
+        with torch.no_grad(), torch.autocast(self.place.type, enabled=False):
+            yield
+
+    def _borrow(self, address: int, count: int, dtype: DType) -> Tensor:
+        """A flat tensor, which can be written to in any mode."""
+        with torch.inference_mode(False):
+            return self._bytes_at(address, count * dtype.itemsize).view(torch_dtype(dtype))
+
+    def _bytes_at(self, address: int, count: int) -> Tensor:
+        raise NotImplementedError
+
+    def launcher(self, source: Source) -> toolchain.Launcher:
+        raise NotImplementedError
+
+    def can_record(self) -> bool:
+        raise NotImplementedError
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Does not do `work`, but gives a function that does it, on the same memory each time."""
+        raise NotImplementedError
+
+    def follow(self, stream: Any) -> Any:
+        """Makes the current stream wait for `stream`, if that is another. Gives the current one."""
+        raise NotImplementedError
+
+
+class Cuda(Device):
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        with torch.cuda.device(self.place), super().selected():
+            yield
+
+    def _bytes_at(self, address: int, count: int) -> Tensor:
+        interface = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__=interface)
+        return torch.as_tensor(memory, device=self.place)
+
+    def launcher(self, source: Source) -> toolchain.Launcher:
+        return toolchain.compiled(source)
+
+    def can_record(self) -> bool:
+        return not torch.cuda.is_current_stream_capturing()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.place)
+        # A data loader's thread may use CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def follow(self, stream: Any) -> Any:
+        current = torch.cuda.current_stream(self.place)
+        if stream is not None and stream != current:
+            current.wait_stream(stream)
+        return current
+
+
+class Interpreter(Device):
+    """Far too slow for real work. It proves the kernels and the runner where there is no GPU."""
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
+        """Filled with NaN or -1, so that reading what nothing wrote shows."""
+        tensor = super().empty(shape, dtype)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    def _bytes_at(self, address: int, count: int) -> Tensor:
+        return torch.frombuffer((ctypes.c_char * count).from_address(address), dtype=torch.uint8)
+
+    def launcher(self, source: Source) -> toolchain.Launcher:
+        return toolchain.interpreted(source)
+
+    def can_record(self) -> bool:
+        return True
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+    def follow(self, stream: Any) -> Any:
+        return None

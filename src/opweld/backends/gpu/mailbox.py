@@ -1,0 +1,68 @@
+"""The small things that pass between host and device: one copy each way for a whole step."""
+
+import ctypes
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opweld.backends.gpu.devices import Device, torch_dtype
+from opweld.backends.gpu.expressions import STATUS_WORDS
+from opweld.ir import sizes
+from opweld.ir.dtypes import INT64, UINT8
+from opweld.ir.scalar import Buffer, Failure
+from opweld.ir.sizes import Atom
+
+# Triton compiles a kernel again, perhaps with sums in another order, for a pointer off this grid.
+ALIGNMENT = 16
+
+
+class Mailbox:
+    """The status words, then the inputs that stay in the host's memory, by their positions.
+
+    Those are seeds, hyperparameters, and an optimizer's step counts.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        inputs: Mapping[int, Buffer],
+        known: Mapping[Atom, int],
+        failures: Sequence[Failure],
+    ) -> None:
+        self._failures, self._spans = failures, {}
+        end = header = STATUS_WORDS * INT64.itemsize
+        for position, buffer in inputs.items():
+            count = sizes.evaluate(buffer.bytes, known)
+            self._spans[position] = end, count
+            end += -(-count // ALIGNMENT) * ALIGNMENT
+        self._outgoing = torch.from_numpy(np.zeros(end, UINT8))
+        self._device, self._memory = device, device.empty(end, UINT8)
+        self.status = self._memory[:header].view(torch.int64)
+        self.tensors: dict[Buffer, Tensor] = {
+            inputs[at]: self._memory[start : start + count].view(torch_dtype(inputs[at].dtype))
+            for at, (start, count) in self._spans.items()
+        }
+
+    def send(self, addresses: Sequence[int]) -> None:
+        """Also clears the status. CUDA has read unpinned memory by the time its copy returns."""
+        base = self._outgoing.data_ptr()
+        for position, (start, count) in self._spans.items():
+            ctypes.memmove(base + start, addresses[position], count)
+        if self._spans or self._failures:
+            self._memory.copy_(self._outgoing, non_blocking=True)
+
+    def receive(self, addresses: Sequence[int] = (), written: Collection[int] = ()) -> None:
+        """Raises if a check has failed, and otherwise brings the `written` inputs home."""
+        returning = [position for position in self._spans if position in written]
+        if not returning and not self._failures:
+            return
+        content = self._device.download(self._memory)
+        number, *details = content.view(INT64)[:STATUS_WORDS].tolist()
+        if number:
+            raise self._failures[number - 1].exception(*details)
+        base = content.ctypes.data
+        for position in returning:
+            start, count = self._spans[position]
+            ctypes.memmove(addresses[position], base + start, count)
