@@ -3,15 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opweld import ops
-from opweld.errors import DivisionByZero, Error, IndexOutOfRange, InvalidArgument, Unsupported
+from opweld import ops, regularizers
+from opweld.errors import (
+    DivisionByZero,
+    Error,
+    IndexOutOfRange,
+    InvalidArgument,
+    RankFailed,
+    Unsupported,
+)
 from opweld.ir.graph import Graph, Value
 from opweld.ir.spec import Spec
 from opweld.ops.custom import define_op
 from opweld.options import Options
+from opweld.runtime.archives.loaded import load
 from opweld.runtime.functions import build, interpret
 from opweld.training import initializers
 from opweld.training.model import Model
+from opweld.training.optimizer import Optimizer
 from opweld.training.workspace import Workspace
 from opweld.transforms.serialization import from_json, to_json
 from opweld.transforms.tracing import grad, to_prim, trace, vjp
@@ -39,7 +48,9 @@ __all__ = [
     "IndexOutOfRange",
     "InvalidArgument",
     "Model",
+    "Optimizer",
     "Options",
+    "RankFailed",
     "Spec",
     "Unsupported",
     "Value",
@@ -54,7 +65,9 @@ __all__ = [
     "inference_model",
     "initializers",
     "interpret",
+    "load",
     "ops",
+    "regularizers",
     "set_available_memory",
     "to_json",
     "to_prim",

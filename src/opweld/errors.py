@@ -25,5 +25,9 @@ class Unsupported(Error):
     """Valid code that opweld cannot compile faithfully. The message gives a way out."""
 
 
+class RankFailed(Error, RuntimeError):
+    """Another process of a data-parallel run has raised an error, died or fallen out of step."""
+
+
 class InternalError(RuntimeError):
     """A broken invariant of the compiler: our bug, not the user's."""

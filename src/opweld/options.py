@@ -15,12 +15,18 @@ class Options:
 
     `precision` turns on mixed precision in "bfloat16" or "float16". At `amp_level` "O1" that covers
     matrix products, and at "O2" all but statistics and sums.
+
+    A call cuts its batch for `device_iterations` updates, each of which averages the gradients of
+    `gradient_accumulation` micro-batches and clips their joint 2-norm to `max_grad_norm`.
     """
 
     strict: bool = False
     freeze: bool = False
     precision: str | None = None
     amp_level: str = "O1"
+    device_iterations: int = 1
+    gradient_accumulation: int = 1
+    max_grad_norm: float | None = None
     scratch_limit: int | None = None
 
     def __post_init__(self) -> None:
@@ -31,6 +37,10 @@ class Options:
         for name, allowed in choices.items():
             if (given := getattr(self, name)) not in allowed:
                 raise InvalidArgument(f"Options.{name} needs one of {allowed}, got {given!r}")
-        limit = self.scratch_limit
-        if limit is not None and (type(limit) is not int or limit <= 0):
-            raise InvalidArgument(f"Options.scratch_limit needs a positive integer, got {limit!r}")
+        counts = ("device_iterations", "gradient_accumulation")
+        for name in counts + ("scratch_limit",) * (self.scratch_limit is not None):
+            if type(given := getattr(self, name)) is not int or given <= 0:
+                raise InvalidArgument(f"Options.{name} needs a positive integer, got {given!r}")
+        norm = self.max_grad_norm
+        if norm is not None and not (isinstance(norm, int | float) and norm > 0):
+            raise InvalidArgument(f"Options.max_grad_norm needs a positive number, got {norm!r}")

@@ -18,6 +18,7 @@ from opweld.ops.indexing import (
 )
 from opweld.ops.lengths import with_length
 from opweld.ops.pointwise import cast, equal, maximum, not_equal, stop_gradient, where
+from opweld.ops.row_sparse import Rows
 from opweld.ops.runs import EvenRuns, Runs, runs_from_starts
 from opweld.ops.sources import full, iota, zeros_like
 from opweld.ops.views import expand_dims, reshape
@@ -53,8 +54,12 @@ class Embedding(Op):
         return rows, values
 
     def gradient(self, node: Node, grad: Value) -> list[Value | None]:
-        zeros = zeros_like(node.inputs[0])
-        return [combine_at("sum", 0, zeros, *self.row_gradients(node, grad)), None]
+        (weight, _), (ids, values) = node.inputs, self.row_gradients(node, grad)
+        if not self.sparse:
+            return [combine_at("sum", 0, zeros_like(weight), ids, values), None]
+        rows = Rows(reshape(ids, ids.shape[:1]), values)
+        rows = rows if self.padding_idx is None else rows.without(self.padding_idx)
+        return [rows.table(weight.shape[0]), None]
 
 
 def _padding_row(op: str, weight: Value, padding_idx: int | None) -> int | None:

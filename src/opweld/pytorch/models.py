@@ -13,6 +13,7 @@ from opweld.pytorch.compiled import CompiledModel
 from opweld.pytorch.differentiable import DifferentiableProgram
 from opweld.pytorch.layouts import byte_span
 from opweld.pytorch.markers import marked_losses
+from opweld.pytorch.micro_batches import join_results, split_call
 from opweld.pytorch.program import Program
 
 
@@ -21,6 +22,9 @@ class CompiledLayer(CompiledModel):
         return self._run(args, kwargs)
 
     def _differentiates(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def _has_backward(self) -> bool:
         return torch.is_grad_enabled()
 
     def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
@@ -41,7 +45,9 @@ class InferenceModel(CompiledModel):
         if marked_losses.get() is not None:
             with torch.no_grad():
                 return self._run(args, kwargs)
-        return self._run(args, kwargs)
+        if (count := self._options.device_iterations) == 1:
+            return self._run(args, kwargs)
+        return join_results([self._run(*call) for call in split_call((args, kwargs), count)])
 
     def _differentiates(self) -> bool:
         return False

@@ -1,69 +1,94 @@
-"""Reads a torch.optim optimizer: its rule for each group, its hyperparameters and its state."""
+"""Reads a torch.optim optimizer: the rule that it follows, and its state."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from opweld.errors import Unsupported
+from opweld.errors import InvalidArgument, Unsupported
 from opweld.pytorch.capture import describe
 from opweld.pytorch.layouts import layout_of
-from opweld.training.update_rules import Adam, Sgd, UpdateRule
+from opweld.pytorch.optim import LAMB, RowWiseAdagrad
+from opweld.training import update_rules as rules
+from opweld.training.update_rules import Group, UpdateRule
 
-Group = dict[str, Any]
-
-
-def _read_sgd(group: Group) -> tuple[UpdateRule, list[Any]]:
-    rule = Sgd(bool(group["momentum"] != 0), bool(group["nesterov"]), bool(group["maximize"]))
-    return rule, [group[name] for name in rule.hyperparameters]
-
-
-def _read_adam(group: Group) -> tuple[UpdateRule, list[Any]]:
-    rule = Adam(*(bool(group[name]) for name in ("amsgrad", "decoupled_weight_decay", "maximize")))
-    return rule, [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
-
-
-# From a class to a function that gives a group's rule and the values of its hyperparameters.
-READERS: dict[type[optim.Optimizer], Callable[[Group], tuple[UpdateRule, list[Any]]]] = {
-    optim.SGD: _read_sgd,
-    optim.Adam: _read_adam,
-    optim.AdamW: _read_adam,
+RULES: dict[type[optim.Optimizer], type[UpdateRule]] = {
+    optim.SGD: rules.Sgd,
+    optim.Adam: rules.Adam,
+    optim.AdamW: rules.Adam,
+    optim.SparseAdam: rules.SparseAdam,
+    optim.Adagrad: rules.Adagrad,
+    optim.RMSprop: rules.RmsProp,
+    optim.Adadelta: rules.Adadelta,
+    LAMB: rules.Lamb,
+    RowWiseAdagrad: rules.RowWiseAdagrad,
 }
 
 
-def find_reader(optimizer: optim.Optimizer) -> Callable[[Group], tuple[UpdateRule, list[Any]]]:
-    """The reader for a known optimizer, or for a subclass that keeps its `step`."""
-    step = inspect.unwrap(type(optimizer).step) if isinstance(optimizer, optim.Optimizer) else None
-    for kind, reader in READERS.items():
-        if step is inspect.unwrap(kind.step):
-            if any(group.get("differentiable") for group in optimizer.param_groups):
-                raise Unsupported("an optimizer with differentiable=True cannot be fused")
-            return reader
-    raise Unsupported(
-        f"training_model needs one of {', '.join(kind.__name__ for kind in READERS)}, got "
-        f"{type(optimizer).__name__}; use opweld.compile in your own loop"
-    )
+def find_rule(optimizer: optim.Optimizer) -> type[UpdateRule]:
+    """The rule of a known optimizer, or of a subclass that keeps its `step`; else `Unchanged`."""
+    if not isinstance(optimizer, optim.Optimizer):
+        got = type(optimizer).__name__
+        raise InvalidArgument(f"training_model needs a torch.optim.Optimizer, got {got}")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise Unsupported("an optimizer with differentiable=True cannot be fused")
+    step = inspect.unwrap(type(optimizer).step)
+    known = (rule for kind, rule in RULES.items() if step is inspect.unwrap(kind.step))
+    return next(known, rules.Unchanged)
+
+
+def needs_closure(optimizer: optim.Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
 
 
 def stored_state(optimizer: optim.Optimizer, parameter: Tensor, name: str) -> Tensor | None:
-    return optimizer.state.get(parameter, {}).get(name)
+    state = optimizer.state.get(parameter, {})
+    # PyTorch's SGD keeps the momentum of sparse gradients sparse, and can go on with it dense.
+    if getattr(state.get(name), "is_sparse", False):
+        state[name] = state[name].to_dense()
+    return state.get(name)
 
 
-def new_state(parameter: Tensor, name: str) -> Tensor:
-    """The zeros with which torch.optim starts."""
+def new_state(parameter: Tensor, name: str, rule: UpdateRule, group: Group) -> Tensor:
+    """The tensor with which torch.optim starts."""
     with torch.inference_mode(False):
-        if name != "step":
-            return torch.zeros_like(parameter)
-        wide = torch.get_default_dtype() == torch.float64
-        return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
+        if name == "step":
+            wide = torch.get_default_dtype() == torch.float64
+            return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
+        shape: Any = rule.state_shape(name, tuple(parameter.shape))
+        like = (
+            torch.empty_like(parameter) if shape == parameter.shape else parameter.new_empty(shape)
+        )
+        return like.fill_(rule.first_state(name, group))
 
 
-def state_kind(optimizer: optim.Optimizer, parameter: Tensor, name: str) -> Hashable:
-    """What the graph knows of a state tensor. It is the same before and after the first step."""
-    tensor = stored_state(optimizer, parameter, name)
-    if tensor is None and name == "step":
-        tensor = new_state(parameter, name)
-    shape, _, (dtype, device, *_) = describe(tensor := parameter if tensor is None else tensor)
+def state_or_like(
+    optimizer: optim.Optimizer, parameter: Tensor, name: str, rule: UpdateRule, group: Group
+) -> Tensor:
+    """A state tensor, or before the first step one of its kind, which allocates no whole table."""
+    if (tensor := stored_state(optimizer, parameter, name)) is not None:
+        return tensor
+    is_alike = name != "step" and rule.state_shape(name, tuple(parameter.shape)) == parameter.shape
+    return parameter if is_alike else new_state(parameter, name, rule, group)
+
+
+def tensor_kind(tensor: Tensor) -> Hashable:
+    """What a graph knows of a parameter or a state tensor."""
+    shape, _, (dtype, device, *_) = describe(tensor)
     return shape, layout_of(tensor), dtype, device
+
+
+class TensorsIn:
+    """The tensors in a parameter's state, so that a `Watch` overlooks a count in Python."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (x if isinstance(x, Tensor) else None for x in self._state.values())

@@ -100,6 +100,11 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     return [*before[0].values(), *before[1].values()], [*after[0].values(), *after[1].values()]
 
 
+def customizes_reduction(wrapper: Any) -> bool:
+    """Whether a DistributedDataParallel does anything but average all gradients."""
+    return bool(wrapper._comm_hooks or wrapper.parameters_to_ignore or wrapper.mixed_precision)
+
+
 def note_step(optimizer: Any) -> None:
     """Tells learning-rate schedulers that the optimizer has stepped."""
     optimizer._opt_called = True
@@ -125,7 +130,8 @@ def export_context(decomposed: Container[Any]) -> Iterator[None]:
     ):
         # Export's own autograd kernel for these ops would put a `detach` into the trace.
         for op in whole:
-            op.py_kernels[torch._C.DispatchKey.AutogradCPU] = functools.partial(_call_whole, op)
+            for key in (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA):
+                op.py_kernels[key] = functools.partial(_call_whole, op)
         yield
 
 

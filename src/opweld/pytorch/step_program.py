@@ -1,167 +1,106 @@
-"""One compiled version of a training step."""
+"""One compiled version of a training step that runs whole, from forward to update."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opweld.errors import InvalidArgument, Unsupported
-from opweld.ir.dtypes import FLOAT64, FLOATS
-from opweld.ir.graph import Type, Value
+from opweld.ir.dtypes import FLOATS
+from opweld.ir.graph import Value
 from opweld.ir.source import current_source
-from opweld.ops.pointwise import where
-from opweld.ops.views import narrow, reshape
-from opweld.options import Options
-from opweld.pytorch.capture import Capture
-from opweld.pytorch.dtypes import from_torch
+from opweld.pytorch.capture import Capture, Output
 from opweld.pytorch.launch import OverlapCheck
-from opweld.pytorch.layouts import Layout, layout_of
-from opweld.pytorch.optimizers import new_state, stored_state
-from opweld.pytorch.private import ACCUMULATE_HOOKS_OF, BACKWARD_HOOKS_OF, tensor_guard
+from opweld.pytorch.layouts import Layout
+from opweld.pytorch.private import ACCUMULATE_HOOKS_OF, BACKWARD_HOOKS_OF
 from opweld.pytorch.program import Program, Run
-from opweld.training.loss_scaling import ScaledGradients, was_skipped
-from opweld.training.step import loss_gradients, update_parameter
-from opweld.training.update_rules import UpdateRule
-
-
-@dataclass
-class Settings:
-    """An optimizer, with the rule of each group and all their hyperparameters in one list."""
-
-    optimizer: torch.optim.Optimizer
-    rules: list[UpdateRule]
-    values: list[float]
-    loss_scale: Tensor | None = None
+from opweld.pytorch.step_settings import Settings
+from opweld.pytorch.updater import Updater
+from opweld.training.loss_scaling import scaled_gradients
+from opweld.training.step import Gradient, as_gradient, loss_gradients
 
 
 class StepProgram(Program):
-    """The inputs are the capture's, then the optimizer's state, any loss scale, and one vector.
+    """The inputs are the capture's, then the updater's. A penalty is the last output."""
 
-    The vector holds the hyperparameters, then a flag for each parameter that has no state yet.
-    """
-
-    def __init__(
-        self, capture: Capture, options: Options, tensors: Sequence[Tensor], settings: Settings
-    ) -> None:
+    def __init__(self, capture: Capture, tensors: Sequence[Tensor], settings: Settings) -> None:
         self._settings = settings
-        # The position of each trained input, and the names of its state.
-        self._trained: list[tuple[int, tuple[str, ...]]] = []
-        super().__init__(capture, options, tensors, ())
+        super().__init__(capture, settings.options, tensors, ())
 
     def extend(self, tensors: Sequence[Tensor]) -> None:
-        capture, settings = self.capture, self._settings
-        groups = settings.optimizer.param_groups
-        group_of = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
-        chosen = [i for i, x in enumerate(tensors) if x.requires_grad and id(x) in group_of]
-        loss, weights = _find_loss(capture), [capture.inputs[i].stored for i in chosen]
-        scaled = None if settings.loss_scale is None else ScaledGradients(loss, weights)
-        grads = scaled.gradients if scaled else loss_gradients(loss, weights)
-        self._applies = scaled.finite if scaled else None
-        reached = [(i, grad) for i, grad in zip(chosen, grads, strict=True) if grad is not None]
-        if not reached:
-            message = "the loss needs to depend on a parameter of the optimizer, and it does not"
-            raise InvalidArgument(message, current_source())
-
-        self._length = len(settings.values) + len(reached)
-        vector = Value(Type((self._length,), FLOAT64), name="hyperparameters")
-        entries = (reshape(narrow(vector, 0, i, 1), ()) for i in range(self._length))
-        given = [{name: next(entries) for name in rule.hyperparameters} for rule in settings.rules]
-        for position, grad in reached:
-            group = group_of[id(tensors[position])]
-            numbers = {**given[group], "first": next(entries)}
-            self._add_update(position, tensors[position], grad, settings.rules[group], numbers)
-        if scaled:
-            self.writes[len(self.inputs)] = scaled.next_state
-            self.inputs.append(scaled.state)
-        self.inputs.append(vector)
-
-    def _add_update(
-        self,
-        position: int,
-        parameter: Tensor,
-        grad: Value,
-        rule: UpdateRule,
-        numbers: Mapping[str, Value],
-    ) -> None:
-        weight = self.capture.inputs[position]
-        layout = _writable_layout(parameter, parameter.shape)
-        state, places = {}, {}
-        for name in rule.state:
-            tensor = stored_state(self._settings.optimizer, parameter, name)
-            tensor = new_state(parameter, name) if tensor is None else tensor
-            shape = () if name == "step" else tuple(parameter.shape)
-            places[name] = len(self.inputs), _writable_layout(tensor, shape)
-            type = Type(shape, from_torch(tensor.dtype))
-            stored, state[name] = places[name][1].receive(type, f"{weight.stored.name}.{name}")
-            self.inputs.append(stored)
-        current = self.capture.changes.get(position, weight).value
-        update = update_parameter(rule, current, layout.load(grad), state, numbers)
-        self.writes[position] = layout.store(self._unless_skipped(update.weight, current))
-        for name, (place, state_layout) in places.items():
-            new = self._unless_skipped(update.state[name], state[name])
-            self.writes[place] = state_layout.store(new)
-        self._trained.append((position, rule.state))
-
-    def _unless_skipped(self, new: Value, old: Value) -> Value:
-        return new if self._applies is None else where(self._applies, new, old)
+        capture = self.capture
+        self.updater = updater = Updater(self._settings, self.inputs, self.writes)
+        self._trained = trained_inputs(tensors, self._settings)
+        for member, position in self._trained.items():
+            weight = capture.changes.get(position, capture.inputs[position]).value
+            updater.use_input(member, position, weight)
+        grads = member_gradients(capture, self._trained, updater.loss_scale)
+        updater.apply(updater.finish_gradients(grads))
+        if updater.penalty is not None:
+            self.outputs.append(Output(Layout(()), updater.penalty))
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
-        settings = self._settings
-        state: list[Any] = []
-        missing, first = [], []
-        parameters: list[Any] = [tensors[position] for position, _ in self._trained]
-        for parameter, (_, names) in zip(parameters, self._trained, strict=True):
-            found = {name: stored_state(settings.optimizer, parameter, name) for name in names}
-            new = {name: new_state(parameter, name) for name in names if found[name] is None}
-            state += (found | new).values()
-            first.append(float(bool(new)))
-            missing += [(parameter, new)] if new else []
-        vector = torch.zeros(self._length, dtype=torch.float64, device="cpu")
-        numbers = vector.numpy()
-        numbers[len(settings.values) :] = first
-        scale = [] if settings.loss_scale is None else [settings.loss_scale]
-        extra: list[Any] = [*state, *scale, vector]
+        settings, update = self._settings, self.updater.bind()
+        parameters = [tensors[position] for position in self._trained.values()]
+        extra, has_penalty = update.tensors, self.updater.penalty is not None
         check = OverlapCheck([*tensors, *extra], count, [*self.writes, *self.copied_back])
-        state_fits = tensor_guard(extra)
-        loaded = None
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
-            nonlocal loaded
-            if any(map(BACKWARD_HOOKS_OF, parameters)) or any(map(ACCUMULATE_HOOKS_OF, parameters)):
-                message = "a parameter's gradient hook cannot run in a fused step"
-                raise Unsupported(f"{message}; use opweld.compile", current_source())
-            if not state_fits(*extra):
-                raise StateMoved
-            if loaded is not settings.values:
-                numbers[: len(settings.values)] = loaded = settings.values
+            refuse_gradient_hooks(parameters)
+            update.load()
             results = self.launch([*tensors, *extra], sizes, check)
-            # New state reaches the optimizer only once a step has succeeded.
-            while missing and not any(was_skipped(x.tolist()) for x in scale):
-                parameter, new = missing.pop(0)
-                settings.optimizer.state[parameter].update(new)
+            update.commit()
+            settings.penalty = results.pop() if has_penalty else None
             return self.write_back(results, tensors)
 
         return run
 
 
-class StateMoved(Exception):
-    """A tensor of the optimizer's state was given another shape or dtype. Nothing has run."""
+def self_contained(versions: Sequence[tuple[Any, list[Tensor]]]) -> list[tuple[Any, list[Tensor]]]:
+    """Step programs and their model's tensors, made ready to go on with no optimizer beside them."""
+    complete, vector = [], None
+    for program, tensors in versions:
+        update, alone = program.updater.bind(), copy.copy(program)
+        update.load()
+        alone.writes = program.writes | program.updater.history_write()
+        vector = update.tensors[0] if vector is None else vector
+        complete.append((alone, [*tensors, vector, *update.tensors[1:]]))
+    return complete
 
 
-def _writable_layout(tensor: Tensor, shape: Sequence[int]) -> Layout:
-    layout = layout_of(tensor) if isinstance(tensor, Tensor) and tensor.is_cpu else None
-    if layout is None or not layout.packed or layout.repeated or tensor.shape != shape:
-        raise Unsupported(
-            f"a parameter and its optimizer state must be CPU tensors of shape {tuple(shape)} "
-            "with no gaps in memory; call .contiguous() on them",
-            current_source(),
-        )
-    return layout
+def trained_inputs(tensors: Sequence[Tensor], settings: Settings) -> dict[int, int]:
+    """From each member that the forward reads and that takes a gradient, to its input's position."""
+    positions = {id(x): position for position, x in enumerate(tensors) if x.requires_grad}
+    members = enumerate(id(member.tensor) for member in settings.members)
+    return {member: positions[key] for member, key in members if key in positions}
 
 
-def _find_loss(capture: Capture) -> Value:
+def member_gradients(
+    capture: Capture, trained: Mapping[int, int], loss_scale: Value | None
+) -> dict[int, Gradient]:
+    """The gradient of each member that the loss depends on, times any loss scale."""
+    loss, inputs = find_loss(capture), [capture.inputs[position] for position in trained.values()]
+    weights = [x.stored for x in inputs]
+    if loss_scale is None:
+        grads = loss_gradients(loss, weights)
+    else:
+        grads = scaled_gradients(loss, weights, loss_scale)
+    found = zip(trained, inputs, grads, strict=True)
+    reached = {at: as_gradient(x.layout.load(grad)) for at, x, grad in found if grad is not None}
+    if not reached:
+        message = "the loss needs to depend on a parameter of the optimizer, and it does not"
+        raise InvalidArgument(message, current_source())
+    return reached
+
+
+def refuse_gradient_hooks(parameters: Sequence[Tensor]) -> None:
+    if any(map(BACKWARD_HOOKS_OF, parameters)) or any(map(ACCUMULATE_HOOKS_OF, parameters)):
+        message = "a parameter's gradient hook cannot run in a fused step"
+        raise Unsupported(f"{message}; use opweld.compile", current_source())
+
+
+def find_loss(capture: Capture) -> Value:
     """What `identity_loss` marks, else the only output, else its `loss`, else its last element."""
     loss = capture.result if capture.marked_loss is None else capture.marked_loss
     while not isinstance(loss, Tensor):

@@ -1,27 +1,41 @@
-"""`training_model`: forward, backward and optimizer in one call."""
+"""`training_model`: forward, backward, regularizers and optimizer in one call."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.options import Options
 from opweld.pytorch import private
 from opweld.pytorch.capture import Capture
-from opweld.pytorch.compiled import CompiledModel
+from opweld.pytorch.compiled import CompiledModel, Versions
+from opweld.pytorch.distributed import join_ranks
+from opweld.pytorch.distributed_modules import traceable
 from opweld.pytorch.markers import marked_losses
-from opweld.pytorch.optimizers import find_reader, state_kind
+from opweld.pytorch.micro_batches import Call, split_call
 from opweld.pytorch.program import Program
-from opweld.pytorch.step_program import Settings, StateMoved, StepProgram
-from opweld.pytorch.survey import Survey, Watch
-from opweld.training.loss_scaling import FIRST_STATE
+from opweld.pytorch.saving import refuse
+from opweld.pytorch.split_programs import GradientProgram
+from opweld.pytorch.split_step import SplitStep
+from opweld.pytorch.step_program import StepProgram, self_contained
+from opweld.pytorch.step_settings import LOSS_SCALE, Settings
+from opweld.pytorch.survey import Survey
+from opweld.pytorch.updater import StateMoved
+from opweld.runtime.report import Report, join_reports
 
 
 class TrainingModel(CompiledModel):
-    """One call is one step of `optimizer`."""
+    """One call is one step of `optimizer`, or `device_iterations` of them.
+
+    A step is one compiled program. With accumulation, several ranks or an optimizer that is not
+    fused, it is a `SplitStep`.
+    """
+
+    # Whether gradients are averaged over micro-batches and ranks, or else summed.
+    _averages = True
 
     def __init__(
         self,
@@ -29,92 +43,126 @@ class TrainingModel(CompiledModel):
         optimizer: torch.optim.Optimizer | None,
         loss_fn: Callable[..., Tensor] | None,
         options: Options | None,
+        regularizers: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(model, options)
-        if self._options.freeze:
+        options = self._options
+        if options.freeze:
             raise InvalidArgument(
                 "Options.freeze needs inference_model: frozen weights cannot train"
             )
         if loss_fn is not None:
-            self._function = _with_loss(model, loss_fn)
+            self._function, self._takes_target = _with_loss(model, loss_fn), True
+        survey = Survey(self._function)
         if optimizer is None:
-            parameters = [x for x in Survey(self._function).tensors if isinstance(x, nn.Parameter)]
+            parameters = [x for x in survey.tensors if isinstance(x, nn.Parameter)]
             if not parameters:
                 raise InvalidArgument("training_model needs a model with parameters, got none")
             optimizer = torch.optim.SGD(parameters, lr=0.01)
         self.optimizer = optimizer
-        self._read = find_reader(optimizer)
-        self._settings = Settings(optimizer, [], [])
-        if self._options.precision == "float16":
-            self._settings.loss_scale = torch.tensor(FIRST_STATE, dtype=torch.float64, device="cpu")
-        self._groups_watch: Watch | None = None
+        self._settings = settings = Settings(model, optimizer, regularizers, options)
+        self._ranks = join_ranks(survey.modules, [x.tensor for x in settings.members])
+        is_whole = settings.is_fused and options.gradient_accumulation == 1 and not self._ranks
+        self._split = None if is_whole else SplitStep(settings, self._ranks)
+        self._is_plain = is_whole and options.device_iterations == 1
 
     @property
     def loss_scale(self) -> float:
         """What the next step multiplies the loss by. It is 1 unless the precision is float16."""
-        state = self._settings.loss_scale
-        return 1.0 if state is None else state[0].item()
+        self._read_settings()
+        return self._settings.counter(LOSS_SCALE)[0].item() if self._settings.scales_loss else 1.0
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def penalty(self) -> Tensor:
+        """The total penalty of the last update, on the weights before it."""
+        penalty = self._settings.penalty
+        return torch.zeros(()) if penalty is None else penalty
+
+    def report(self) -> Report:
+        if self._split is None:
+            return super().report()
+        parts = super().report(), *self._split.reports()
+        return join_reports(parts, self._compilations + self._split.compilations)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if marked_losses.get() is not None:
             raise Unsupported("a training step cannot be called inside compiled code")
+        if self._is_plain:
+            return self._update(((args, kwargs),))[0]
+        return self._run_all(args, kwargs)[-1]
+
+    def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Makes all the updates of a call, and gives the result of every micro-batch."""
+        size = self._options.gradient_accumulation
+        with self._lock, self._ranks.together() if self._ranks else contextlib.nullcontext():
+            calls = split_call((args, kwargs), self._options.device_iterations * size)
+            updates = [self._update(calls[at : at + size]) for at in range(0, len(calls), size)]
+        return [result for results in updates for result in results]
+
+    def _update(self, calls: Sequence[Call]) -> list[Any]:
         optimizer: Any = self._settings.optimizer
-        before, after = private.step_hooks(optimizer)
+        # An optimizer that is not fused calls its hooks itself.
+        before, after = private.step_hooks(optimizer) if self._settings.is_fused else ((), ())
         for hook in before:
             hook(optimizer, (optimizer,), {})
-        if self._groups_watch is None or not self._groups_watch.unchanged():
-            self._read_groups()
+        self._read_settings()
         try:
-            result = self._run(args, kwargs)
+            results = self._attempt(calls)
         except StateMoved:
             self._watch = None
-            result = self._run(args, kwargs)
+            results = self._attempt(calls)
         private.note_step(optimizer)
         for hook in after:
             hook(optimizer, (optimizer,), {})
-        return result
+        return results
 
-    def _read_groups(self) -> None:
-        settings = self._settings
-        groups = settings.optimizer.param_groups
-        readings = [self._read(group) for group in groups]
-        numbers = [number for _, values in readings for number in values]
-        settings.values = list(map(float, numbers))
-        if (rules := [rule for rule, _ in readings]) != settings.rules:
-            settings.rules, self._watch = rules, None
-        # A hyperparameter that is a tensor changes in place, so it is read at every step.
-        lists = (x for group in groups for x in group.values() if isinstance(x, list))
-        watch = Watch((vars(settings.optimizer), groups, *groups, *lists))
-        self._groups_watch = None if any(isinstance(x, Tensor) for x in numbers) else watch
-        members = [list(map(id, group["params"])) for group in groups]
-        if (members, id(settings.optimizer.state)) != vars(self).get("_members"):
-            self._members, self._watch = (members, id(settings.optimizer.state)), None
+    def _attempt(self, calls: Sequence[Call]) -> list[Any]:
+        if self._split is None:
+            return [self._run(*calls[0])]
+        return self._split.update(self._run, calls, self._averages)
+
+    def _read_settings(self) -> None:
+        if self._settings.read():
+            self._watch = None
 
     def _refresh(self, *also_watched: Any) -> None:
-        optimizer, rules = self._settings.optimizer, self._settings.rules
-        super()._refresh(optimizer.state, *optimizer.state.values())
-        positions = {id(tensor): i for i, tensor in enumerate(self._state.tensors)}
-        members = tuple(
-            (
-                number,
-                positions.get(id(p), id(p)),
-                *(state_kind(optimizer, p, x) for x in rule.state),
-            )
-            for number, (group, rule) in enumerate(zip(optimizer.param_groups, rules, strict=True))
-            for p in group["params"]
-            if not is_lazy(p)
-        )
-        self._state_key = self._state_key, tuple(rules), members
+        super()._refresh(*self._settings.state_containers())
+        key = self._settings.key({id(tensor): i for i, tensor in enumerate(self._state.tensors)})
+        self._state_key = self._state_key, key
+        if self._split:
+            self._split.refresh(key)
 
     def _differentiates(self) -> bool:
         return True
 
+    def _capture(self, *request: Any) -> Capture:
+        with traceable(self._state.modules, self._ranks):
+            return super()._capture(*request)
+
     def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
-        if any(x.requires_grad for x in tensors[:count]):
-            groups = self._settings.optimizer.param_groups
-            if any(x is p for x in tensors[:count] for group in groups for p in group["params"]):
-                raise Unsupported("a trained parameter cannot be an argument; keep it in the model")
-        return StepProgram(capture, self._options, tensors, self._settings)
+        trained = {id(member.tensor) for member in self._settings.members}
+        if any(x.requires_grad and id(x) in trained for x in tensors[:count]):
+            raise Unsupported("a trained parameter cannot be an argument; keep it in the model")
+        if self._split is None:
+            return StepProgram(capture, tensors, self._settings)
+        return GradientProgram(capture, tensors, self._settings, self._split.sums)
+
+    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One update, with no hooks, and without the `step` of an optimizer that is not fused."""
+        count = self._options.device_iterations * self._options.gradient_accumulation
+        with self._lock, self._ranks.together() if self._ranks else contextlib.nullcontext():
+            calls = split_call((args, kwargs), count)[: self._options.gradient_accumulation]
+            self._read_settings()
+            with self._settings.rehearsal():
+                return self._attempt(calls)[-1]
+
+    def _prepare_to_save(self, versions: Versions) -> tuple[str, Versions]:
+        if not self._is_plain:
+            refuse("it uses micro-batches, several ranks or an optimizer that is not fused")
+        self._read_settings()
+        if self._watch is None or not any(self._state_key in key for key in self._families):
+            refuse("its optimizer or regularizers have changed since its last call; call it again")
+        return "training", self_contained(versions)
 
 
 def _with_loss(model: Callable[..., Any], loss_fn: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -132,11 +180,14 @@ def training_model(
     optimizer: torch.optim.Optimizer | None = None,
     *,
     loss_fn: Callable[..., Tensor] | None = None,
+    regularizers: Mapping[str, Any] | None = None,
     options: Options | None = None,
 ) -> TrainingModel:
     """Compiles a whole training step. A call returns what `model` does, and updates its weights.
 
     The default optimizer is SGD at 0.01. With `loss_fn`, the last argument of a call is the
-    target, and the call returns `(output, loss)`.
+    target, and the call returns `(output, loss)`. `regularizers` maps glob patterns on the names
+    of parameters to a regularizer or a list of them. In an initialised process group, every rank
+    must call this, and they then train together.
     """
-    return TrainingModel(model, optimizer, loss_fn, options)
+    return TrainingModel(model, optimizer, loss_fn, options, regularizers)

@@ -1,18 +1,19 @@
-"""Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
+"""Dynamic loss scaling, which keeps small float16 gradients from rounding to zero.
+
+Its state is the scale, then the number of finite steps in a row at that scale, or -1 after a
+skipped step.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from opweld.ir.dtypes import FLOAT32, FLOAT64
-from opweld.ir.graph import Type, Value
-from opweld.ops.normalization import widen
+from opweld.ir.graph import Value
 from opweld.ops.pointwise import cast, maximum, where
 from opweld.ops.reductions import reduce
 from opweld.ops.views import broadcast_to, concat, narrow
 from opweld.transforms.autodiff import backpropagate
 
-# The scale, then the number of finite steps in a row at that scale, or -1 after a skipped step.
 FIRST_STATE = (2.0**16, 0.0)
 GROWTH_INTERVAL = 2000
 # Within these, the scale and its inverse are normal float32 numbers, so it can always recover.
@@ -23,25 +24,21 @@ def was_skipped(state: Sequence[float]) -> bool:
     return state[1] < 0
 
 
-class ScaledGradients:
-    """The gradients of the sum of `loss`, computed at a scale and divided by it again.
+def scaled_gradients(loss: Value, weights: Sequence[Value], state: Value) -> list[Value | None]:
+    """The gradients of the sum of `loss`, times the scale."""
+    return backpropagate([(loss, broadcast_to(cast(state[0], loss.dtype), loss.shape))], weights)
 
-    `state` is a new graph input, which the step overwrites with `next_state`. The step must keep
-    its old weights and optimizer state unless `finite` holds.
-    """
 
-    def __init__(self, loss: Value, weights: Sequence[Value]) -> None:
-        self.state = Value(Type((2,), FLOAT64), name="loss_scale")
-        scale, streak = narrow(self.state, 0, 0, 1), narrow(self.state, 0, 1, 1)
-        seed = broadcast_to(cast(scale[0], loss.dtype), loss.shape)
-        inverse = cast(1 / scale[0], FLOAT32)
-        scaled = backpropagate([(loss, seed)], weights)
-        self.gradients = [None if g is None else widen(g) * inverse for g in scaled]
+def all_finite(gradients: Iterable[Value]) -> Value:
+    """Unless this holds, the step must keep its old weights and optimizer state."""
+    tests = (reduce(abs(grad) < math.inf, "min") for grad in gradients)
+    return functools.reduce(Value.__and__, tests, cast(True, "bool"))
 
-        tests = (reduce(abs(g) < math.inf, "min") for g in self.gradients if g is not None)
-        self.finite = functools.reduce(Value.__and__, tests, cast(True, "bool"))
-        streak = where(self.finite, maximum(streak, 0) + 1, -1)
-        grows = streak >= GROWTH_INTERVAL
-        moved = where(grows, scale * 2, where(self.finite, scale, scale / 2))
-        in_range = (moved >= _LEAST_SCALE) & (moved <= _GREATEST_SCALE)
-        self.next_state = concat([where(in_range, moved, scale), where(grows, 0, streak)])
+
+def next_state(state: Value, finite: Value) -> Value:
+    scale, streak = narrow(state, 0, 0, 1), narrow(state, 0, 1, 1)
+    streak = where(finite, maximum(streak, 0) + 1, -1)
+    grows = streak >= GROWTH_INTERVAL
+    moved = where(grows, scale * 2, where(finite, scale, scale / 2))
+    in_range = (moved >= _LEAST_SCALE) & (moved <= _GREATEST_SCALE)
+    return concat([where(in_range, moved, scale), where(grows, 0, streak)])

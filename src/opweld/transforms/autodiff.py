@@ -6,6 +6,7 @@ from opweld.errors import InternalError, Unsupported
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import Node, Value, as_tuple, nodes_behind
 from opweld.ir.source import at_source
+from opweld.ops.row_sparse import add_gradients
 from opweld.transforms.rewriting import replay
 
 
@@ -14,7 +15,8 @@ def backpropagate(
 ) -> list[Value | None]:
     """The gradient of each target, given pairs of an output and its gradient.
 
-    A target that no output depends on gets None.
+    A target that no output depends on gets None. One that only sparse lookups read gets a
+    `RowSparse` value.
     """
     seeds = list(seeds)
     nodes = nodes_behind(output for output, _ in seeds)
@@ -29,7 +31,8 @@ def backpropagate(
         if gradient is not None and value in active:
             if gradient.type != value.type:
                 raise InternalError(f"the gradient of {value} is {gradient}")
-            gradients[value] = gradients[value] + gradient if value in gradients else gradient
+            earlier = gradients.get(value)
+            gradients[value] = gradient if earlier is None else add_gradients(earlier, gradient)
 
     for output, seed in seeds:
         add(output, seed)

@@ -10,6 +10,7 @@ import dataclasses
 from opweld.ir.dtypes import FLOAT32, FLOATS, HALVES
 from opweld.ir.graph import Form, Graph, Node, Value
 from opweld.ir.source import at_source
+from opweld.ops.indexing import ScatterReduce
 from opweld.ops.pointwise import Cast, cast
 from opweld.ops.sources import Full
 from opweld.ops.views import Concat
@@ -50,7 +51,8 @@ def widen_halves(graph: Graph) -> Graph:
 
 
 def _moves(node: Node) -> bool:
-    return node.op.form is Form.VIEW or isinstance(node.op, Concat | Pad)
+    only_sets = isinstance(node.op, ScatterReduce) and node.op.kind == "set"
+    return only_sets or node.op.form is Form.VIEW or isinstance(node.op, Concat | Pad)
 
 
 def _computes(node: Node) -> bool:

@@ -1,0 +1,1 @@
+"""Penalties on the loss and constraints after the optimizer. Users import `opweld.regularizers`."""
