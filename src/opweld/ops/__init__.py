@@ -4,6 +4,7 @@ from opweld.ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, s
 from opweld.ops.arithmetic import clamp, isinf, isnan, rsqrt, square
 from opweld.ops.contractions import einsum, meshgrid, tensordot
 from opweld.ops.conveniences import abs, arange, ceil, floor, ones, round, stack, zeros
+from opweld.ops.convolutions import conv, conv_transpose
 from opweld.ops.dot_attention import attention
 from opweld.ops.embeddings import embedding, embedding_bag
 from opweld.ops.indexing import take
@@ -17,6 +18,7 @@ from opweld.ops.norms import (
     layer_norm_grad,
     rms_norm,
 )
+from opweld.ops.padding import pad
 from opweld.ops.pointwise import (
     cast,
     cos,
@@ -36,7 +38,9 @@ from opweld.ops.pointwise import (
     tanh,
     where,
 )
+from opweld.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from opweld.ops.products import matmul
+from opweld.ops.resampling import interpolate
 from opweld.ops.runs import segment_reduce
 from opweld.ops.scans import cumprod, cumsum
 from opweld.ops.scatters import gather, scatter, scatter_slices
@@ -73,6 +77,8 @@ from opweld.ops.views import (
 
 __all__ = [
     "abs",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "all",
     "amax",
     "amin",
@@ -82,6 +88,7 @@ __all__ = [
     "argmin",
     "argsort",
     "attention",
+    "avg_pool",
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "broadcast_to",
@@ -91,6 +98,8 @@ __all__ = [
     "clamp",
     "concat",
     "constant",
+    "conv",
+    "conv_transpose",
     "cos",
     "cross_entropy",
     "cumprod",
@@ -113,6 +122,7 @@ __all__ = [
     "group_norm",
     "index_put",
     "instance_norm",
+    "interpolate",
     "isinf",
     "isnan",
     "layer_norm",
@@ -123,6 +133,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "matmul",
+    "max_pool",
     "maximum",
     "mean",
     "meshgrid",
@@ -132,6 +143,7 @@ __all__ = [
     "norm",
     "not_equal",
     "ones",
+    "pad",
     "prod",
     "relu",
     "reshape",

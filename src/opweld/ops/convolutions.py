@@ -21,7 +21,7 @@ from opweld.ops.sliding import (
     per_axis,
     slide,
 )
-from opweld.ops.views import reshape, swap_axes, transpose
+from opweld.ops.views import expand_dims, reshape, swap_axes, transpose
 
 Role = Literal["input", "weight", "output"]
 _ROLES: tuple[Role, ...] = ("input", "weight", "output")
@@ -116,6 +116,14 @@ class Convolution(Sliding):
             return contract(self._split(output), transpose(self._split(weight), order), rank + 1)
 
         return self.spread([second], first, shape[-1], flipped_convolution)
+
+    def scale_channels(self, weight: Value, scale: Value) -> Value:
+        """The weight that multiplies each channel of the result by its element of `scale`."""
+        if self.result == "output":
+            return weight * scale
+        by_group = swap_axes(reshape(scale, (self.groups, weight.shape[-2])))
+        scaled = reshape(weight, self._grouped(weight.shape)) * expand_dims(by_group, -1)
+        return reshape(scaled, weight.shape)
 
     def _grouped(self, shape: Shape) -> Shape:
         return (*shape[:-1], self.groups, shape[-1] // self.groups)

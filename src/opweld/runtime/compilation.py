@@ -15,6 +15,7 @@ from opweld.ir.sizes import Symbol
 from opweld.ir.verifier import verify
 from opweld.schedule.program import schedule
 from opweld.transforms.log import Rewrite, RewriteLog
+from opweld.transforms.norm_folding import fold_batch_norms
 from opweld.transforms.pipeline import optimize, prepare_loops
 
 _compiling = threading.RLock()
@@ -49,7 +50,7 @@ class Compilation:
 def compile_job(job: Job) -> Compilation:
     log, machine = RewriteLog(), job.target.machine
     with compiler_settings():
-        optimized = optimize(job.graph, log)
+        optimized = optimize(fold_batch_norms(job.graph, job.constants, log), log)
         lowest = prepare_loops(optimized, job.scratch_limit, machine.bfloat16_dot)
         verify(lowest, primitive=True, given=job.symbols)
         program = schedule(lowest, job.updates, job.constants, machine)

@@ -27,8 +27,6 @@ _EXTRA = [
     "logspace",
     "linalg_cross",
     "renorm",
-    "im2col",
-    "col2im",
     "pixel_shuffle",
     "pixel_unshuffle",
     "channel_shuffle",
@@ -38,12 +36,6 @@ _EXTRA = [
     "special_entr",
     "soft_margin_loss",
     "_euclidean_dist",
-    "reflection_pad1d",
-    "reflection_pad2d",
-    "reflection_pad3d",
-    "replication_pad1d",
-    "replication_pad2d",
-    "replication_pad3d",
     "narrow_copy",
 ]
 

@@ -87,6 +87,11 @@ def _with_dim_from_start(function: Callable[..., Any]) -> Callable[..., Any]:
     return substitute
 
 
+def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
+    # PyTorch's shortcut for when no indices are wanted fixes the length in the trace.
+    return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(owner, name): substitute
     for substitute in (_equal, _allclose, _masked_select, _narrow, _cov, _corrcoef)
@@ -94,6 +99,7 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
+SUBSTITUTES.update(dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d))
 SUBSTITUTES |= {
     function: _with_dim_from_start(function)
     for function in (

@@ -10,10 +10,13 @@ from opweld.ir.graph import Value, reject
 from opweld.ir.sizes import Shape, Size
 from opweld.ops import views
 from opweld.ops.indexing import ScatterReduce, Take, check_index, take
+from opweld.ops.padding import pad
 from opweld.ops.pointwise import cast, equal, stop_gradient, where
 from opweld.ops.sources import full, full_like, iota
 from opweld.ops.statistics import positions
 from opweld.ops.views import broadcast_to, concat, expand_dims, narrow, replace_axis, reshape
+from opweld.ops.windows import Window
+from opweld.pytorch.aten.images import widths
 from opweld.pytorch.aten.table import Decline, Site, lowers
 from opweld.pytorch.scalars import depends_on_data
 
@@ -149,6 +152,8 @@ def _repeat(x: Value, counts: Sequence[Size]) -> Value:
 
 @lowers("constant_pad_nd")
 def _constant_pad(x: Value, amounts: Sequence[Size], value: Any) -> Value:
+    if isinstance(value, int | float):
+        return pad(x, widths(amounts), value=value)
     for axis, before, after in zip(range(x.ndim)[::-1], amounts[::2], amounts[1::2], strict=False):
         margins = [replace_axis(x.shape, axis, sizes.maximum(n, 0)) for n in (before, after)]
         first, last = (broadcast_to(cast(value, x.dtype), margin) for margin in margins)
@@ -208,7 +213,7 @@ def _unfold(x: Value, axis: int, size: Size, step: Size, *, site: Site) -> Value
     if not x.ndim:
         return narrow(reshape(x, (1,)), 0, 0, size)
     axis = wrap_axis(axis, x)
-    windows = take(x, expand_dims(iota(site.shape[axis]) * step, 1) + iota(size), axis)
+    windows = Window(axis, site.shape[axis], size, step)(x)
     others = [a for a in range(windows.ndim) if a != axis + 1]
     return views.transpose(windows, [*others, axis + 1])
 
