@@ -43,6 +43,13 @@ class RandomGraph:
             grads = backpropagate([(loss, full((), 1, loss.dtype))], floats)
             outputs += [loss, *(g for g in grads if g is not None)]
         self.graph = Graph(tuple(self.arrays), tuple(outputs))
+        # Some outputs overwrite an input of their type, and some other inputs are constants.
+        self.updates, free = {}, dict(enumerate(self.arrays))
+        for position, y in enumerate(outputs):
+            fitting = [at for at, x in free.items() if x.type == y.type]
+            if fitting and self.random.random() < 0.5:
+                del free[self.updates.setdefault(position, self.random.choice(fitting))]
+        self.constants = [at for at in free if self.random.random() < 0.3]
 
     def concrete(self, shape):
         return tuple(sizes.evaluate(n, self.symbols) for n in shape)
@@ -142,5 +149,12 @@ class RandomGraph:
         if not symbolic:
             fixed = {x: Value(Type(self.concrete(x.shape), x.dtype)) for x in graph.inputs}
             graph = Graph(tuple(fixed.values()), replay(graph.outputs, fixed, sizes=self.symbols))
-        addresses = [array.ctypes.data for array in self.arrays.values()]
-        return Executable(graph, symbols=list(symbols)).run(addresses, tuple(symbols.values()))
+        arrays = [array.copy() for array in self.arrays.values()]
+        executable = Executable(
+            graph, symbols=list(symbols), updates=self.updates, constants=self.constants
+        )
+        results = iter(executable.run([x.ctypes.data for x in arrays], tuple(symbols.values())))
+        positions = range(len(graph.outputs))
+        return [
+            arrays[self.updates[at]] if at in self.updates else next(results) for at in positions
+        ]

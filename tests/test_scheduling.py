@@ -8,7 +8,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import opweld
-from opweld import ops
+from opweld import ops, testing
 from opweld.ops.indexing import ScatterReduce, along_axis, check_index
 from opweld.runtime.executable import Executable
 
@@ -56,7 +56,7 @@ def test_long_attention_has_the_gradient_of_its_decomposition():
     inputs = [
         x.astype(np.float64) for x in arrays((2, 300, 5), (2, 290, 5), (2, 290, 3), (300, 290))
     ]
-    opweld.testing.check_decomposition(lambda *a: ops.attention(*a, causal=True), *inputs)
+    testing.check_decomposition(lambda *a: ops.attention(*a, causal=True), *inputs)
 
 
 def test_a_chain_of_products_reuses_its_memory():
