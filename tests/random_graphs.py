@@ -20,6 +20,10 @@ EXTENTS = (1, 2, 3, 4, 7, 16, 17, 33, 64, 70, 130)
 LARGEST = 300_000
 
 
+def run_on_cpu(graph, arrays, symbol_values, **settings):
+    return Executable(graph, **settings).run([x.ctypes.data for x in arrays], symbol_values)
+
+
 class RandomGraph:
     """The graph for a seed. One axis is symbolic, tuned for `typical` and run with `length`."""
 
@@ -144,16 +148,14 @@ class RandomGraph:
     def expected(self):
         return run_graph(self.graph, list(self.arrays.values()), self.symbols)
 
-    def compiled(self, symbolic):
+    def compiled(self, symbolic, run=run_on_cpu):
         graph, symbols = self.graph, self.symbols if symbolic else {}
         if not symbolic:
             fixed = {x: Value(Type(self.concrete(x.shape), x.dtype)) for x in graph.inputs}
             graph = Graph(tuple(fixed.values()), replay(graph.outputs, fixed, sizes=self.symbols))
         arrays = [array.copy() for array in self.arrays.values()]
-        executable = Executable(
-            graph, symbols=list(symbols), updates=self.updates, constants=self.constants
-        )
-        results = iter(executable.run([x.ctypes.data for x in arrays], tuple(symbols.values())))
+        settings = {"symbols": list(symbols), "updates": self.updates, "constants": self.constants}
+        results = iter(run(graph, arrays, tuple(symbols.values()), **settings))
         positions = range(len(graph.outputs))
         return [
             arrays[self.updates[at]] if at in self.updates else next(results) for at in positions

@@ -13,6 +13,8 @@ from opweld.schedule.memory import ALIGNMENT
 # From an output's position, shape and dtype to a new row-major array and its address.
 Allocate = Callable[[int, tuple[int, ...], DType], tuple[Any, int]]
 
+HUGE_PAGE, _MADV_HUGEPAGE, _LIBC = 2 << 20, 14, ctypes.CDLL(None)
+
 
 def allocate_array(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, int]:
     array = np.empty(shape, dtype)
@@ -24,6 +26,12 @@ def view(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     count = math.prod(shape) * dtype.itemsize
     memory: Any = (ctypes.c_char * count).from_address(address) if count else bytearray()
     return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def prefer_huge_pages(address: int, count: int) -> None:
+    """Faulting in a large new result page by page takes longer than computing it."""
+    start = -address % HUGE_PAGE
+    _LIBC.madvise(ctypes.c_void_p(address + start), ctypes.c_size_t(count - start), _MADV_HUGEPAGE)
 
 
 def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:

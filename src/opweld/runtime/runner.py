@@ -1,6 +1,7 @@
 """Runs a plan: native segments, with the host's steps between them."""
 
 import ctypes
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +16,15 @@ from opweld.backends.cpu.threads import team
 from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Value, run_reference
 from opweld.ir.source import at_source
-from opweld.runtime.arena import Allocate, Arena, aligned_bytes, allocate_array, view
+from opweld.runtime.arena import (
+    HUGE_PAGE,
+    Allocate,
+    Arena,
+    aligned_bytes,
+    allocate_array,
+    prefer_huge_pages,
+    view,
+)
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.plan import HostCall, Phase, Plan, evaluate
 
@@ -68,6 +77,9 @@ class Runner:
                 needs[word] = max(count, needs.get(word, 0))
         return sum(needs.values())
 
+    def latest_frame(self) -> list[int]:
+        return list(self._latest.frame) if self._latest else []
+
     def _new_arena(self) -> Arena:
         arena = Arena(self.plan.frame_length)
         for word, array in self._held.items():
@@ -106,6 +118,8 @@ class Runner:
                 prepared = arena.prepared[phase] = (key, *self._prepare(phase, arena))
             for position, word, shape, dtype in prepared[2]:
                 results[position], words[word] = allocate(position, shape, dtype)
+                if (count := math.prod(shape) * dtype.itemsize) >= 2 * HUGE_PAGE:
+                    prefer_huge_pages(words[word], count)
             if native:
                 if observe:
                     _run_observed(native, arena, map(observe, phase.kernels))

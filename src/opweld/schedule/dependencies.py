@@ -29,10 +29,13 @@ def dependencies(units: Sequence[Unit], inputs: Collection[Buffer]) -> Iterator[
     for unit in units:
         for buffer in unit.reads:
             readers[buffer].append(unit)
+    # A list of rows is finished before its readers start, so that they can prefetch those rows.
+    row_lists = {unit.row_list for unit in units if isinstance(unit, Stage)}
     for unit in units:
         for buffer in unit.reads:
             for writer in writers[buffer]:
-                yield from (Dependency(writer, unit, x) for x in _accesses(writer, unit, buffer))
+                found = [None] if buffer in row_lists else _accesses(writer, unit, buffer)
+                yield from (Dependency(writer, unit, x) for x in found)
         for leaf in unknown_sizes(unit):
             if leaf in sources:
                 yield Dependency(sources[leaf], unit)

@@ -12,9 +12,9 @@ import numpy as np
 
 from opweld.ir.graph import DataSize, Form, Graph, Node, Reader, Value, loops_over, nodes_behind
 from opweld.ir.loops import Call, ReadSize
-from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, walk
+from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, as_size, walk
 from opweld.ir.sizes import Shape
-from opweld.ops.indexing import ScatterReduce, Take
+from opweld.ops.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.sources import Constant
 from opweld.schedule.folds import fold_stages
 from opweld.schedule.machine import Machine
@@ -110,12 +110,27 @@ class Lowering:
         if in_place:
             assert value.node
             old = functools.partial(Load, buffer)
-            staged = (functools.partial(Load, self._copy(x)) for x in value.operands[1:])
-            return _plain_stage(
-                buffer, value.node.op.writes(value.node, old, *staged)[1], (value.node,)
-            )
+            _, index, source = value.operands
+            listed = self._row_list(value)
+            staged = (functools.partial(Load, x) for x in (self._copy(index), self._copy(source)))
+            write = value.node.op.writes(value.node, old, *staged)[1]
+            if listed is None:
+                return _plain_stage(buffer, write, (value.node,))
+            row = self._element(index, (write.loops[0].variable.size, *[0] * (index.ndim - 1)))
+            place = (as_size(row), *write.index[1:])
+            return Stage(buffer, write.loops, place, write.value, (value.node,), row_list=listed)
         loops, index = loops_over(value.shape)
         return _plain_stage(buffer, Write(loops, index, Load(self._copy(value), index)), ())
+
+    def _row_list(self, scatter: Value) -> Buffer | None:
+        """The buffer that lists a scatter's rows one after another, if it knows them distinct."""
+        op, index = scatter.op, scatter.operands[1]
+        loops, position = loops_over(index.shape)
+        if op != SetRows("set", 0) or len(loops) != 1 or index.shape[0] in (0, 1):
+            return None
+        row = self._element(index, position)
+        is_list = isinstance(row, Load) and row.address == loops[0].variable.size
+        return row.buffer if is_list and row.buffer not in self.inputs else None  # type: ignore[attr-defined]
 
     def _read_sizes(self, node: Node) -> None:
         for leaf in node.op.leaves:

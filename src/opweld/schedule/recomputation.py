@@ -37,6 +37,7 @@ class Recomputation:
 
     def run(self) -> None:
         writers = Counter(buffer for unit in self.fusion.units for buffer in unit.writes)
+        row_lists = {unit.row_list for unit in self.fusion.units if isinstance(unit, Stage)}
         for stage in self.fusion.units:
             is_own = isinstance(stage, Stage) and stage.buffer not in self.fusion.inputs
             if (
@@ -44,6 +45,7 @@ class Recomputation:
                 and isinstance(stage, Stage)
                 and writers[stage.buffer] == 1
                 and _can_move(stage)
+                and stage.buffer not in row_lists
             ):
                 self._place(stage)
 

@@ -7,7 +7,18 @@ from functools import cached_property
 from opweld.ir import sizes
 from opweld.ir.graph import Node
 from opweld.ir.loops import Call, ReadSize
-from opweld.ir.scalar import Apply, Buffer, Checked, Expr, Fold, Load, Loop, computed_in, walk
+from opweld.ir.scalar import (
+    Apply,
+    Buffer,
+    Checked,
+    Expr,
+    Fold,
+    Load,
+    Loop,
+    as_size,
+    computed_in,
+    walk,
+)
 from opweld.ir.sizes import Atom, Shape, Size, Variable
 
 # Rough costs in vector instructions. Everything else counts as one.
@@ -23,7 +34,8 @@ class Stage:
 
     A stage with a `chunk` length holds partial results: its first loop counts chunks, and its
     value is a fold whose first loop runs over one chunk. A stage with a `panel_axis` packs
-    the operand of a matmul: its last loop runs along that axis and the last one.
+    the operand of a matmul: its last loop runs along that axis and the last one. One with a
+    `row_list` writes the distinct rows that this buffer lists, which its first loop runs over.
     """
 
     buffer: Buffer
@@ -34,6 +46,7 @@ class Stage:
     combine: str | None = None
     chunk: Size | None = None
     panel_axis: int | None = None
+    row_list: Buffer | None = None
 
     def set_value(self, value: Expr, nodes: tuple[Node, ...]) -> None:
         self.value, self.nodes = value, nodes
@@ -90,7 +103,8 @@ class Stage:
         bounds = (size for f in self.folds for loop in f.loops for size in (loop.start, loop.count))
         if any(last in sizes.leaves(size) for size in bounds):
             return None
-        return None if self.combine and sizes.stride(self.target.address, last) != 1 else last
+        scatters = self.combine or self.row_list
+        return None if scatters and sizes.stride(self.target.address, last) != 1 else last
 
     @cached_property
     def leaves(self) -> frozenset[Atom]:
@@ -117,6 +131,14 @@ class Stage:
         for axis, variables in self.axes.items():
             parts = sizes.unflatten(index[axis], [variable.extent for variable in variables])
             found.update(zip(variables, parts, strict=True))
+        if self.row_list:
+            for row in computed_in(index[0]):
+                if (
+                    isinstance(row, Load)
+                    and row.buffer is self.row_list
+                    and as_size(row) == index[0]
+                ):
+                    found[self.variables[0]] = row.address
         if self.panel_axis is not None:
             found[self.variables[-1]] = index[self.panel_axis] * self.buffer.shape[-1] + index[-1]
         return found

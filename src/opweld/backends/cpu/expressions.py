@@ -47,6 +47,8 @@ class Evaluator:
         self.values: dict[Expr, Register] = {}
         # Loads from these buffers may not leave the given loop, because it also stores to them.
         self.pinned: Mapping[Buffer, Scope] = {}
+        # Which register tile of a matmul is being written, counted down its rows.
+        self.tile_number: Size = 0
         self._numbers = itertools.count()
 
     def counter(self, register: Register, extent: Size) -> Size:
@@ -205,11 +207,11 @@ class Evaluator:
                 f.call("void", name, value, pointer, mask or f.constant(1, "i1", lanes))
             )
 
-    def prefetch(self, scope: Scope, buffer: Buffer, address: Size) -> None:
+    def prefetch(self, scope: Scope, buffer: Buffer, address: Size, level: int = 1) -> None:
         """Asks for the cache line of the first lane."""
         lane = lane_of(sizes.leaves(address))
         pointer = self.pointer(buffer, sizes.substitute(address, {lane: 0} if lane else {}))
-        flags = (self.f.constant(flag, "i32") for flag in (0, 3, 1))
+        flags = (self.f.constant(flag, "i32") for flag in (0, 4 - level, 1))
         scope.lines.append(self.f.call("void", "llvm.prefetch.p0", pointer, *flags))
 
     def _look_up(self, load: Load) -> Register | None:

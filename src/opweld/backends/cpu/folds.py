@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.loops import fitting_lanes, step_through
-from opweld.backends.cpu.prefetching import prefetch_rows
+from opweld.backends.cpu.prefetching import prefetch_panel, prefetch_rows
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
@@ -64,6 +64,8 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
         scope: Scope, loops: Sequence[Loop], bodies: list[Expr], totals: list[Register]
     ) -> list[Register]:
         if not loops:
+            if folds[0].kind == "dot" and folds[0].loops:
+                prefetch_panel(evaluator, scope, folds[0], bodies[0])
             run_folds(evaluator, bodies)
             return list(map(add_term, folds, bodies, totals))
 

@@ -1,15 +1,32 @@
-"""Prefetches gathered rows. They can be anywhere, so the hardware cannot foresee them."""
+"""Prefetches what the hardware cannot foresee: gathered rows, and a matmul's next panel."""
 
 from collections.abc import Iterable
 
-from opweld.backends.cpu.expressions import Evaluator
+from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.writer import Scope
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter, walk
 from opweld.ir.sizes import Size, Variable
+from opweld.schedule.machine import Machine
 
 # How many rows ahead to fetch, and the most of each row.
-LOOKAHEAD, LINE_BYTES, MOST_LINES = 12, 64, 8
+LOOKAHEAD, LINE_BYTES, MOST_LINES = 24, 64, 8
+
+
+def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr) -> None:
+    """Asks for one line of the next panel with each term, so that memory is never waited for.
+
+    The register tiles that pass by a panel take turns at the lines of each of its rows.
+    """
+    machine, last = evaluator.environment.target.machine, product.loops[-1].variable
+    for whole, here in zip(product.body.children, term.children, strict=True):
+        if isinstance(whole, Load) and isinstance(here, Load) and lane_of(whole.leaves):
+            width, line = machine.panel(whole.dtype), LINE_BYTES // whole.dtype.itemsize
+            is_far = _is_far(whole.buffer, machine)
+            if is_far and sizes.stride(whole.address, last) == width:
+                panel = width * sizes.product(loop.variable.extent for loop in product.loops)
+                ahead = here.address + panel + evaluator.tile_number % max(1, width // line) * line
+                evaluator.prefetch(scope, here.buffer, ahead, level=2)
 
 
 def prefetch_rows(
@@ -25,7 +42,7 @@ def prefetch_rows(
         # The index of a later row must be there to be read already.
         sources = [x for x in walk(load.children) if isinstance(x, Load | Fold)]
         is_ready = all(isinstance(x, Load) and x.buffer in environment.settled for x in sources)
-        is_far = sizes.estimate(load.buffer.bytes) > environment.target.machine.level2_bytes // 2
+        is_far = _is_far(load.buffer, environment.target.machine)
         if not is_far or not is_ready:
             continue
         inner = {x for x in load.leaves - {variable} if isinstance(x, Variable)}
@@ -43,3 +60,7 @@ def prefetch_rows(
         )
     for buffer, address in lines:
         evaluator.prefetch(scope, buffer, address)
+
+
+def _is_far(buffer: Buffer, machine: Machine) -> bool:
+    return sizes.estimate(buffer.bytes) > machine.level2_bytes // 2
