@@ -1,0 +1,1 @@
+"""The APIs of other systems, as thin layers over opweld's own."""

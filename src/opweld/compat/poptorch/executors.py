@@ -1,0 +1,198 @@
+"""`inferenceModel`, `trainingModel`, and the executor that they return."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import opweld.options
+from opweld.compat.poptorch import replicas
+from opweld.compat.poptorch.enums import OutputMode, ReductionType
+from opweld.compat.poptorch.options import Options, refuse
+from opweld.ir.graph import Graph, reject
+from opweld.pytorch.capture import Capture
+from opweld.pytorch.markers import builtin_losses_count
+from opweld.pytorch.micro_batches import join_results, split_call
+from opweld.pytorch.models import InferenceModel
+from opweld.pytorch.survey import Survey
+from opweld.pytorch.training import TrainingModel
+from opweld.runtime.report import Report
+
+
+class _Step(TrainingModel):
+    def _capture(self, *request: Any) -> Capture:
+        token = builtin_losses_count.set(True)
+        try:
+            return super()._capture(*request)
+        finally:
+            builtin_losses_count.reset(token)
+
+
+class _Predictor(InferenceModel):
+    def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        calls = split_call((args, kwargs), self._options.device_iterations)
+        return [self._run(*call) for call in calls]
+
+
+class PoplarExecutor:
+    """Call it as you would the model. Other attributes are the model's own."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        options: Options | None,
+        training: bool,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> None:
+        if not isinstance(options, Options | None):
+            reject("a PopTorch model", "a poptorch.Options", type(options).__name__)
+        self._model, self._options, self._trains = model, options or Options(), training
+        if not training and self._options.Training.gradient_accumulation != 1:
+            reject("inferenceModel", "options with no gradientAccumulation", "some")
+        mode, count = self._options.output_mode, self._options.micro_batches
+        if self._options.output_return_period > count:
+            period = self._options.output_return_period
+            reject("OutputMode.EveryN", f"a period of at most the {count} micro-batches", period)
+        if self._options.Precision.stochastic_rounding and any(
+            x.dtype == torch.float16 for x in Survey(model).tensors
+        ):
+            refuse("stochastic rounding", "keep the weights in float32, or switch it off")
+        default = OutputMode.Final if training else OutputMode.All
+        self._mode = default if mode is OutputMode.Default else mode
+        self._ranks = replicas.sharing_ranks(self._options)
+        self._build(optimizer)
+        self._options._freeze()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_model":
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an executor cannot be copied or pickled; do that to its .model")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with replicas.own_share((args, kwargs), self._options.micro_batches, self._ranks) as call:
+            results = self._compiled._run_all(*call)
+        self._is_attached = True
+        return self._select(replicas.all_results(results, self._ranks))
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def rng_state(self) -> list[int]:
+        return torch.get_rng_state().tolist()
+
+    @rng_state.setter
+    def rng_state(self, state: list[int]) -> None:
+        torch.set_rng_state(torch.tensor(state, dtype=torch.uint8))
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compiles for these arguments, and runs nothing."""
+        self._compiled._prepare(split_call((args, kwargs), self._options.micro_batches)[0])
+        self._is_attached = True
+
+    def isCompiled(self) -> bool:
+        return self._compiled._latest is not None
+
+    def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """A new optimizer of the same class that has no state takes over the old one's."""
+        if not self._trains:
+            reject("setOptimizer", "a trainingModel", "an inferenceModel")
+        old, limit = self._compiled.optimizer, self._compiled._options.max_grad_norm
+        if optimizer is old and _gradient_limit(optimizer) == limit:
+            return
+        if type(optimizer) is type(old) and not optimizer.state:
+            members = (x for group in optimizer.param_groups for x in group["params"])
+            optimizer.state.update({x: old.state[x] for x in members if x in old.state})
+        previous = self._compiled
+        self._build(optimizer)
+        self._compiled._latest, self._is_attached = previous._latest, True
+
+    def save(self, filename: str | os.PathLike[str], *settings: Any, **named: Any) -> None:
+        """Writes an archive for `load`. It takes one micro-batch."""
+        self._compiled.save(filename)
+
+    def compileAndExport(self, filename: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("export_model", None)
+        self.compile(*args, **kwargs)
+        self.save(filename)
+
+    def destroy(self) -> None:
+        """Frees the compiled code. Another call compiles again."""
+        self._build(self._compiled.optimizer if self._trains else None)
+
+    def report(self) -> Report:
+        return self._compiled.report()
+
+    def graph(self, stage: str = "optimized") -> Graph:
+        return self._compiled.graph(stage)
+
+    def copyWeightsToHost(self) -> None:
+        """Has no effect: compiled code works on the model's own tensors."""
+
+    copyWeightsToDevice = copyWeightsToHostIfNeeded = copyNamedBuffersToDevice = copyWeightsToHost
+
+    def attachToDevice(self) -> None:
+        self._is_attached = True
+
+    def detachFromDevice(self) -> None:
+        self._is_attached = False
+
+    def isAttachedToDevice(self) -> bool:
+        return self._is_attached
+
+    def _build(self, optimizer: torch.optim.Optimizer | None) -> None:
+        options = self._options
+        own = options.micro_batches // self._ranks
+        self._compiled: Any
+        if self._trains:
+            settings = opweld.options.Options(
+                device_iterations=options.device_iterations,
+                gradient_accumulation=own // options.device_iterations,
+                max_grad_norm=_gradient_limit(optimizer),
+            )
+            self._compiled = _Step(self._model, optimizer, None, settings)
+            reduction = options.Training.accumulation_and_replication_reduction_type
+            self._compiled._averages = reduction is ReductionType.Mean
+        else:
+            self._compiled = _Predictor(self._model, opweld.options.Options(device_iterations=own))
+        self._is_attached = False
+
+    def _select(self, results: Sequence[Any]) -> Any:
+        if self._mode is OutputMode.Final or len(results) == 1:
+            return results[-1]
+        if self._mode is OutputMode.Sum:
+            return join_results(results, lambda parts: torch.stack(list(parts)).sum(0))
+        period = self._options.output_return_period
+        return join_results(results[period - 1 :: period])
+
+
+def _gradient_limit(optimizer: torch.optim.Optimizer | None) -> float | None:
+    limit = getattr(optimizer, "max_grad_norm", math.inf)
+    return None if limit == math.inf else limit
+
+
+def inferenceModel(model: Callable[..., Any], options: Options | None = None) -> PoplarExecutor:
+    return PoplarExecutor(_unwrapped(model), options, training=False)
+
+
+def trainingModel(
+    model: Callable[..., Any],
+    options: Options | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> PoplarExecutor:
+    """The default optimizer is SGD at 0.01."""
+    return PoplarExecutor(_unwrapped(model), options, training=True, optimizer=optimizer)
+
+
+def _unwrapped(model: Callable[..., Any]) -> Callable[..., Any]:
+    return model.model if isinstance(model, PoplarExecutor) else model
