@@ -6,7 +6,7 @@ from opweld.backends.gpu.instructions import constant, operate, reduce
 from opweld.backends.gpu.loops import Loops, plan, wanted_length
 from opweld.backends.gpu.writer import RANK, Block, common_shape
 from opweld.ir import scalar
-from opweld.ir.scalar import Const, Expr, Fold
+from opweld.ir.scalar import Const, Expr, Fold, Loop
 
 
 def outermost_folds(exprs: Iterable[Expr]) -> list[Fold]:
@@ -20,10 +20,13 @@ def outermost_folds(exprs: Iterable[Expr]) -> list[Fold]:
     return found
 
 
-def room_for_folds(exprs: Iterable[Expr]) -> tuple[int, int]:
-    """The elements and axes of a block that loops around `exprs` should leave to their folds."""
-    folds = [expr for expr in scalar.walk(exprs) if isinstance(expr, Fold) and expr.loops]
-    eager = [x.loops[-1] for x in folds if x.interleaved or x.loops[-1].typical is not None]
+def room_for_folds(around: Iterable[Loop], exprs: Iterable[Expr]) -> tuple[int, int]:
+    """The elements and axes of a block that the loops `around` should leave to folds in `exprs`."""
+    variables = {loop.variable for loop in around}
+    folds = [x for x in scalar.walk(exprs) if isinstance(x, Fold) and x.leaves & variables]
+    eager = [
+        x.loops[-1] for x in folds if x.loops and (x.interleaved or x.loops[-1].typical is not None)
+    ]
     return max(map(wanted_length, eager), default=1), bool(folds)
 
 
@@ -60,7 +63,8 @@ def _run(loops: Loops, folds: list[Fold]) -> list[Block]:
     leaves = frozenset().union(*(fold.leaves for fold in folds))
     scope = f.deepest(evaluator.blocks_of(leaves), evaluator.memory.scope)
     taken, bodies = loops.shape_of(leaves), [fold.body for fold in folds]
-    levels = plan(folds[0].loops, folds[0].interleaved, taken, *room_for_folds(bodies))
+    room = room_for_folds(folds[0].loops, bodies)
+    levels = plan(folds[0].loops, folds[0].interleaved, taken, *room)
     totals = []
     with loops.enter(scope, levels, taken) as inside:
         own = tuple(inside.axes.get(axis, 1) for axis in range(RANK)) if inside.axes else ()
@@ -72,12 +76,10 @@ def _run(loops: Loops, folds: list[Fold]) -> list[Block]:
             total = term = f.spread(term, common_shape([term.shape, own]))
             if inside.scope is not scope:
                 total = f.emit(scope, str(f.spread(neutral, term.shape)), term.dtype, term.shape)
-                so_far = Block(total.name, total.dtype, total.shape, inside.scope)
+                so_far = f.emit(inside.scope, total.name, total.dtype, total.shape)
                 more = operate(f, scalar.COMBINERS[fold.kind], so_far, term)
                 inside.scope.lines.append(f"{total} = {more}")
             totals.append(total)
-    # A new name keeps the code that reads a finished accumulator apart from the loop's own.
-    finished = [f.emit(scope, x.name, x.dtype, x.shape) for x in totals]
     return [
         operate(
             f,
@@ -85,5 +87,5 @@ def _run(loops: Loops, folds: list[Fold]) -> list[Block]:
             evaluator.value(fold.initial),
             reduce(f, fold.kind, total, list(inside.axes)),
         )
-        for fold, total in zip(folds, finished, strict=True)
+        for fold, total in zip(folds, totals, strict=True)
     ]

@@ -122,7 +122,7 @@ class _KernelWriter:
         evaluator, expand = self.evaluator, Rewriter(rule=maths.expand)
         evaluator.values.clear()
         exprs = [expand.expr(_new_value(store)) for store in nest.stores]
-        levels = plan(nest.loops, nest.lanes, (), *room_for_folds(exprs))
+        levels = plan(nest.loops, nest.lanes, (), *room_for_folds(nest.loops, exprs))
         with self.loops.enter(scope, levels, ()) as inside:
             values = evaluate_all(self.loops, list(map(inside.change.expr, exprs)))
             targets = [

@@ -129,9 +129,10 @@ class Loops:
             shape = tuple(length if at == axis else 1 for at in range(RANK))
             index = ", ".join(":" if at == axis else "None" for at in range(RANK))
             points = f.pure(f"tl.arange(0, {length})[{index}]", INT32, shape=shape)
-            done = operate(f, "add", done, convert(f, points, count.dtype))
+            points = convert(f, points, count.dtype)
+            done = operate(f, "add", step, points) if step else points
         start = evaluator.index(loop.start, count.dtype)
-        evaluator.positions[variable] = operate(f, "add", start, done)
+        evaluator.positions[variable] = done if loop.start == 0 else operate(f, "add", start, done)
         is_even = loop.count != 0 and sizes.exact_quotient(loop.count, length) is not None
         if count.shape or not is_even or not step and loop.count != length:
             evaluator.masks[variable] = operate(f, "less", done, count)

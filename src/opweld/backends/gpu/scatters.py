@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64
 from opweld.ir.graph import Form, Graph, Node, Op, Type, Value
-from opweld.ops.indexing import ScatterReduce, Take, along_axis
+from opweld.ops.indexing import ScatterReduce, SetRows, Take, along_axis
 from opweld.ops.pointwise import cast
 from opweld.ops.sources import iota
 from opweld.ops.views import inverse_order, reshape, transpose
@@ -45,7 +45,7 @@ def parallelize_scatters(graph: Graph, updates: Mapping[int, int]) -> Graph:
 
 
 def _may_collide(node: Node) -> bool:
-    if not isinstance(node.op, ScatterReduce):
+    if not isinstance(node.op, ScatterReduce) or isinstance(node.op, SetRows):
         return False
     base, index, source = node.inputs
     return index.shape[node.op.axis] != 1 and 0 not in (*base.shape, *source.shape)

@@ -99,7 +99,23 @@ def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
 _NUMPY_LIBRARY = SimpleNamespace(
     **{
         name: _on_blocks(getattr(np, name))
-        for name in ["atan2", "ceil", "cos", "exp", "expm1", "floor", "fmod", "log", "log1p", "pow", "rint", "sin", "sqrt", "tanh", "trunc"]
+        for name in [
+            "atan2",
+            "ceil",
+            "cos",
+            "exp",
+            "expm1",
+            "floor",
+            "fmod",
+            "log",
+            "log1p",
+            "pow",
+            "rint",
+            "sin",
+            "sqrt",
+            "tanh",
+            "trunc",
+        ]
     },
     erf=_on_blocks(np.vectorize(math.erf, otypes=[np.float64])),
     fma=_on_blocks(lambda a, b, c: a * b + c),
