@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from opweld.pytorch.markers import declare_constant, identity_loss
     from opweld.pytorch.models import compile, inference_model
     from opweld.pytorch.training import training_model
+    from opweld.pytorch.verification import verify
 
 # These need PyTorch, so their modules in `opweld.pytorch` load on first use.
 _PYTORCH_MODULES = {
@@ -39,6 +40,7 @@ _PYTORCH_MODULES = {
     "inference_model": "models",
     "set_available_memory": "aten.memory_hint",
     "training_model": "training",
+    "verify": "verification",
 }
 
 __all__ = [
@@ -73,6 +75,7 @@ __all__ = [
     "to_prim",
     "trace",
     "training_model",
+    "verify",
     "vjp",
 ]
 

@@ -128,6 +128,11 @@ class ScatterReduce(Op):
         ]
 
 
+@dataclass(frozen=True)
+class SetRows(ScatterReduce):
+    """A `set` along axis 0 whose index names no row twice, so the rows are independent."""
+
+
 def widened(x: Value) -> Value:
     """`x` in the dtype in which it is accumulated. A `full` stays one."""
     wide = dtypes.accumulator(x.dtype)

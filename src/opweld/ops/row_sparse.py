@@ -9,7 +9,7 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
-from opweld.ops.indexing import ScatterReduce, along_axis, combine_at, take_slices, widened
+from opweld.ops.indexing import SetRows, along_axis, combine_at, take_slices, widened
 from opweld.ops.pointwise import Cast, cast, equal, maximum, not_equal
 from opweld.ops.scans import cumsum
 from opweld.ops.sorting import argsort
@@ -88,8 +88,8 @@ def distinct(ids: Value, count: Size) -> Value:
 
 
 def put_rows(table: Value, ids: Value, values: Value) -> Value:
-    """`table` with other values in some rows. As the update of an input, it runs in place."""
-    return ScatterReduce("set", 0)(table, along_axis(ids, 0, table.ndim), values)
+    """`table` with other values in some distinct rows. As an input's update, it runs in place."""
+    return SetRows("set", 0)(table, along_axis(ids, 0, table.ndim), values)
 
 
 def _sorted_runs(ids: Value, count: Size) -> tuple[Value, Value]:

@@ -14,6 +14,7 @@ from opweld.ir.graph import Graph, Type, Value
 from opweld.ir.sizes import Symbol
 from opweld.ops.pointwise import cast
 from opweld.options import Options
+from opweld.pytorch import devices
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.fallback import Carried, unpack
 from opweld.pytorch.importer import import_graph
@@ -21,6 +22,8 @@ from opweld.pytorch.layouts import Layout, axis_order
 from opweld.pytorch.recording import Recording
 from opweld.pytorch.survey import Survey, assign, rebuild
 from opweld.transforms.checkpoints import drop_checkpoint
+from opweld.transforms.custom_gradient import Incoming
+from opweld.transforms.decomposition import to_prim
 from opweld.transforms.precision import mixed_values
 from opweld.transforms.rewriting import replay
 
@@ -86,14 +89,26 @@ class Capture:
             operand = operands[position]
             differentiable = operand.traced.grad_fn is not operand.history
             self.changes[position] = Output(Layout(operand.layout.order), value, differentiable)
+        if recording.module.graph.find_nodes(
+            op="call_function", target=torch.ops.opweld.incoming.default
+        ):
+            _refuse_kept_gradients([x.value for x in (*self.outputs, *self.changes.values())])
         self._mix_precision(options)
 
         self.result, self.marked_loss = recording.result, recording.marked_loss
+        self.at_storage_start = recording.at_storage_start
         self._results, self._passed = recording.results, recording.passed
         self._assignments = recording.assignments
         self.assigns = any(recording.assignments)
         self._shared = {id(x): x for x in recording.shared}
-        self._is_one_tensor = isinstance(self.result, Tensor) and not self.assigns
+        tensors = [x for x in self._results if isinstance(x, Tensor)]
+        on_gpu = (x for x in tensors if not x.is_cpu)
+        self.device = devices.common_device([*(x.real for x in operands), *on_gpu])
+        # Results that the model moves to the CPU are made on the GPU, and then fetched.
+        self._fetched = {id(x) for x in tensors if x.is_cpu and self.device.startswith("cuda")}
+        self._is_one_tensor = isinstance(self.result, Tensor) and not (
+            self.assigns or self._fetched
+        )
         self._is_one_tensor &= bool(self._results) and self._results[0] is self.result
 
     def _mix_precision(self, options: Options) -> None:
@@ -161,6 +176,7 @@ class Capture:
         parts = self._shared | {key: inputs[position] for key, position in self._passed.items()}
         for traced, output in zip(self._results, outputs, strict=False):
             is_tensor = isinstance(traced, Tensor)
+            output = output.cpu() if id(traced) in self._fetched else output
             parts[id(traced)] = unpack(output, traced.dtype) if is_tensor else output.item()
         for survey, assignments in zip(surveys, self._assignments, strict=False):
             for change in assignments:
@@ -181,6 +197,13 @@ def with_seed(graph: Graph, seed: Value) -> Graph:
     """The graph with `seed` as its last input, if it draws random numbers."""
     used = any(seed in node.inputs for node in graph.nodes)
     return Graph((*graph.inputs, seed), graph.outputs) if used else graph
+
+
+def _refuse_kept_gradients(values: Sequence[Value]) -> None:
+    for node in to_prim(Graph((), tuple(values))).nodes:
+        if isinstance(node.op, Incoming):
+            message = "a hook or a backward cannot store a gradient; end the compiled code there"
+            raise Unsupported(message, node.source)
 
 
 def _output(traced: Any, value: Any) -> Output:

@@ -21,7 +21,7 @@ from opweld.pytorch.call_form import CallForm
 from opweld.pytorch.capture import Capture, describe
 from opweld.pytorch.history import History
 from opweld.pytorch.layouts import layout_of
-from opweld.pytorch.lazy import materialize
+from opweld.pytorch.lazy import declare_caches, materialize
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.profiling import profile_model
 from opweld.pytorch.program import Program, Run
@@ -47,6 +47,7 @@ class Family:
     first_sizes: tuple[int, ...]
     form: CallForm
     state_names: list[str]
+    state_key: Hashable
     varying: set[int] = field(default_factory=set)
     programs: list[Program] = field(default_factory=list)
 
@@ -110,8 +111,8 @@ class CompiledModel:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel of a call with these arguments. No weight or other state changes."""
         call = functools.partial(self._rehearse, args, kwargs)
-        causes, backward = self._history.causes, self._has_backward()
-        return profile_model(self.__wrapped__, call, (args, kwargs), causes, backward)
+        causes, extent = self._history.causes, (self._has_backward(), self._has_parts())
+        return profile_model(self.__wrapped__, call, (args, kwargs), causes, *extent)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an archive for `opweld.load`, with the model's tensors as they are now.
@@ -119,6 +120,8 @@ class CompiledModel:
         It takes arguments like those of the last call, in all the sizes compiled so far.
         """
         with self._lock:
+            if self._options.device_iterations > 1:
+                refuse("it makes several steps in a call; save one with device_iterations=1")
             family = next((x for x in self._families.values() if self._latest in x.programs), None)
             if family is None:
                 refuse("it has not been called yet")
@@ -127,7 +130,7 @@ class CompiledModel:
             usable = [(x, tensors) for x, tensors in versions if tensors is not None]
             if self._state.names != family.state_names or not usable:
                 refuse("the model's tensors have changed since its last call; call it again")
-            kind, complete = self._prepare_to_save(usable)
+            kind, complete = self._prepare_to_save(usable, family.state_key)
             write_archive(path, contents_of(kind, family.form, complete))
 
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,9 +141,18 @@ class CompiledModel:
         """Whether autograd can go back through a call."""
         return False
 
-    def _prepare_to_save(self, versions: Versions) -> tuple[str, Versions]:
+    def _has_parts(self) -> bool:
+        """Whether `_rehearse` runs several executables, and itself sees that nothing changes."""
+        return False
+
+    def _prepare_to_save(self, versions: Versions, state_key: Any) -> tuple[str, Versions]:
         """The kind of step, and its versions with any further tensors that they read."""
         return "inference", versions
+
+    def _prepare(self, call: Call) -> None:
+        """Compiles for a call, and runs nothing."""
+        with self._lock:
+            self._latest = self._find_binding(call, Survey(call, data=True), self._mode()).program
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if marked_losses.get() is not None:  # inside the trace of another model
@@ -171,7 +183,8 @@ class CompiledModel:
     def _mode(self) -> Hashable:
         """The settings of PyTorch that a trace depends on."""
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        return self._differentiates(), autocast, torch.get_default_dtype()
+        on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        return self._differentiates(), autocast, on_gpu, torch.get_default_dtype()
 
     def _differentiates(self) -> bool:
         raise NotImplementedError
@@ -188,6 +201,7 @@ class CompiledModel:
     def _refresh(self, *also_watched: Any) -> None:
         """Surveys the model anew."""
         self._state = Survey((self._function, private.FORWARD_HOOKS))
+        declare_caches(self._state)
         self._state_key: Hashable = self._state.key
         watched = (*self._state.containers, *self._state.bindings, *private.BACKWARD_HOOKS)
         self._watch = Watch((*watched, *also_watched))
@@ -214,7 +228,7 @@ class CompiledModel:
         key = mode, self._state_key, arguments.key, kinds
         if key not in self._families:
             form = CallForm.of(self.__wrapped__, call, arguments, self._takes_target)
-            self._families[key] = Family(sizes, form, self._state.names)
+            self._families[key] = Family(sizes, form, self._state.names, self._state_key)
         family, compilations = self._families[key], self._compilations
         program, state, symbol_values = self._find_program(family, call, arguments)
         if self._compilations > compilations:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opweld.pytorch.custom_functions import incoming
+from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import current_value, pytree, tree_leaves
 
 Body = Callable[..., Any]
@@ -101,9 +102,12 @@ class ControlFlow:
     def _region(self, body: Body, operands: Sequence[Any], repeats: bool = False) -> "_Traced":
         begin = _markers.begin(torch.empty(0), repeats)
         self._scopes.append(scope := _Scope())
+        # A loss that is marked inside does not exist outside.
+        token = marked_losses.set([])
         try:
             traced = _Traced(begin, body(*operands))
         finally:
+            marked_losses.reset(token)
             self._scopes.pop()
         if any(current_value(x) is not before for x, before in scope.read.values()):
             self._refuse("a branch or loop body cannot change a tensor from outside it; clone it")

@@ -33,15 +33,16 @@ class DifferentiableProgram(Program):
             [i for i, x in enumerate(self.outputs) if x.differentiable],
             [inputs[i].stored for i in self._targets],
             overwritten,
+            len(self.outputs),
         )
         outputs = partition.forward.outputs
         fresh = (*outputs[: len(self.outputs)], *partition.extra)
         positions = {value: i for i, value in enumerate((*graph.inputs, *fresh))}
         positions.update({x: i for i, x in enumerate(graph.inputs) if x not in overwritten})
         self._saved = [positions[value] for value in partition.saved]
-        self._backwards: dict[Any, tuple[Launcher, list[int]]] = {}
+        self._backwards: dict[Any, tuple[Launcher, dict[int, int]]] = {}
         # With `create_graph`, the backward starts from the inputs instead of what was saved.
-        self._whole = Differentiable(graph, self.capture.symbols, self.options)
+        self._whole = Differentiable(graph, self.capture.symbols, self.options, self.capture.device)
         read = [i for i, x in enumerate(inputs) if x.stored in partition.read]
         self._kept = [i for i in read if i in self._saved and i not in self.capture.changes]
         self._held = [i for i in read if i not in self._kept]
@@ -69,6 +70,7 @@ class DifferentiableProgram(Program):
         context.save_for_backward(*(everything[i] for i in self._saved))
         counts = results[len(results) - len(self._partition.counts) :]
         context.program, context.sizes = self, (*sizes, *map(int, counts))
+        context.shapes = {position: tensors[position].shape for position in self._targets}
         context.set_materialize_grads(False)
         pairs = list(zip(results, self.outputs, strict=False))
         context.mark_non_differentiable(*(y for y, output in pairs if not output.differentiable))
@@ -93,8 +95,16 @@ class DifferentiableProgram(Program):
         if key not in self._backwards:
             self._backwards[key] = self._build_backward(layouts)
         launcher, reached = self._backwards[key]
-        results = launcher.run(list(map(Tensor.data_ptr, tensors)), context.sizes)
-        found = dict(zip(reached, results, strict=True))
+        results = iter(launcher.run(list(map(launcher.address_of, tensors)), context.sizes))
+        found = {}
+        for position, count in reached.items():
+            found[position] = next(results)
+            if count == 2:
+                shape = context.shapes[position]
+                ids, values = found[position][None], next(results)
+                found[position] = torch.sparse_coo_tensor(
+                    ids, values, shape, check_invariants=False
+                )
         return [found.get(position) for position in range(len(inputs))]
 
     def _backward_with_history(
@@ -113,12 +123,13 @@ class DifferentiableProgram(Program):
         orders = (inverse_order(x.layout.order) for x in inputs)
         return [found[i].permute(order) if i in found else None for i, order in enumerate(orders)]
 
-    def _build_backward(self, layouts: dict[int, Layout]) -> tuple[Launcher, list[int]]:
-        graph, flags = self._partition.backward({i: x.receive for i, x in layouts.items()})
-        reached = [target for target, flag in zip(self._targets, flags, strict=True) if flag]
+    def _build_backward(self, layouts: dict[int, Layout]) -> tuple[Launcher, dict[int, int]]:
+        """The backward, and how many of its results belong to each input that it reaches."""
+        graph, counts = self._partition.backward({i: x.receive for i, x in layouts.items()})
+        reached = {target: n for target, n in zip(self._targets, counts, strict=True) if n}
         symbols = [*self.capture.symbols, *self._partition.symbols]
-        orders = [self.capture.inputs[i].layout for i in reached]
-        return Launcher(graph, self.options, symbols, orders), reached
+        orders = [self.capture.inputs[i].layout for i, n in reached.items() for _ in range(n)]
+        return Launcher(graph, self.options, symbols, orders, device=self.capture.device), reached
 
 
 class _Call(torch.autograd.Function):

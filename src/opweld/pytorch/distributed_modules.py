@@ -27,7 +27,7 @@ class SumOverRanks(Op):
     purpose: str
     name = "sum_over_ranks"
     form = Form.HOST
-    is_fallback = False
+    collective = True
 
     def infer(self, x: Type) -> Type:
         return x

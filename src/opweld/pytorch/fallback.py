@@ -1,7 +1,7 @@
 """Ops that opweld lacks: PyTorch runs them, and differentiates them, from inside our graph."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,21 +81,25 @@ def call_pytorch(
     inputs = [_as_input(leaves[i], traced_leaves[i]) for i in slots]
     # The callback outlives the trace, so it keeps no fake tensor and no part of the graph.
     dtypes = [getattr(traced_leaves[i], "dtype", None) for i in slots]
+    # Arrays come and go through the host, but the op runs where the model would run it.
+    places = [getattr(traced_leaves[i], "device", None) for i in slots]
     constants = [None if i in slots else x for i, x in enumerate(leaves)]
     results, result_structure = pytree.tree_flatten(traced_result)
     kept = [i for i, x in enumerate(results) if isinstance(x, (torch.Tensor, *SYMBOLIC))]
     scalar_dtypes = [_SCALAR_DTYPES.get(type(results[i])) for i in kept]
     draws = random_key is not None
+    cards = {x.device for x in (*traced_leaves, *results) if getattr(x, "is_cuda", False)}
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         filled = list(constants)
-        for slot, tensor, dtype in zip(slots, tensors, dtypes, strict=False):
-            filled[slot] = tensor.item() if dtype is None else unpack(tensor, dtype)
+        for slot, tensor, dtype, place in zip(slots, tensors, dtypes, places, strict=False):
+            filled[slot] = tensor.item() if dtype is None else unpack(tensor, dtype).to(place)
         args, kwargs = pytree.tree_unflatten(filled, structure)
-        with _seeded(int(tensors[-1])) if draws else contextlib.nullcontext():
+        with _seeded(int(tensors[-1]), cards) if draws else contextlib.nullcontext():
             found = pytree.tree_leaves(target(*args, **kwargs))
         pairs = zip(kept, scalar_dtypes, strict=True)
-        return [pack(torch.as_tensor(found[i], dtype=d)) for i, d in pairs] or [torch.tensor(True)]
+        packed = [pack(torch.as_tensor(found[i], dtype=d)).cpu() for i, d in pairs]
+        return packed or [torch.tensor(True)]
 
     if random_key is not None:
         inputs.append(random_key)
@@ -147,10 +151,12 @@ def _result_types(
 
 
 @contextlib.contextmanager
-def _seeded(key: int) -> Iterator[None]:
+def _seeded(key: int, cards: Collection[torch.device]) -> Iterator[None]:
     """Gives backward's run of a random op the draw that forward's had."""
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=cards):
         torch.default_generator.manual_seed(key)
+        for card in cards:
+            torch.cuda.default_generators[card.index].manual_seed(key)
         yield
 
 

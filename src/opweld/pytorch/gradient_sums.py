@@ -18,6 +18,8 @@ class RowTensors(NamedTuple):
     values: Tensor
 
     def added_to(self, table: Tensor) -> Tensor:
+        if table.is_cuda:  # where this sorts, and `index_add_` would use atomics
+            return table.index_put_((self.ids,), self.values, accumulate=True)
         return table.index_add_(0, self.ids, self.values)
 
 

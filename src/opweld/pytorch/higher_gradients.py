@@ -21,7 +21,10 @@ from opweld.transforms.decomposition import to_prim
 class Differentiable:
     """A graph on tensors. Its backward computes all that it needs from the inputs."""
 
-    def __init__(self, graph: Graph, symbols: Sequence[Symbol], options: Options) -> None:
+    def __init__(
+        self, graph: Graph, symbols: Sequence[Symbol], options: Options, device: str
+    ) -> None:
+        self._device = device
         self._graph, self._symbols, self._options = graph, symbols, options
         self._pullbacks: dict[Any, _Pullback] = {}
 
@@ -32,7 +35,8 @@ class Differentiable:
             raise Unsupported(f"{message}; keep that part in PyTorch", current_source())
         dense = {i: x.resolve_neg().contiguous() for i, x in tensors.items()}
         addresses = [
-            dense[i].data_ptr() if i in dense else 0 for i in range(len(self._graph.inputs))
+            self._launcher.address_of(dense[i]) if i in dense else 0
+            for i in range(len(self._graph.inputs))
         ]
         return self._launcher.run(addresses, sizes)
 
@@ -52,7 +56,7 @@ class Differentiable:
             return {}
         if pullback.function is None:
             symbols = [*self._symbols, *pullback.symbols]
-            pullback.function = Differentiable(pullback.graph, symbols, self._options)
+            pullback.function = Differentiable(pullback.graph, symbols, self._options, self._device)
         given = {**tensors, **dict(enumerate(grads.values(), start=len(self._graph.inputs)))}
         sizes = (*sizes, *(grads[position].shape[axis] for position, axis in pullback.measured))
         results = _Call.apply(pullback.function, list(given), sizes, *given.values())
@@ -60,7 +64,7 @@ class Differentiable:
 
     @cached_property
     def _launcher(self) -> Launcher:
-        return Launcher(self._graph, self._options, self._symbols, ())
+        return Launcher(self._graph, self._options, self._symbols, (), device=self._device)
 
     @cached_property
     def _used(self) -> set[int]:

@@ -35,7 +35,7 @@ class Launcher:
         updates: Mapping[int, int] | None = None,
         constants: Sequence[int] = (),
         *,
-        device: str = CPU,
+        device: str,
     ) -> None:
         self.address_of = Tensor.data_ptr if device == CPU else devices.gpu_address
         self._memory = devices.memory_of(device)

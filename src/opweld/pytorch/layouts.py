@@ -62,8 +62,9 @@ def axis_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
-        message = f"needs dense or CSR tensors on the CPU, got {tensor.layout} on {tensor.device}"
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided or tensor.is_nested:
+        got = f"{tensor.layout} on {tensor.device}"
+        message = f"needs dense or CSR tensors on the CPU or a CUDA device, got {got}"
         raise Unsupported(f"a compiled model {message}", current_source())
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         message = f"a compiled model needs plain tensors, got a {type(tensor).__name__}"
@@ -79,6 +80,16 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     if packed and not tensor.is_neg() and not (repeated and tensor.requires_grad):
         return Layout(order, repeated)
     return Layout(order, packed=False)
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements may share memory, as after `expand` or `unfold`."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return bool(tensor.numel())
+        reach += (size - 1) * stride
+    return False
 
 
 def byte_span(tensor: torch.Tensor) -> int:

@@ -13,6 +13,21 @@ T = TypeVar("T")
 
 # The losses marked so far in the trace that is running, if one is.
 marked_losses: ContextVar[list[Tensor] | None] = ContextVar("marked_losses", default=None)
+# Whether PyTorch's own loss functions mark their results too, as they do in PopTorch.
+builtin_losses_count: ContextVar[bool] = ContextVar("builtin_losses_count", default=False)
+_OTHER_LOSSES = (
+    "cross_entropy",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "kl_div",
+)
+
+
+def note_call(name: str, result: Any) -> None:
+    """Sees each call into PyTorch during a trace."""
+    is_loss = builtin_losses_count.get() and (name.endswith("_loss") or name in _OTHER_LOSSES)
+    if is_loss and getattr(result, "requires_grad", False):
+        identity_loss(result)
 
 
 def identity_loss(x: Tensor, reduction: str = "none") -> Tensor:

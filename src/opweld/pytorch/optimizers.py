@@ -57,7 +57,8 @@ def new_state(parameter: Tensor, name: str, rule: UpdateRule, group: Group) -> T
     with torch.inference_mode(False):
         if name == "step":
             wide = torch.get_default_dtype() == torch.float64
-            return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
+            place = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+            return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=place)
         shape: Any = rule.state_shape(name, tuple(parameter.shape))
         like = (
             torch.empty_like(parameter) if shape == parameter.shape else parameter.new_empty(shape)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from opweld.errors import Unsupported
 from opweld.ir.graph import Graph
+from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.pytorch.capture import Capture, Output, with_seed
 from opweld.pytorch.launch import Launcher, OverlapCheck, draw_seed
@@ -36,6 +38,7 @@ class Program:
         self.writes = {i: x.stored for i, x in changes.items() if i not in self.copied_back}
         self.inputs = [x.stored for x in inputs]
         self.extend(tensors)
+        self.has_effects = bool(self.writes or changes or capture.assigns)
 
         declared = (i for i, tensor in enumerate(tensors) if is_constant(tensor) or i in frozen)
         fixed = [i for i in declared if i not in changes and i not in self.writes]
@@ -58,7 +61,8 @@ class Program:
     def build(self, graph: Graph, constants: Sequence[int]) -> Launcher:
         updates = dict(enumerate(self.writes, start=len(self.outputs)))
         layouts = [x.layout for x in self.outputs]
-        return Launcher(graph, self.options, self.capture.symbols, layouts, updates, constants)
+        symbols, device = self.capture.symbols, self.capture.device
+        return Launcher(graph, self.options, symbols, layouts, updates, constants, device=device)
 
     def executables(self) -> list[Executable]:
         return [self.launcher.executable]
@@ -83,19 +87,29 @@ class Program:
         check: OverlapCheck | None,
         seed: Tensor | None = None,
     ) -> list[Tensor]:
-        addresses = list(map(Tensor.data_ptr, tensors))
+        for position in self.capture.at_storage_start:
+            if tensors[position].storage_offset():
+                message = "as_strided with an offset needs an argument that is not a slice"
+                raise Unsupported(f"{message}; pass a clone", current_source())
+        address_of = self.launcher.address_of
+        addresses = list(map(address_of, tensors))
         if check:
             check(addresses)
         copies = []  # alive until the run ends
         for position in self.copied_in:
             copies.append(self.capture.inputs[position].layout.pack(tensors[position]))
-            addresses[position] = copies[-1].data_ptr()
+            addresses[position] = address_of(copies[-1])
         if self.random:
             seed = draw_seed() if seed is None else seed
-            addresses.append(seed.data_ptr())
-        results = self.launcher.run(addresses, sizes)
-        if self.writes:
-            increment_version([tensors[position] for position in self.writes])
+            addresses.append(address_of(seed))
+        written = [tensors[position] for position in self.writes]
+        try:
+            results = self.launcher.run(addresses, sizes)
+            if written:
+                increment_version(written)
+        except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
+            increment_version(written)
+            raise
         return results
 
     def write_back(self, results: Sequence[Tensor], tensors: list[Tensor]) -> Sequence[Tensor]:

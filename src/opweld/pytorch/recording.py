@@ -19,12 +19,13 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from opweld.errors import Error, IndexOutOfRange, InvalidArgument, Unsupported
 from opweld.ir.source import current_source
-from opweld.pytorch import private
+from opweld.pytorch import devices, private
 from opweld.pytorch.conversions import Retrace
+from opweld.pytorch.custom_functions import apply_hooks
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.importer import decomposition_table
 from opweld.pytorch.inner_gradients import separate_targets
-from opweld.pytorch.layouts import Layout, layout_of
+from opweld.pytorch.layouts import Layout, layout_of, overlaps_itself
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import FunctionalTensor, current_value
 from opweld.pytorch.survey import DELETED, Assignment, Snapshot, Survey, copy_with
@@ -76,6 +77,7 @@ class Recording:
             for i, size in enumerate(sizes_of(arguments))
         ]
         self.operands: list[Operand] = []
+        self._on_each_device: dict[Any, Tensor] = {}
         self._lifted: dict[int, Tensor] = {}
         self.numbers = self.sizes[len(self.sizes) - len(arguments.numbers) :]
         sizes = iter(self.sizes)
@@ -88,11 +90,15 @@ class Recording:
     def _fake(self, real: Tensor, shape: Sequence[Any]) -> Tensor:
         from_torch(real.dtype)
         with self._fake_mode:
-            return torch.empty_strided(shape, layout_of(real).strides(shape), dtype=real.dtype)
+            strides = layout_of(real).strides(shape)
+            return torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
 
     def _add(self, real: Tensor, fake: Tensor) -> Tensor:
         traced = FunctionalTensor.to_functional(fake).requires_grad_(real.requires_grad)
         self.operands.append(Operand(real, layout_of(real), fake, traced, None))
+        # Here, mixed devices are refused before an op trips over them.
+        self._on_each_device[real.device, real.ndim > 0] = real
+        devices.common_device(self._on_each_device.values())
         return traced
 
     def _lift(self, real: Tensor) -> Tensor:
@@ -180,8 +186,23 @@ class Recording:
                 raise Unsupported(
                     "the model resizes an argument or buffer; give it its final shape"
                 )
+        if any(overlaps_itself(self.operands[position].real) for position in self.changed):
+            raise Unsupported("the model changes an expanded argument in place; pass a clone")
+        self._check_strided_reads(tracer)
         returned = [*self.results, *(self.operands[i].traced for i in self.changed)]
         return [current_value(x) if isinstance(x, Tensor) else x for x in returned]
+
+    def _check_strided_reads(self, tracer: Tracer) -> None:
+        """A trace sees each operand as the whole of its storage, which `as_strided` can tell."""
+        self.at_storage_start = []
+        for position, operand in enumerate(self.operands if tracer.strided else ()):
+            reads = [
+                x for memory, x in tracer.strided if memory is operand.traced.untyped_storage()
+            ]
+            if reads and not operand.layout.packed:
+                raise Unsupported("as_strided needs an argument without gaps; pass a clone")
+            if any(reads):
+                self.at_storage_start.append(position)
 
     def _tidy(self, argument_count: int) -> None:
         """Makes placeholders of the tensors lifted on the way, and drops what nothing uses."""
@@ -197,6 +218,7 @@ class Recording:
             if placeholder := placeholders.get(id(getattr(self.module, node.target))):
                 node.replace_all_uses_with(placeholder)
                 graph.erase_node(node)
+        apply_hooks(graph)
         separate_targets(graph)
         insert_deferred_runtime_asserts(self.module, self.shapes, "opweld", export=True)
         graph.eliminate_dead_code()

@@ -12,6 +12,7 @@ from opweld.ir.sizes import Size, Symbol
 from opweld.ops.normalization import widen
 from opweld.ops.reductions import reduce
 from opweld.ops.row_sparse import Rows
+from opweld.pytorch import devices
 from opweld.pytorch.capture import Capture, Output
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.gradient_sums import (
@@ -104,7 +105,8 @@ class UpdateProgram:
         graph = Graph(tuple(self._inputs), (*results, *self._writes.values()))
         updates = dict(enumerate(self._writes, start=len(results)))
         symbols = list(self._symbols.values())
-        self.launcher = Launcher(graph, settings.options, symbols, [], updates)
+        device = devices.common_device(member.tensor for member in settings.members)
+        self.launcher = Launcher(graph, settings.options, symbols, [], updates, device=device)
         self._finishes = Work.FINISH in work
         self._bound: tuple[BoundUpdater, OverlapCheck] | None = None
 
@@ -121,7 +123,7 @@ class UpdateProgram:
         update, check = self._bound
         update.load()
         tensors = [*given, *update.tensors]
-        addresses = list(map(Tensor.data_ptr, tensors))
+        addresses = list(map(self.launcher.address_of, tensors))
         check(addresses[len(given) :])
         counts = tuple(len(grads[member][0]) for member in self._symbols)
         results = self.launcher.run(addresses, counts)

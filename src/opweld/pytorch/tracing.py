@@ -16,7 +16,14 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from opweld.errors import Unsupported
 from opweld.ir.source import Source
-from opweld.pytorch import control_flow, conversions, custom_functions, inner_gradients, private
+from opweld.pytorch import (
+    control_flow,
+    conversions,
+    custom_functions,
+    inner_gradients,
+    markers,
+    private,
+)
 from opweld.pytorch.aten import substitutes
 from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
 from opweld.pytorch.sparse_inputs import SparseInputs
@@ -24,9 +31,7 @@ from opweld.pytorch.sparse_inputs import SparseInputs
 _NOT_USER = tuple(
     os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
 )
-_HOOKS = "use a torch.autograd.Function, or register it outside the compiled code"
 _REFUSED = {
-    "register_hook": f"a tensor hook cannot be compiled; {_HOOKS}",
     "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
     "backward": "backward() cannot be called inside compiled code; return the loss instead",
 }
@@ -77,12 +82,14 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self._lift = lift
         self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
-        self._seed = torch.initial_seed()
+        self._seed: int | None = torch.initial_seed()
         self._differentiating = torch.is_grad_enabled()
         # From the id of an alias that has no gradient to itself and the tensor that has one.
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
         self.sparse = SparseInputs(self.stand_in, refuse)
         self._control_flow = control_flow.ControlFlow(refuse)
+        # The memory that `as_strided` has read, and whether it did so at an offset of its own.
+        self.strided: list[tuple[torch.UntypedStorage, bool]] = []
 
     def stand_in(self, x: Tensor) -> Tensor:
         return x if isinstance(x, FunctionalTensor) or is_bookkeeping(x) else self._lift(x)
@@ -101,7 +108,12 @@ class Tracer(TorchFunctionMode):
             results = original(*args, **kwargs)
             return custom_functions.attach_backward(function, args, results, refuse)
 
-        FunctionBase.apply = classmethod(apply)
+        def manual_seed(seed: int) -> torch.Generator:
+            if threading.get_ident() == thread:
+                self._seed = None  # It may be the seed that was set already.
+            return torch.random.manual_seed(seed)
+
+        FunctionBase.apply, torch.manual_seed = classmethod(apply), manual_seed
         try:
             with (
                 conversions.symbolic_conversions(),
@@ -113,6 +125,7 @@ class Tracer(TorchFunctionMode):
                 yield
         finally:
             del FunctionBase.apply
+            torch.manual_seed = torch.random.manual_seed
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -128,6 +141,10 @@ class Tracer(TorchFunctionMode):
             args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
             with self:
                 return inner_gradients.grad(refuse, *args, **kwargs or {})
+        if name == "register_hook" and self._differentiating:
+            with self:
+                x, hook = *args, *(kwargs or {}).values()
+                return custom_functions.attach_hook(self.stand_in(x), hook, self._graph, refuse)
         if name == "__set__" and func.__self__.__name__ != "requires_grad":
             refuse(
                 f"assigning to a tensor's .{func.__self__.__name__} cannot be compiled; use copy_"
@@ -148,10 +165,18 @@ class Tracer(TorchFunctionMode):
             args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
             call = self._call_minding_gradients if self._differentiating else _call
             self._control_flow.note_reads((args, kwargs))
+            self._note_strides(name, args, kwargs)
             result = call(func, args, kwargs)
         self._control_flow.note_results(result)
+        markers.note_call(name, result)
         self._credit_new_nodes()
         return result
+
+    def _note_strides(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if name.startswith("as_strided") and args:
+            offset = args[4 if name == "as_strided_scatter" else 3 :]
+            is_placed = any(x is not None for x in (*offset, kwargs.get("storage_offset")))
+            self.strided.append((args[0].untyped_storage(), is_placed))
 
     def _call_higher_order(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "tag_activation_checkpoint":  # Dynamo's form of a checkpoint

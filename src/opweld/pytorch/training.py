@@ -24,6 +24,7 @@ from opweld.pytorch.step_program import StepProgram, self_contained
 from opweld.pytorch.step_settings import LOSS_SCALE, Settings
 from opweld.pytorch.survey import Survey
 from opweld.pytorch.updater import StateMoved
+from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.report import Report, join_reports
 
 
@@ -88,7 +89,8 @@ class TrainingModel(CompiledModel):
         if marked_losses.get() is not None:
             raise Unsupported("a training step cannot be called inside compiled code")
         if self._is_plain:
-            return self._update(((args, kwargs),))[0]
+            with self._lock:
+                return self._update(((args, kwargs),))[0]
         return self._run_all(args, kwargs)[-1]
 
     def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -117,9 +119,13 @@ class TrainingModel(CompiledModel):
         return results
 
     def _attempt(self, calls: Sequence[Call]) -> list[Any]:
-        if self._split is None:
+        if self._split is None and not self._settings.counts_in_python:
             return [self._run(*calls[0])]
-        return self._split.update(self._run, calls, self._averages)
+        # A part of these steps is Python's.
+        with uninterrupted():
+            if self._split is None:
+                return [self._run(*calls[0])]
+            return self._split.update(self._run, calls, self._averages)
 
     def _read_settings(self) -> None:
         if self._settings.read():
@@ -128,7 +134,7 @@ class TrainingModel(CompiledModel):
     def _refresh(self, *also_watched: Any) -> None:
         super()._refresh(*self._settings.state_containers())
         key = self._settings.key({id(tensor): i for i, tensor in enumerate(self._state.tensors)})
-        self._state_key = self._state_key, key
+        self._state_key, self._settings_key = (self._state_key, key), key
         if self._split:
             self._split.refresh(key)
 
@@ -156,11 +162,15 @@ class TrainingModel(CompiledModel):
             with self._settings.rehearsal():
                 return self._attempt(calls)[-1]
 
-    def _prepare_to_save(self, versions: Versions) -> tuple[str, Versions]:
+    def _has_parts(self) -> bool:
+        return self._split is not None
+
+    def _prepare_to_save(self, versions: Versions, state_key: Any) -> tuple[str, Versions]:
         if not self._is_plain:
             refuse("it uses micro-batches, several ranks or an optimizer that is not fused")
         self._read_settings()
-        if self._watch is None or not any(self._state_key in key for key in self._families):
+        self._refresh()
+        if self._settings_key != state_key[-1]:
             refuse("its optimizer or regularizers have changed since its last call; call it again")
         return "training", self_contained(versions)
 

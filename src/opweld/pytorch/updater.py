@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from opweld.errors import Unsupported
+from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.dtypes import FLOAT64
 from opweld.ir.graph import Type, Value
 from opweld.ir.source import current_source
@@ -199,14 +199,17 @@ class BoundUpdater:
             tensor = new_state(parameter, name, rule, optimizer.param_groups[group])
             self._missing.append((parameter, name, tensor))
             self._numbers[self._first_history + at] = 0
+        if tensor.device != parameter.device and (tensor.ndim or not tensor.is_cpu):
+            message = f"the optimizer's {name} needs to be on {parameter.device} with its parameter"
+            raise InvalidArgument(f"{message}, got {tensor.device}", current_source())
         return tensor
 
 
 def _writable_layout(tensor: Tensor, shape: Sequence[Any]) -> Layout:
-    layout = layout_of(tensor) if isinstance(tensor, Tensor) and tensor.is_cpu else None
+    layout = layout_of(tensor) if isinstance(tensor, Tensor) else None
     if layout is None or not layout.packed or layout.repeated or tensor.shape != tuple(shape):
         raise Unsupported(
-            f"a parameter and its optimizer state must be CPU tensors of shape {tuple(shape)} "
+            f"a parameter and its optimizer state must be tensors of shape {tuple(shape)} "
             "with no gaps in memory; call .contiguous() on them",
             current_source(),
         )

@@ -16,7 +16,7 @@ from opweld.runtime.compilation import Compilation, Job, compile_job, compiler_s
 from opweld.runtime.fingerprint import fingerprint, open_foreign_ops
 from opweld.runtime.plan import Plan
 from opweld.runtime.planning import Planner
-from opweld.runtime.report import Fallback, Report, join_reports
+from opweld.runtime.report import Fallback, Report, is_collective, join_reports
 from opweld.runtime.runner import Observe, Runner
 from opweld.transforms.log import RewriteLog
 
@@ -80,7 +80,7 @@ class Executable:
 
     def report(self) -> Report:
         made = self._runner.plan
-        calls = [phase.call for phase in made.phases if phase.call]
+        calls = [x.call for x in made.phases if x.call and not is_collective(x.call.node)]
         # A branch or a loop is no fallback: it runs compiled subgraphs.
         bodies = [call.node.op.attributes.get("subgraphs", ()) for call in calls]
         pairs = zip(calls, bodies, strict=True)

@@ -73,8 +73,8 @@ def _describe(x: Any, numbers: Mapping[Value, int]) -> str:
     """Text that differs for any two values that could compile differently."""
     if x is None or isinstance(x, int | float | str | np.generic):
         return repr(x)
-    if isinstance(x, Value):
-        return f"%{numbers.get(x)}"
+    if isinstance(x, Value) and x in numbers:
+        return f"%{numbers[x]}"
     if isinstance(x, tuple | list):
         return f"({','.join([_describe(item, numbers) for item in x])})"
     if isinstance(x, np.dtype):

@@ -13,8 +13,11 @@ from opweld.ir.sizes import Atom, Size, Symbol
 from opweld.ir.spec import leaves_of, map_nested, structure_of
 from opweld.options import Options
 from opweld.runtime.arena import allocate_array
+from opweld.runtime.devices import CPU, device_name, executable_for
 from opweld.runtime.executable import Executable
 from opweld.runtime.interpreter import run_graph
+from opweld.runtime.profiling.measuring import profile_call
+from opweld.runtime.profiling.results import Profile
 from opweld.runtime.report import Report, join_reports
 from opweld.runtime.signature import Signature
 from opweld.transforms.decomposition import decompose
@@ -78,19 +81,43 @@ class GraphFunction:
 
 
 class CompiledGraph(GraphFunction):
-    def __init__(self, graph: Graph, options: Options) -> None:
+    """`updates` maps the position of an output to that of an argument, which it overwrites."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        device: str = CPU,
+        updates: Mapping[int, int] | None = None,
+    ) -> None:
         super().__init__(mix_precision(graph, options.precision, options.amp_level))
-        self._options = options
+        self._options, self._device, self._updates = options, device, updates or {}
         self._versions = {frozenset[Symbol](): self._compile(frozenset())}
 
     def report(self) -> Report:
         """The kernels, rewrites and memory of the version for sizes other than 0."""
         return join_reports([self._versions[frozenset()].report()], len(self._versions))
 
+    def profile(self, *arguments: Any) -> Profile:
+        """Times each kernel of a call with these arguments."""
+        emptied = (" and ".join(sorted(map(str, empty))) for empty in self._versions if empty)
+        causes = ["the graph was built", *(f"a call in which {x} is 0" for x in emptied)]
+        return profile_call(lambda: self(*arguments), "graph", causes)
+
     def _compile(self, empty: frozenset[Symbol]) -> Executable:
         graph = specialise(self._graph, dict.fromkeys(empty, 0)) if empty else self._graph
         symbols, limit = self._signature.symbols, self._options.scratch_limit
-        return Executable(graph, symbols=symbols, scratch_limit=limit)
+        return executable_for(
+            self._device, graph, symbols=symbols, updates=self._updates, scratch_limit=limit
+        )
+
+    def _version(self, symbol_values: tuple[int, ...]) -> Executable:
+        # Kernels for a symbolic size assume that there is an element to read.
+        pairs = zip(self._signature.symbols, symbol_values, strict=True)
+        empty = frozenset(symbol for symbol, value in pairs if value == 0)
+        if empty not in self._versions:
+            self._versions[empty] = self._compile(empty)
+        return self._versions[empty]
 
     def _run(
         self,
@@ -98,19 +125,16 @@ class CompiledGraph(GraphFunction):
         symbol_values: tuple[int, ...],
         targets: Mapping[int, np.ndarray],
     ) -> list[np.ndarray]:
-        # Kernels for a symbolic size assume that there is an element to read.
-        pairs = zip(self._signature.symbols, symbol_values, strict=True)
-        empty = frozenset(symbol for symbol, value in pairs if value == 0)
-        if empty not in self._versions:
-            self._versions[empty] = self._compile(empty)
-
         def allocate(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
             if position not in targets:
                 return allocate_array(position, shape, dtype)
             return targets[position], targets[position].ctypes.data
 
         addresses = [array.ctypes.data for array in arrays]
-        return self._versions[empty].run(addresses, symbol_values, allocate)
+        results = self._version(symbol_values).run(addresses, symbol_values, allocate)
+        for position, target in sorted(self._updates.items()):
+            results.insert(position, arrays[target])
+        return results
 
 
 class InterpretedGraph(GraphFunction):
@@ -127,12 +151,16 @@ class InterpretedGraph(GraphFunction):
         return [result.copy() for result in run_graph(self._graph, arrays, known)]
 
 
-def build(graph: Graph, *, options: Options | None = None) -> CompiledGraph:
-    """Compiles a graph into a function on arrays."""
+def build(graph: Graph, *, options: Options | None = None, device: Any = CPU) -> CompiledGraph:
+    """Compiles a graph into a function on arrays: NumPy's, or on a GPU any with DLPack."""
     require_graph("build", graph)
     if not isinstance(options, Options | None):
         reject("build", "an opweld.Options", type(options).__name__)
-    return CompiledGraph(graph, options or Options())
+    if (name := device_name(device)) == CPU:
+        return CompiledGraph(graph, options or Options())
+    from opweld.runtime.gpu_functions import GpuGraph
+
+    return GpuGraph(graph, options or Options(), name)
 
 
 def interpret(graph: Graph) -> InterpretedGraph:
@@ -155,11 +183,15 @@ def _open_without_reference(node: Node) -> Value | Sequence[Value] | None:
     return None if node.op.defines("reference") else decompose(node)
 
 
-def _targets(structure: Any, out: Any) -> dict[int, np.ndarray]:
+def find_targets(structure: Any, out: Any) -> dict[int, Any]:
     """The array in `out` for the position of each output."""
     if map_nested(lambda _: "array", out) != (wanted := map_nested(lambda _: "array", structure)):
         reject("`out`", f"the form {wanted}", map_nested(lambda x: type(x).__name__, out))
-    targets = dict(zip(leaves_of(structure), leaves_of(_ordered_like(structure, out)), strict=True))
+    return dict(zip(leaves_of(structure), leaves_of(_ordered_like(structure, out)), strict=True))
+
+
+def _targets(structure: Any, out: Any) -> dict[int, np.ndarray]:
+    targets = find_targets(structure, out)
     for target in targets.values():
         if not isinstance(target, np.ndarray) or not target.flags.writeable:
             got = "a read-only one" if isinstance(target, np.ndarray) else type(target).__name__

@@ -19,7 +19,7 @@ from opweld.runtime.arena import Allocate
 from opweld.runtime.compilation import Compilation, compiler_settings
 from opweld.runtime.devices import HostAddress
 from opweld.runtime.executable import Executable, has_stand_in
-from opweld.runtime.report import Fallback, KernelReport, Report, describe_kernel
+from opweld.runtime.report import Fallback, KernelReport, Report, describe_kernel, is_collective
 from opweld.runtime.runner import Observe
 from opweld.schedule.program import schedule
 from opweld.transforms.log import RewriteLog
@@ -90,7 +90,7 @@ class GpuExecutable(Executable):
                 kernels.append(describe_kernel(len(kernels), step))
             elif isinstance(step, Call):
                 op, source = step.node.op, step.node.source
-                if op.form is Form.HOST:
+                if op.form is Form.HOST and not is_collective(step.node):
                     fallbacks.append(Fallback(op.attributes.get("label", op.name), source))
                 else:
                     sources = (source,) if source else ()

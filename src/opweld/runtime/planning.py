@@ -22,7 +22,7 @@ class Planner:
     def __init__(self, job: Job, compilation: Compilation) -> None:
         self._job, self._compilation = job, compilation
         program = compilation.program
-        self._layout = layout = FrameLayout()
+        self.layout = layout = FrameLayout()
         for buffer in (*program.inputs, *program.outputs, *program.constants, *program.kept):
             layout.word(buffer)
         for slot in program.slots:
@@ -48,19 +48,19 @@ class Planner:
             self._add_result(self._phases[-1], position)
 
     def plan(self) -> Plan:
-        program, words = self._compilation.program, self._layout.words
+        program, words = self._compilation.program, self.layout.words
         with compiler_settings():
             code = generate_object(self.module.text(), self._job.target)
         return Plan(
             code=code,
             constants={words[buffer]: array for buffer, array in program.constants.items()},
-            frame_length=self._layout.length,
+            frame_length=self.layout.length,
             input_count=len(program.inputs),
             symbol_words=[words[symbol] for symbol in self._job.symbols],
             result_positions=list(self._compilation.results),
             setup=self._setup,
             phases=self._phases,
-            failures=list(self._layout.failures),
+            failures=list(self.layout.failures),
             kernels=tuple(self._reports.values()),
             rewrites=self._compilation.rewrites,
         )
@@ -70,7 +70,7 @@ class Planner:
         return [self._phase(list(run)) for _, run in runs]
 
     def _phase(self, steps: list[Any]) -> Phase:
-        first, words = steps[0], self._layout.words
+        first, words = steps[0], self.layout.words
         if isinstance(first, ReadSize):
             phase = Phase(read_size=(words[first.reads[0]], words[first.size]))
         elif isinstance(first, Call):
@@ -94,13 +94,13 @@ class Planner:
         return phase
 
     def _add_result(self, phase: Phase, position: int) -> None:
-        type, words = self._compilation.results[position], self._layout.words
+        type, words = self._compilation.results[position], self.layout.words
         word = words[self._compilation.program.outputs[position]]
         shape = [to_formula(size, words) for size in type.shape]
         phase.results.append((position, word, shape, type.dtype.name))
 
     def _host_call(self, call: Call) -> HostCall:
-        node, words = call.node, self._layout.words
+        node, words = call.node, self.layout.words
         shapes = (x.shape for x in (*node.inputs, *node.outputs))
         leaves = {leaf for shape in shapes for size in shape for leaf in sizes.leaves(size)}
         return HostCall(

@@ -101,6 +101,11 @@ def plain_text(table: RenderableType, width: int = 100) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
 
+def is_collective(node: Node) -> bool:
+    """An exchange between processes runs on the host, and is no fallback."""
+    return getattr(node.op, "collective", False)
+
+
 def join_reports(parts: Iterable[Report], compilations: int) -> Report:
     """One report for executables that run one after another, such as forward and backward."""
     parts = list(parts)

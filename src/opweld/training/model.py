@@ -15,9 +15,14 @@ from opweld.ops.embeddings import embedding
 from opweld.ops.pointwise import as_value, cast
 from opweld.ops.sources import full, zeros_like
 from opweld.ops.views import normalize_axis, transpose
+from opweld.options import Options
 from opweld.training import initializers
 from opweld.training.initializers import Initializer
+from opweld.training.model_training import Choice, Training, TrainingGraphs
+from opweld.training.optimizer import Optimizer
 from opweld.training.records import describe_choices, flatten_record
+from opweld.training.regularizers.base import as_regularizers
+from opweld.training.regularizers.scopes import current_regularizers
 from opweld.transforms.autodiff import backpropagate
 from opweld.transforms.rewriting import replay
 from opweld.transforms.tracing import free_values, graph_of
@@ -25,6 +30,7 @@ from opweld.transforms.tracing import free_values, graph_of
 Init = Initializer | float | np.ndarray
 # The shape and initialiser of each of a layer's parameters, by its role.
 Wanted = dict[str, tuple[Shape, Init]]
+_NOT_GIVEN: Any = object()
 
 
 class Model:
@@ -42,7 +48,7 @@ class Model:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}
         self._initial: dict[str, Value] = {}
-        self._trainable: list[str] = []
+        self._trainable: dict[str, Choice] = {}
         self._assigned: dict[str, Value] = {}
         # What stands in for a value when the model is not training.
         self._in_inference: dict[Value, Value] = {}
@@ -82,12 +88,27 @@ class Model:
         *,
         dtype: Any = "float32",
         trainable: bool = True,
+        regularizer: Any = _NOT_GIVEN,
+        optimizer: Optimizer | None = None,
     ) -> Value:
-        """An array that lives in the workspace, and that the initialisation graph fills."""
+        """An array that lives in the workspace, and that the initialisation graph fills.
+
+        `regularizer` is one, a list or None. If it is not given, the scope's DEFAULT applies.
+        """
         self._require_free(name)
         value, first = self._draft(name, Spec(shape, dtype), init)
-        self._register(value, first, trainable and value.dtype in dtypes.FLOATS)
+        choice = _chosen(name, Choice(current_regularizers(), None), regularizer, optimizer)
+        self._register(value, first, choice if trainable and value.dtype in dtypes.FLOATS else None)
         return value
+
+    def configure(
+        self, name: str, *, regularizer: Any = _NOT_GIVEN, optimizer: Any = _NOT_GIVEN
+    ) -> None:
+        """Replaces the regularizers or the optimizer of a parameter, such as a layer's."""
+        if name not in self._trainable:
+            known = describe_choices(name, self._trainable)
+            reject("configure", f"a trainable parameter: {known}", repr(name))
+        self._trainable[name] = _chosen(name, self._trainable[name], regularizer, optimizer)
 
     def name(self, name: str, value: Value) -> Value:
         """Lets a workspace fetch an intermediate value. Layers name their own results."""
@@ -117,10 +138,7 @@ class Model:
 
     def gradients(self, loss: Value) -> dict[str, Value]:
         """The gradient of a scalar for each trainable parameter."""
-        loss = self._own("loss", loss)
-        if loss.shape or loss.dtype not in dtypes.FLOATS:
-            reject("gradients", "a floating scalar", loss.type)
-        weights = self.parameters
+        loss, weights = self._loss("gradients", loss), self.parameters
         found = backpropagate([(loss, full((), 1, loss.dtype))], list(weights.values()))
         pairs = zip(weights.items(), found, strict=True)
         return {name: zeros_like(weight) if g is None else g for (name, weight), g in pairs}
@@ -152,11 +170,12 @@ class Model:
         *,
         dtype: Any = "float32",
         weight_init: Init = initializers.normal(),  # noqa: B008 (it holds no state)
+        sparse: bool = False,
     ) -> Value:
-        """Looks up each id in a [rows, features] table."""
+        """Looks up each id in a [rows, features] table. A `sparse` one trains only those rows."""
         drafts = self._drafts(name, dtype, {"weight": ((rows, features), weight_init)})
         (table,) = drafts
-        return self._add_layer(name, embedding(table, self._own(name, ids)), drafts)
+        return self._add_layer(name, embedding(table, self._own(name, ids), sparse=sparse), drafts)
 
     def layer_norm(
         self, name: str, x: Value, *, axis: int = -1, eps: float = 1e-5, affine: bool = True
@@ -164,9 +183,8 @@ class Model:
         x = self._layer_input(name, x)
         row = x.shape[normalize_axis("layer_norm", axis, x.ndim) :]
         drafts = self._drafts(name, dtypes.accumulator(x.dtype), _affine(row) if affine else {})
-        return self._add_layer(
-            name, norms.layer_norm(x, *drafts, axis=axis, eps=eps).output, drafts
-        )
+        output = norms.layer_norm(x, *drafts, axis=axis, eps=eps).output
+        return self._add_layer(name, output, drafts, key="NORM")
 
     def batch_norm(
         self,
@@ -202,7 +220,7 @@ class Model:
             )
             for training in (True, False)
         )
-        self._add_layer(name, trained.output, drafts, frozen=(mean, variance))
+        self._add_layer(name, trained.output, drafts, frozen=(mean, variance), key="NORM")
         self._in_inference[trained.output] = inferred.output
         for old, new in ((mean, trained.running_mean), (variance, trained.running_var)):
             if new is not None and new is not old:
@@ -220,6 +238,30 @@ class Model:
         of all that is assigned. It also gives the named intermediate values in `keep`, or by
         default all of them. Each is stored in memory, so `keep=()` fuses best.
         """
+        return self._graph(self._results(training, keep))
+
+    def training_graphs(
+        self,
+        loss: Value,
+        optimizer: Optimizer | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        keep: Collection[str] | None = (),
+    ) -> TrainingGraphs:
+        """The initialisation graph, and a main graph that also takes one step down `loss`.
+
+        `optimizer`, by default SGD at 0.01, trains each parameter that has none of its own and is
+        not assigned. The model itself does not change.
+        """
+        loss, results = self._loss("training_graphs", loss), self._results(True, keep)
+        default = _chosen("the model", Choice((), None), None, optimizer).optimizer
+        trained = {self._named[x]: c for x, c in self._trainable.items() if x not in self._assigned}
+        limit = Options(max_grad_norm=max_grad_norm).max_grad_norm
+        step = Training(loss, trained, default or Optimizer("SGD"), limit, self._require_free)
+        init = graph_of((), self._initial | step.initial)
+        return TrainingGraphs(init, self._graph(results | step.results, step.inputs))
+
+    def _results(self, training: bool, keep: Collection[str] | None) -> dict[str, Value]:
         intermediates = [name for name, x in self._named.items() if x.name != name]
         kept = intermediates if keep is None else [keep] if isinstance(keep, str) else keep
         for name in kept:
@@ -233,8 +275,12 @@ class Model:
             for trained, inferred in self._in_inference.items():
                 (replaced[trained],) = replay([inferred], replaced)
             results = dict(zip(results, replay(results.values(), replaced), strict=True))
+        return results
+
+    def _graph(self, results: Mapping[str, Value], added: Sequence[Value] = ()) -> Graph:
         used = set(free_values(list(results.values())))
-        inputs = [x for name, x in self._named.items() if x.name == name and x in used]
+        named = (x for name, x in self._named.items() if x.name == name)
+        inputs = [x for x in (*named, *added) if x in used]
         return graph_of(_with_size_sources(inputs, results, flatten_record(self._inputs)), results)
 
     def _require_free(self, *names: str) -> None:
@@ -250,6 +296,12 @@ class Model:
             if self._named.get(source.name) is not source:
                 reject(repr(name), "values of this model", f"{source} from elsewhere")
         return value
+
+    def _loss(self, caller: str, x: Any) -> Value:
+        loss = self._own("loss", x)
+        if loss.shape or loss.dtype not in dtypes.FLOATS:
+            reject(caller, "a floating scalar", loss.type)
+        return loss
 
     def _layer_input(self, name: str, x: Any) -> Value:
         value = self._own(name, x)
@@ -280,18 +332,33 @@ class Model:
             for role, (shape, init) in wanted.items()
         )
 
-    def _register(self, parameter: Value, first: Value, trainable: bool) -> None:
+    def _register(self, parameter: Value, first: Value, choice: Choice | None) -> None:
         self._named[parameter.name], self._initial[parameter.name] = parameter, first
-        if trainable:
-            self._trainable.append(parameter.name)
+        if choice is not None:
+            self._trainable[parameter.name] = choice
 
     def _add_layer(
-        self, name: str, result: Value, drafts: Mapping[Value, Value], frozen: Sequence[Value] = ()
+        self,
+        name: str,
+        result: Value,
+        drafts: Mapping[Value, Value],
+        frozen: Sequence[Value] = (),
+        key: str | None = None,
     ) -> Value:
+        """A parameter's regularizers are the scope's for `key`, or else for its role."""
         for parameter, first in drafts.items():
-            self._register(parameter, first, parameter not in frozen)
+            choice = Choice(current_regularizers(key or parameter.name.rpartition(".")[2]), None)
+            self._register(parameter, first, None if parameter in frozen else choice)
         self._named[name] = result
         return result
+
+
+def _chosen(name: str, old: Choice, regularizer: Any, optimizer: Any) -> Choice:
+    optimizer = old.optimizer if optimizer is _NOT_GIVEN else optimizer
+    if not isinstance(optimizer, Optimizer | None):
+        reject(name, "an opweld.Optimizer", repr(optimizer))
+    is_kept = regularizer is _NOT_GIVEN
+    return Choice(old.regularizers if is_kept else as_regularizers(name, regularizer), optimizer)
 
 
 def _affine(shape: Shape) -> Wanted:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from opweld.ir.graph import Graph, Value, reject
 from opweld.ir.spec import Spec, map_nested, type_of
 from opweld.options import Options
 from opweld.runtime.array_files import load_arrays, save_arrays
-from opweld.runtime.functions import CompiledGraph, build
+from opweld.runtime.functions import CompiledGraph
 from opweld.runtime.signature import Signature
 from opweld.training.records import describe_choices, flatten_record
 from opweld.transforms.tracing import require_graph
@@ -22,12 +23,22 @@ class Workspace:
     """Holds arrays by name. A call that raises changes none of them."""
 
     def __init__(self, *, options: Options | None = None) -> None:
+        if not isinstance(options, Options | None):
+            reject("Workspace", "an opweld.Options", type(options).__name__)
         self._arrays: dict[str, np.ndarray] = {}
 
         # Keyed on values, not on the graph, so that asking a model for it again is not a compile.
         @functools.lru_cache(maxsize=64)
-        def compiled(inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> CompiledGraph:
-            return build(Graph(inputs, outputs, tuple(range(len(outputs)))), options=options)
+        def compiled(
+            inputs: tuple[Value, ...], outputs: tuple[Value, ...], names: tuple[str, ...]
+        ) -> CompiledGraph:
+            # A result takes its own input's memory, so a sparse update costs only its rows.
+            counts = Counter(x.name for x in inputs)
+            places = {(x.name, x.type): at for at, x in enumerate(inputs) if counts[x.name] == 1}
+            keys = enumerate((name, y.type) for name, y in zip(names, outputs, strict=True))
+            updates = {at: places[key] for at, key in keys if key in places}
+            graph = Graph(inputs, outputs, tuple(range(len(outputs))))
+            return CompiledGraph(graph, options or Options(), updates=updates)
 
         self._compiled = compiled
 
@@ -68,9 +79,10 @@ class Workspace:
             if x.name not in arrays:
                 needed = f"{x.name!r} of type {x.type}, fed or made by the initialisation graph"
                 reject("Workspace.run", needed, f"only {describe_choices(x.name, arrays)}")
-        run = self._compiled(graph.inputs, graph.outputs)
+        outputs = tuple(graph.outputs[position] for position in positions.values())
+        run = self._compiled(graph.inputs, outputs, tuple(positions))
         results = run(*(arrays[x.name] for x in graph.inputs))
-        self._arrays = arrays | {name: results[position] for name, position in positions.items()}
+        self._arrays = arrays | dict(zip(positions, results, strict=True))
 
     def save(self, path: str | os.PathLike[str], names: Iterable[str] | None = None) -> None:
         """Writes all arrays, or the named ones, as safetensors. It never leaves half a file."""

@@ -50,3 +50,20 @@ class CustomGradient(Op):
         given.update(zip(node.inputs, node.outputs, strict=False))
         found = replay(rest[len(rest) // 2 :], given)
         return [*[None] * (2 * self.count), *found, *[None] * len(found)]
+
+
+@dataclass(frozen=True)
+class NoGradient(Op):
+    """Passes on its first operand, which depends on the others in a way that has no gradient."""
+
+    label: str
+    name = "no_gradient"
+
+    def reference(self, *arrays: Any) -> Any:
+        return arrays[0]
+
+    def decompose(self, *operands: Value) -> Value:
+        return operands[0]
+
+    def gradient(self, node: Node, grad: Value) -> list[Value | None]:
+        raise NotImplementedError

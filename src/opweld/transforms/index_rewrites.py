@@ -127,7 +127,7 @@ def group_scatters(graph: Graph, log: RewriteLog) -> Graph:
 
 
 def _is_scatter(node: Node) -> bool:
-    return isinstance(node.op, ScatterReduce)
+    return type(node.op) is ScatterReduce
 
 
 def _with_outputs(graph: Graph, new: dict[Value, Value]) -> Graph:

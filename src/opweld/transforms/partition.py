@@ -7,6 +7,7 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import DataSize, Form, Graph, Type, Value, nodes_behind
 from opweld.ir.sizes import Atom, Size, Symbol
+from opweld.ops.row_sparse import rows_of
 from opweld.ops.sources import full
 from opweld.transforms.autodiff import backpropagate
 from opweld.transforms.custom_gradient import Incoming
@@ -22,7 +23,8 @@ class Partition:
 
     It keeps the inputs and the results that took loops of their own, such as products and sums.
     Pointwise chains, views and lookups are computed again, which costs less than storing them.
-    An input in `overwritten` will not last until the backward, so the forward copies it.
+    An input in `overwritten` will not last until the backward, so the forward copies it. Nor
+    will the outputs after the first `returned`, which are written over inputs.
 
     `forward` gives the graph's outputs, then `extra` values. `saved` lists the inputs and outputs
     of `forward` that a backward reads, and `counts` its outputs that hold data-dependent sizes.
@@ -35,11 +37,12 @@ class Partition:
         differentiable: Sequence[int],
         targets: Sequence[Value],
         overwritten: Collection[Value] = (),
+        returned: int | None = None,
     ) -> None:
         self._graph, self._targets = graph, targets
         self._primitives = to_prim(graph)
         outputs = self._primitives.outputs
-        gradients = [g for g in self._gradients(differentiable) if g is not None]
+        gradients = [x for parts in self._gradients(differentiable) for x in parts]
         stored = {
             value
             for node in self._primitives.nodes
@@ -58,15 +61,16 @@ class Partition:
         )
         self.counts = [leaf.value for leaf in self._data_sizes]
         self.symbols = [Symbol(f"n{x.serial}", x.typical, 0) for x in self._data_sizes]
-        kept = [x for x in self.saved if x in overwritten or x.node and x not in outputs]
+        kept = [x for x in self.saved if x in overwritten or x.node and x not in outputs[:returned]]
         self.extra = [*kept, *self.counts]
         self.forward = Graph(graph.inputs, (*outputs, *self.extra))
         behind = nodes_behind([*gradients, *self.counts])
         self.read = {x for node in behind for x in node.inputs if not x.node}
 
-    def backward(self, incoming: Mapping[int, Receive]) -> tuple[Graph, list[bool]]:
-        """The backward for gradients of some outputs, and whether it reaches each target.
+    def backward(self, incoming: Mapping[int, Receive]) -> tuple[Graph, list[int]]:
+        """The backward for gradients of some outputs, and how many outputs it has for each target.
 
+        That is 1 for a dense gradient, 2 for the ids and values of a sparse one, and 0 for none.
         Its inputs are `saved`, then the gradients. It takes `counts` as the sizes `symbols`.
         """
         pairs = list(zip(self._data_sizes, self.symbols, strict=True))
@@ -83,17 +87,18 @@ class Partition:
             stored, given[Incoming(f"output {position}", type)()] = receive(outside(type))
             inputs.append(stored)
         gradients = self._gradients(list(incoming))
-        found = replay((g for g in gradients if g is not None), given, sizes=known)
+        found = replay((x for parts in gradients for x in parts), given, sizes=known)
         graph = Graph(tuple(inputs), found)
         if lost := {x for node in graph.nodes for x in node.inputs if not x.node} - set(inputs):
             raise InternalError(f"the backward needs {lost}, which the forward did not save")
-        return graph, [g is not None for g in gradients]
+        return graph, list(map(len, gradients))
 
-    def _gradients(self, positions: Sequence[int]) -> list[Value | None]:
+    def _gradients(self, positions: Sequence[int]) -> list[list[Value]]:
         """In primitives. Nodes are interned, so these share the forward's own nodes."""
         outputs = self._graph.outputs
         seeds = [(outputs[i], Incoming(f"output {i}", outputs[i].type)()) for i in positions]
         gradients = backpropagate(seeds, self._targets)
-        present = tuple(g for g in gradients if g is not None)
+        parts = [() if g is None else rows_of(g) or (g,) for g in gradients]
+        present = tuple(x for own in parts for x in own)
         found = iter(to_prim(Graph(self._graph.inputs, present)).outputs)
-        return [None if g is None else next(found) for g in gradients]
+        return [[next(found) for _ in own] for own in parts]

@@ -16,6 +16,7 @@ from opweld.ops.sliding import MAX_STRIDE, Sliding, channels_last, slide
 from opweld.ops.views import expand_dims, reshape, squeeze, transpose
 from opweld.pytorch.aten.table import Decline, Site, lowers
 from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.rewriting import replay
 
 Sizes = Sequence[Size]
 
@@ -60,6 +61,17 @@ def _convolution(
     if transposed:
         return conv_transpose(x, weight, bias, output_padding=output_padding, **options)
     return conv(x, weight, bias, **options)
+
+
+@lowers("convolution_backward.default")
+def _convolution_backward(grad: Value, x: Value, weight: Value, _: Any, *rest: Any) -> list[Any]:
+    *settings, wanted = rest
+    # Stand-ins keep the two apart, even where one is computed from the other.
+    inputs = [Value(x.type), Value(weight.type), Value(Type(grad.shape[1:2], x.dtype))]
+    y = _convolution(inputs[0], inputs[1], inputs[2], *settings)
+    gradients: Any = backpropagate([(y, grad)], inputs)
+    found = replay(gradients, {inputs[0]: x, inputs[1]: weight, grad: grad})
+    return [gradient if keep else None for gradient, keep in zip(found, wanted, strict=True)]
 
 
 @lowers("conv_tbc")

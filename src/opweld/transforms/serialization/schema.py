@@ -12,7 +12,7 @@ from opweld import errors
 from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
-from opweld.ops.indexing import ScatterReduce, Take
+from opweld.ops.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.ordering import After
 from opweld.ops.pointwise import TABLE, Cast, Check, Pointwise
 from opweld.ops.products import Matmul
@@ -34,7 +34,7 @@ MAX_TERMS, MAX_FACTORS, MAX_FUNCTIONS = 256, 8, 16
 # A primitive is listed only once `check_primitive` and the guards cover all that it trusts.
 _PRIMITIVES = (
     *(Full, Iota, Constant, Broadcast, Reshape, Transpose, Slice, Concat, Window, Pad),
-    After,
+    *(After, SetRows),
     *(Pointwise, Cast, Check, Reduce, Matmul, Take, ScatterReduce, Scan, Argsort, Nonzero),
 )
 _ARITIES = {"erf": 1, "quotient": 2, "fma": 3, "where": 3}

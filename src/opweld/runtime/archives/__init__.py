@@ -1,0 +1,1 @@
+"""Saved steps: the file, and the step that runs from it."""

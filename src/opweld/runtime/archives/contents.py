@@ -1,0 +1,136 @@
+"""What an archive holds, and its members. docs/saving.md describes the format."""
+
+import json
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from opweld.errors import Error, InvalidArgument
+from opweld.ir import dtypes
+from opweld.ir.graph import Graph, Type, Value
+from opweld.ir.source import current_source
+from opweld.runtime.archives.conditions import parse_condition
+from opweld.runtime.archives.container import TENSORS, read_members, write_members
+from opweld.runtime.array_files import from_safetensors, to_safetensors
+from opweld.runtime.signature import Signature
+from opweld.transforms.serialization import from_json
+from opweld.transforms.serialization.schema import Refused, require
+
+STEP = "step.json"
+KINDS = ("inference", "training")
+Plain = bool | int | float | str | None
+_MALFORMED = (
+    *(ArithmeticError, AttributeError, EOFError, LookupError, NotImplementedError),
+    *(RecursionError, TypeError, ValueError),
+)
+
+
+class Version:
+    """The step for the arguments that fit one graph and a `condition` on its named sizes.
+
+    The graph's inputs are `count` arguments, then named state, then a seed if it is `random`. It
+    returns {"result": what the call returns, "state": the new value of some state, by name}.
+    """
+
+    def __init__(self, text: str, count: int, condition: str, random: bool) -> None:
+        self.text, self.condition, self.random = text, condition, random
+        self.graph = graph = from_json(text)
+        require(count + random <= len(graph.inputs), "a graph has too few inputs")
+        self.arguments = graph.inputs[:count]
+        self.state = graph.inputs[count : len(graph.inputs) - random]
+        require(not random or graph.inputs[-1].type == Type((), dtypes.INT64), "a seed is no int64")
+        self.signature = Signature(Graph(self.arguments, graph.outputs))
+        symbols = self.signature.symbols
+        require(all(symbol.least > 0 for symbol in symbols), "a named size may be 0")
+        self.holds = parse_condition(condition, [symbol.name for symbol in symbols])
+
+        places = {x.name: position for position, x in enumerate(self.state, count)}
+        require(len(places) == len(self.state), "a graph takes some state twice")
+        require(graph.structure.keys() == {"result", "state"}, "a graph is not that of a step")
+        self.result = graph.structure["result"]
+        self.written = set(graph.structure["state"])
+        self.updates = {at: places[name] for name, at in graph.structure["state"].items()}
+        for output, target in self.updates.items():
+            fits = graph.outputs[output].type == graph.inputs[target].type
+            require(fits, f"the new {graph.inputs[target].name} is of another type than the old")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`parameters` names the positional arguments of a call.
+
+    `arguments` are the arrays within a call's arguments, and `fixed` the Python values that the
+    step was compiled for, each by its path.
+    """
+
+    kind: str
+    parameters: Sequence[str]
+    arguments: Sequence[str]
+    fixed: Mapping[str, Plain]
+    versions: Sequence[Version]
+    state: Mapping[str, np.ndarray]
+
+
+def write_archive(path: str | os.PathLike[str], contents: Contents) -> None:
+    graphs = {f"graph{number}.json": x for number, x in enumerate(contents.versions)}
+    step = {name: getattr(contents, name) for name in ("kind", "parameters", "arguments", "fixed")}
+    step["versions"] = [
+        {"graph": name, "condition": x.condition, "random": x.random} for name, x in graphs.items()
+    ]
+    members = {STEP: json.dumps(step, indent=1).encode()}
+    members |= {name: version.text.encode() for name, version in graphs.items()}
+    write_members(path, members | {TENSORS: to_safetensors(contents.state)})
+
+
+def read_archive(path: str | os.PathLike[str]) -> Contents:
+    try:
+        return _contents(read_members(path))
+    except Refused as error:
+        problem = str(error)
+    except Error as error:
+        problem = error.message
+    except OSError as error:
+        problem = error.strerror or str(error)
+    except (zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        problem = f"it is damaged ({error})"
+    except _MALFORMED as error:
+        problem = f"it is malformed ({type(error).__name__}: {error})"
+    raise InvalidArgument(f"cannot load {os.fspath(path)}: {problem[:600]}", current_source())
+
+
+def _contents(members: dict[str, bytes]) -> Contents:
+    step = json.loads(members.pop(STEP))
+    require(step["kind"] in KINDS, f"its kind is not one of {', '.join(KINDS)}")
+    parameters, arguments = (_names(step[key]) for key in ("parameters", "arguments"))
+    require(all(isinstance(x, Plain) for x in step["fixed"].values()), "a fixed value is nested")
+    state = from_safetensors(members.pop(TENSORS))
+    versions = [
+        Version(members.pop(x["graph"]).decode(), len(arguments), x["condition"], bool(x["random"]))
+        for x in step["versions"]
+    ]
+    require(versions, "it has no graph")
+    require(not members, f"it has members that a step does not use: {', '.join(members)}")
+    for version in versions:
+        for x in version.state:
+            _check_state(x, state)
+    return Contents(step["kind"], parameters, arguments, step["fixed"], versions, state)
+
+
+def _names(given: Any) -> list[str]:
+    are_names = isinstance(given, list) and all(isinstance(name, str) for name in given)
+    require(are_names and len(set(given)) == len(given), "its arguments need distinct names")
+    return given
+
+
+def _check_state(x: Value, state: Mapping[str, np.ndarray]) -> None:
+    require(x.name in state, f"it lacks the tensor {x.name}")
+    array = state[x.name]
+    found = Type(array.shape, array.dtype)
+    require(found == x.type, f"the tensor {x.name} is {found}, and the graph needs {x.type}")
+    if array.dtype == dtypes.BOOL:
+        require(array.view(np.uint8).max(initial=0) <= 1, f"a bool in {x.name} is neither 0 nor 1")

@@ -1,0 +1,192 @@
+"""Runs executables under a clock, on copies of whatever they would change."""
+
+import contextlib
+import functools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opweld.backends.cpu.threads import team
+from opweld.errors import Unsupported
+from opweld.ir import sizes
+from opweld.ir.dtypes import FLOAT32, UINT8
+from opweld.ir.graph import Graph, Node, Type, Value
+from opweld.ir.loops import Call, Kernel
+from opweld.ir.scalar import Buffer, Fold
+from opweld.ir.sizes import Atom
+from opweld.ir.source import current_source
+from opweld.runtime.arena import Allocate, aligned_bytes, view
+from opweld.runtime.executable import Executable, runs_replaced_by
+from opweld.runtime.planning import Planner
+from opweld.runtime.profiling.results import DrawnOp, KernelProfile, Profile
+from opweld.runtime.profiling.work import count_work
+from opweld.runtime.report import FREE_OPS, KernelReport, describe_kernel, op_name
+from opweld.runtime.runner import Runner
+from opweld.transforms.log import Rewrite
+
+_LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 100, 0.5
+
+
+class _Measured(BaseException):
+    """Ends a call before it can take note of having run."""
+
+
+def profile_call(
+    call: Callable[[], object], title: str, compilations: Sequence[str] = (), *, whole: bool = False
+) -> Profile:
+    """Times the first executable that `call` runs and stops there, or with `whole`, all of them.
+
+    `compilations` is read afterwards, since the call may add to it.
+    """
+    session = _Session()
+
+    def stand_in(*request: Any) -> list[Any]:
+        with runs_replaced_by(None):
+            results = session.measure(*request)
+        if not whole:
+            raise _Measured
+        return results
+
+    with contextlib.suppress(_Measured), runs_replaced_by(stand_in):
+        call()
+    if not session.kernels:
+        raise Unsupported("profile needs a call that runs kernels on the CPU", current_source())
+    notes = tuple(session.rewrites), tuple(session.refusals), tuple(compilations)
+    return Profile(title, tuple(session.kernels), session.threads, *session.limits, *notes)
+
+
+class _Stopwatch:
+    """Keeps the length of each block that it is entered for."""
+
+    def __init__(self) -> None:
+        self.laps: list[float] = []
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.laps.append(time.perf_counter() - self._start)
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.threads = team().size()
+        self.kernels: list[KernelProfile] = []
+        self.rewrites: list[Rewrite] = []
+        self.refusals: list[str] = []
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return machine_limits(self.threads)
+
+    def measure(
+        self,
+        executable: Executable,
+        addresses: Sequence[int],
+        values: tuple[int, ...],
+        allocate: Allocate,
+    ) -> list[Any]:
+        # The cache holds code alone, so the code to time is made from the program to describe.
+        job, compilation = executable.job, executable.compilation
+        planner = Planner(job, compilation)
+        runner, addresses = Runner(planner.plan(), job.target), list(addresses)
+        known: dict[Atom, int] = dict(zip(job.symbols, values, strict=True))
+        copies = []  # alive until the last run ends
+        for position in job.updates.values():
+            count = sizes.evaluate(compilation.program.inputs[position].bytes, known)
+            copies.append(aligned_bytes(count, position))
+            copies[-1][:] = view(addresses[position], (count,), UINT8)
+            addresses[position] = copies[-1].ctypes.data
+
+        results, runs, start = runner.run(addresses, values, allocate), [], time.perf_counter()
+        for number in range(_MOST_RUNS):
+            if number >= _LEAST_RUNS and time.perf_counter() > start + _SECONDS:
+                break
+            runs.append(_timed_run(runner, addresses, values, allocate))
+        seconds = list(map(statistics.median, zip(*runs, strict=True)))
+
+        frame, words = runner.latest_frame(), planner.layout.words
+        known = {size: frame[word] for size, word in words.items() if isinstance(size, Atom)}
+        self._describe(executable, planner, seconds, known)
+        self.rewrites += compilation.rewrites
+        self.refusals += compilation.program.refusals
+        return results
+
+    def _describe(
+        self,
+        executable: Executable,
+        planner: Planner,
+        seconds: Sequence[float],
+        known: Mapping[Atom, int],
+    ) -> None:
+        program, (bandwidth, peak) = executable.program, self.limits
+        pairs = enumerate(zip(program.inputs, executable.job.graph.inputs, strict=True))
+        names = {buffer: x.name or f"input {at}" for at, (buffer, x) in pairs}
+        writers: dict[Buffer, list[int]] = defaultdict(list)
+        steps = (step for step in program.steps if isinstance(step, Kernel | Call))
+        for step, took in zip(steps, seconds, strict=True):
+            if isinstance(step, Kernel):
+                report = describe_kernel(sum(bool(x.code) for x in self.kernels), step)
+                about, nodes = (report.name, _summary(step, report), report.sources), step.nodes
+                (moved, flops), code = count_work(step, known), planner.module.code_of(step)
+            else:
+                node, nodes = step.node, (step.node,)
+                label = node.op.attributes.get("label", node.op.name)
+                about = "fallback", label, (node.source,) if node.source else ()
+                touched = (*step.reads, *step.writes)
+                moved, flops, code = sum(sizes.evaluate(x.bytes, known) for x in touched), 0, ""
+            work = took, moved, flops, moved / took / bandwidth, flops / took / peak
+            inputs = tuple(names[buffer] for buffer in step.reads if buffer in names)
+            after = tuple(sorted({at for buffer in step.reads for at in writers[buffer]}))
+            for buffer in step.writes:
+                writers[buffer].append(len(self.kernels))
+            self.kernels.append(KernelProfile(*about, *work, inputs, after, _drawn(nodes), code))
+
+
+def _summary(kernel: Kernel, report: KernelReport) -> str:
+    """A kernel that only lays out a product's operands counts as a part of that product."""
+    sums = any(isinstance(expr, Fold) for nest in kernel.nests for expr in nest.exprs)
+    is_packing = not sums and set(report.ops) - set(FREE_OPS) == {"matmul"}
+    return f"packing for {report.summary}" if is_packing else report.summary
+
+
+def _timed_run(runner: Runner, *arguments: Any) -> list[float]:
+    watch = _Stopwatch()
+    runner.run(*arguments, observe=lambda _: watch)  # type: ignore[misc]
+    return watch.laps
+
+
+def _drawn(nodes: Sequence[Node]) -> tuple[DrawnOp, ...]:
+    """The ops that cost something, each joined to those that it reads through the others."""
+    ops: list[DrawnOp] = []
+    reaches: dict[Node | None, set[int]] = defaultdict(set)
+    for node in sorted(nodes, key=lambda node: node.serial):
+        reaches[node] = set().union(*(reaches[x.node] for x in node.inputs))
+        if node.op.name not in FREE_OPS:
+            operands, reaches[node] = tuple(sorted(reaches[node])), {len(ops)}
+            ops.append(DrawnOp(op_name(node), str(node.outputs[0].type), node.source, operands))
+    return tuple(ops)
+
+
+@functools.cache
+def machine_limits(threads: int) -> tuple[float, float]:
+    """The best rates of a pass over an array too large for the caches, and of a matrix product."""
+    rows, width = 384 * threads, 256
+    shapes = (2**25,), (rows, width), (width, width)
+    stream, matrix, weight = (Value(Type(shape, FLOAT32)) for shape in shapes)
+    update = Executable(Graph((stream,), (stream + 1,)), updates={0: 0})
+    product = Executable(Graph((matrix, weight), (matrix @ weight,)), constants=[1])
+    memory = np.ones(2**25, FLOAT32)
+
+    def laps(executable: Executable, count: int) -> Iterator[float]:
+        addresses = [memory.ctypes.data] * len(executable.job.graph.inputs)
+        for _ in range(count):
+            start = time.perf_counter()
+            executable.run(addresses)
+            yield time.perf_counter() - start
+
+    return 2 * memory.nbytes / min(laps(update, 6)), 2 * rows * width**2 / min(laps(product, 200))

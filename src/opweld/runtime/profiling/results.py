@@ -1,0 +1,107 @@
+"""What a profile holds, and its table."""
+
+import html
+import os
+from dataclasses import dataclass, field
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from opweld.ir.source import Source
+from opweld.runtime.files import replacing
+from opweld.runtime.profiling.page import render_page
+from opweld.runtime.profiling.units import duration, quantity, share
+from opweld.runtime.report import plain_text, short_places
+from opweld.transforms.log import Rewrite
+
+
+@dataclass(frozen=True)
+class DrawnOp:
+    """An op in a kernel. `operands` are the positions of earlier ones in the same kernel."""
+
+    name: str
+    type: str
+    source: Source | None
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One kernel, or one op that PyTorch runs, which has no `code` and no count of `flops`.
+
+    The shares compare its rates with this machine's bandwidth and peak. It reads the named
+    `inputs`, and what the kernels at the positions `after` wrote.
+    """
+
+    name: str
+    summary: str
+    sources: tuple[Source, ...]
+    seconds: float
+    bytes: int
+    flops: int
+    bandwidth_share: float
+    peak_share: float
+    inputs: tuple[str, ...] = field(repr=False)
+    after: tuple[int, ...] = field(repr=False)
+    ops: tuple[DrawnOp, ...] = field(repr=False)
+    code: str = field(repr=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """`bandwidth` is in bytes a second and `peak` in float32 operations a second.
+
+    `refusals` say why fusions were not made, and `compilations` why each version was compiled.
+    """
+
+    title: str
+    kernels: tuple[KernelProfile, ...]
+    threads: int
+    bandwidth: float
+    peak: float
+    rewrites: tuple[Rewrite, ...]
+    refusals: tuple[str, ...]
+    compilations: tuple[str, ...]
+
+    @property
+    def seconds(self) -> float:
+        """The time in all kernels."""
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def html(self) -> str:
+        """One page that needs no other file, and has no script."""
+        return render_page(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page."""
+        with replacing(path) as file:
+            file.write(self.html().encode(errors="replace"))
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that the page's styles and the notebook's leave each other alone.
+        page = html.escape(render_page(self, framed=True))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'
+
+    def __rich__(self) -> Table:
+        caption = (
+            f"{duration(self.seconds)} in {len(self.kernels)} kernels; threads: {self.threads}, "
+            f"bandwidth: {quantity(self.bandwidth, 'B/s')}, peak: {quantity(self.peak, 'FLOP/s')}"
+        )
+        names = "Time", "Share", "Bytes", "Of bandwidth", "FLOPs", "Of peak"
+        numbers = (Column(name, justify="right", no_wrap=True) for name in names)
+        columns = Column("Kernel", no_wrap=True), *numbers, "Ops", "Where"
+        table = Table(*columns, caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
+        for kernel in self.kernels:
+            cells = (
+                *(kernel.name, duration(kernel.seconds), share(kernel.seconds / self.seconds)),
+                *(quantity(kernel.bytes, "B"), share(kernel.bandwidth_share)),
+                *(quantity(kernel.flops), share(kernel.peak_share)),
+                *(kernel.summary, short_places(kernel.sources)),
+            )
+            # Text, not str, which rich would read as markup.
+            table.add_row(*map(Text, cells))
+        return table
+
+    def __repr__(self) -> str:
+        return plain_text(self, width=130)
