@@ -80,7 +80,9 @@ def print_tables(table: dict[str, dict[str, Row]]) -> None:
             floor = 1e3 * max(moved / bandwidth, flops / peak)
             times = " | ".join(cell(rows.get(x, {}), "step_ms", 2) for x in ("opweld", *PEERS))
             share = floor / rows["opweld"]["step_ms"]
-            print(f"| `{make.__name__}` | {times} | {lead(rows):.2f}x | {floor:.3g} | {share:.0%} |")
+            print(
+                f"| `{make.__name__}` | {times} | {lead(rows):.2f}x | {floor:.3g} | {share:.0%} |"
+            )
         if raced:
             mean = statistics.geometric_mean(lead(table[make.__name__]) for make in raced)
             print(f"| **{group}**, geometric mean | | | | | **{mean:.2f}x** | | |")

@@ -69,6 +69,32 @@ def hooked_module():
     return layer
 
 
+def hooks_too_late(x):
+    y = x * 2
+    z = y.sin()
+    y.register_hook(torch.neg)
+    return z
+
+
+class KeepsGradient(nn.Module):
+    def keep(self, gradient):
+        self.gradient = gradient
+        return gradient
+
+    def forward(self, x):
+        (y := x * 2).register_hook(self.keep)
+        return y
+
+
+def test_a_tensor_hook_changes_the_gradient():
+    def function(x):
+        y = x.exp()
+        y.register_hook(lambda gradient: -gradient.clamp(-0.5, 0.5) * y.detach())
+        return y, y.sin() * x, y.clone().relu_()
+
+    assert_like_eager(function, (leaf(2, 3),), (leaf(4, 3),))
+
+
 def branches(x):
     return x if x.sum() > 0 else -x
 
@@ -78,7 +104,13 @@ def branches(x):
     [
         (Counter, "`calls`.*buffer"),
         (hooked_module, "backward hook"),
-        (lambda: lambda x: (x * 2).register_hook(torch.neg), "(?s)tensor hook.*test_capture.py"),
+        (
+            lambda: lambda x: (x * 2).register_hook(lambda g: None),
+            "(?s)returns nothing.*test_capture.py",
+        ),
+        (lambda: lambda x: x.register_hook(torch.neg), "just computed"),
+        (lambda: hooks_too_late, "before any use"),
+        (KeepsGradient, "cannot store a gradient"),
         (lambda: lambda x: x * random.random(), "torch.rand"),
         (lambda: branches, r"(?s)torch.where.*in branches: return x if"),
         (lambda: lambda x: x @ x[:2], "(?s)cannot be captured.*test_capture.py"),
@@ -253,3 +285,19 @@ def test_requires_grad_and_modes_are_noticed():
     model.requires_grad_(False)
     assert not compiled(x).requires_grad
     assert compiled(x.requires_grad_()).requires_grad
+
+
+def test_as_strided_is_refused_where_the_trace_cannot_see_the_memory():
+    compiled, x = opweld.inference_model(lambda x: x.as_strided([2], [1], 1) * 1), torch.arange(8.0)
+    assert_same(compiled(x[:4]), x[1:3])
+    for sliced in (x[4:], x[::2]):
+        with pytest.raises(opweld.Unsupported, match="as_strided.*pass a clone"):
+            compiled(sliced)
+    assert_same(opweld.inference_model(lambda x: x.as_strided([2], [2]) * 1)(x[4:]), x[4::2])
+
+
+def test_a_write_to_an_expanded_argument_and_an_inner_seed_are_refused():
+    with pytest.raises(opweld.Unsupported, match="expanded argument"):
+        opweld.compile(lambda x: x[0].neg_())(torch.ones(1).expand(3))
+    with pytest.raises(opweld.Unsupported, match="seed"):
+        opweld.compile(lambda x: (torch.manual_seed(0), torch.rand_like(x))[1])(torch.ones(3))

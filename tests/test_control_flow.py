@@ -233,3 +233,32 @@ def test_an_input_that_only_create_graph_needs_may_change():
     assert_same(found, torch.autograd.grad((x + model(x)).sum(), x))
     with pytest.raises(opweld.Error, match="changed in place"):
         torch.autograd.grad(hidden.sum(), x, create_graph=True)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -Reversed.apply(gradient)
+
+
+class Once(Exp):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[1]
+
+
+def test_a_backward_may_apply_its_function_or_have_no_gradient():
+    def second(run):
+        (first,) = torch.autograd.grad(run(x).square().sum(), x, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), x)
+
+    x = leaf(3)
+    assert_same(second(opweld.compile(lambda x: Reversed.apply(x))), second(Reversed.apply))
+    once = assert_like_eager(lambda x: Once.apply(x), (x,))
+    with pytest.raises(opweld.Unsupported, match="backward of Once has no gradient"):
+        second(once)

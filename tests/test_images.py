@@ -45,6 +45,8 @@ def test_convolutions():
         (partial(F.conv1d, stride=2, padding=5, dilation=2), noise(1, 1, 9), noise(3, 1, 3)),
         (partial(F.conv3d, stride=(1, 2, 2)), noise(2, 2, 3, 4, 5), noise(3, 2, 2, 2, 2)),
         (F.conv1d, noise(0, 2, 4), noise(3, 2, 2)),
+        (F.conv_tbc, noise(5, 2, 3), noise(2, 3, 4), noise(4)),
+        (lambda x, g: torch.nn.grad.conv1d_weight(x, (3, 7, 2), g, 2), x[0], noise(4, 3, 3)),
     )
 
 
