@@ -86,7 +86,7 @@ def test_inference_with_symbolic_sizes(path):
 
 def test_what_the_trace_assumed_of_sizes_is_kept(path):
     def model(x):
-        return x * 2 if len(x) % 2 == 0 and len(x) < 50 else -x
+        return x * 2 if x.shape[0] % 2 == 0 and x.shape[0] < 50 else -x
 
     step = saved(model, path, [torch.ones(4)], [torch.ones(6)])
     assert step(np.ones(48, "float32")).tolist() == [2] * 48

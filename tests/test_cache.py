@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import opweld
-from opweld import Spec, ops
+from opweld import Spec
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT32
 from opweld.ir.graph import Graph, Type, Value
@@ -94,7 +94,7 @@ def test_users_code_is_keyed_by_what_it_does_or_not_cached(compiles):
 
         @opweld.define_op
         def shift(x):
-            return ops.add(x, amount)  # noqa: B023
+            return x + amount  # noqa: B023
 
         np.testing.assert_array_equal(opweld.build(opweld.trace(shift, X))(X), X + amount)
     assert len(compiles) == len(cache.entries()) == 2

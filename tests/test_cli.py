@@ -99,7 +99,8 @@ def test_an_exported_program():
     invoke("run", "model.pt2", "target.npy", "x.npy", "-o", "out.safetensors")
     expected = model(torch.from_numpy(X), 3, target=0)["error"]
     torch.testing.assert_close(torch.from_numpy(load_file("out.safetensors")["error"]), expected)
-    assert "matmul" in invoke("profile", "model.pt2", "x.npy", "y.npy")
+    line = Model.forward.__code__.co_firstlineno + 1
+    assert f"test_cli.py:{line}" in invoke("profile", "model.pt2", "x.npy", "y.npy")
     assert "got float64" in invoke("run", "model.pt2", "wide.npy", "y.npy", code=1)
     assert "trust" in invoke("run", "--help")
 

@@ -2,6 +2,7 @@
 
 import copy
 import html
+import os
 import re
 import shutil
 import subprocess
@@ -101,7 +102,9 @@ def test_the_page_stands_alone_and_keeps_names_as_text(profile):
     assert html.unescape(framed).endswith(page[page.index("<body>") :])
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
+@pytest.mark.skipif(
+    not shutil.which("chromium") and "CI" not in os.environ, reason="there is no chromium on PATH"
+)
 def test_the_page_in_a_browser(profile, tmp_path):
     # The page forbids scripts, so a page around it measures it.
     probe = """const page = frames[0].document, all = (x) => [...page.querySelectorAll(x)];
@@ -118,7 +121,8 @@ def test_the_page_in_a_browser(profile, tmp_path):
     (tmp_path / "outer.html").write_text(
         f'<meta charset="utf-8"><iframe width=1000 {frame}>', "utf-8"
     )
-    command = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]
+    command = ["chromium", "--headless", "--disable-gpu", "--no-first-run", "--dump-dom"]
+    command += ["--no-sandbox"] * (os.geteuid() == 0) + ["--disable-component-update"]
     command += ["--disable-background-networking", f"--user-data-dir={tmp_path / 'browser'}"]
     shown = subprocess.check_output([*command, (tmp_path / "outer.html").as_uri()], timeout=120)
     found = html.unescape(re.search("<body>(.*)</body>", shown.decode())[1]).split("|")

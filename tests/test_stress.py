@@ -86,7 +86,7 @@ compilation.optimize = lambda *given: inside.set() or optimize(*given)
 threading.Thread(target=opweld.build, args=[graph]).start()
 inside.wait()
 if not os.fork():
-    signal.alarm(100)
+    signal.alarm(30)
     os._exit(int(opweld.build(graph)(x).min() != 2))
 assert os.wait()[1] == 0
 """
@@ -129,7 +129,7 @@ def test_an_allocation_that_fails_raises_and_does_no_harm():
     def outer(x):
         return x[:, None, None] * x[:, None] * x
 
-    small, huge = np.ones(2, "float32"), np.ones(2**18, "float32")
+    small, huge = np.ones(2, "float32"), np.ones(2**16, "float32")
     for function in (outer, lambda x: ops.cumsum(outer(x), 0)[-1, -1]):
         run = opweld.build(opweld.trace(function, Spec(("n",))))
         expected = run(small)

@@ -15,7 +15,7 @@ def miscompile(monkeypatch, target, change):
     find = importer.find_lowering
 
     def faulty(op):
-        return (lambda x: change(find(op)(x), x)) if op is target else find(op)
+        return (lambda x, site: change(find(op)(x, site=site), x)) if op is target else find(op)
 
     monkeypatch.setattr(importer, "find_lowering", faulty)
 

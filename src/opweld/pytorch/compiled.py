@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +19,7 @@ from opweld.pytorch import private
 from opweld.pytorch.call_form import CallForm
 from opweld.pytorch.capture import Capture, describe
 from opweld.pytorch.history import History
-from opweld.pytorch.layouts import layout_of
+from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.lazy import declare_caches, materialize
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.profiling import profile_model
@@ -29,6 +28,8 @@ from opweld.pytorch.recording import record, sizes_of
 from opweld.pytorch.saving import contents_of, refuse
 from opweld.pytorch.survey import Survey, Watch
 from opweld.runtime.archives.contents import write_archive
+from opweld.runtime.compilation import compiler_settings
+from opweld.runtime.forks import new_lock
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.profiling.results import Profile
 from opweld.runtime.report import Report, join_reports
@@ -48,8 +49,15 @@ class Family:
     form: CallForm
     state_names: list[str]
     state_key: Hashable
+    key_but_layouts: Hashable
+    layouts: tuple[Layout, ...]
     varying: set[int] = field(default_factory=set)
     programs: list[Program] = field(default_factory=list)
+
+    def stands_in_for(self, other: "Family") -> bool:
+        """Whether it is another family that computes the same from a copy of the arguments."""
+        is_alike = self is not other and self.key_but_layouts == other.key_but_layouts
+        return is_alike and not any(layout.repeated for layout in self.layouts)
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class CompiledModel:
         self._watch: Watch | None = None
         self._compilations = 0
         self._history = History()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -126,7 +134,10 @@ class CompiledModel:
             if family is None:
                 refuse("it has not been called yet")
             self._refresh()
-            versions = [(x, self._state_tensors(x.capture)) for x in family.programs]
+            # An archive takes dense arrays, so the strides of a version's arguments do not matter.
+            alike = (x for x in self._families.values() if x.stands_in_for(family))
+            programs = [*(p for x in alike for p in x.programs), *family.programs][-MAX_VERSIONS:]
+            versions = [(x, self._state_tensors(x.capture)) for x in programs]
             usable = [(x, tensors) for x, tensors in versions if tensors is not None]
             if self._state.names != family.state_names or not usable:
                 refuse("the model's tensors have changed since its last call; call it again")
@@ -224,11 +235,12 @@ class CompiledModel:
         if len(self._bindings) >= MAX_BINDINGS:
             self._bindings.clear()
 
-        kinds = tuple((describe(x)[2], layout_of(x)) for x in arguments.tensors)
-        key = mode, self._state_key, arguments.key, kinds
+        kinds = tuple(describe(x)[2] for x in arguments.tensors)
+        layouts = tuple(map(layout_of, arguments.tensors))
+        key = (mode, self._state_key, arguments.key, kinds), layouts
         if key not in self._families:
             form = CallForm.of(self.__wrapped__, call, arguments, self._takes_target)
-            self._families[key] = Family(sizes, form, self._state.names, self._state_key)
+            self._families[key] = Family(sizes, form, self._state.names, self._state_key, *key)
         family, compilations = self._families[key], self._compilations
         program, state, symbol_values = self._find_program(family, call, arguments)
         if self._compilations > compilations:
@@ -257,7 +269,8 @@ class CompiledModel:
                     self._bindings.clear()
                 return family.programs[position], state, symbol_values
 
-        capture = self._capture(family, call, arguments)
+        with compiler_settings():
+            capture = self._capture(family, call, arguments)
         state, symbol_values = self._state_tensors(capture), capture.symbol_values(sizes)
         assert state is not None and symbol_values is not None, "a trace fits its own call"
         program = self._compile(capture, [*arguments.tensors, *state], count)
@@ -268,7 +281,8 @@ class CompiledModel:
         return program, state, symbol_values
 
     def _compile(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
-        program = self._build(capture, tensors, count)
+        with compiler_settings():
+            program = self._build(capture, tensors, count)
         self._compilations += 1
         return program
 

@@ -7,15 +7,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from opweld.errors import InvalidArgument
 from opweld.ir.spec import Spec, map_nested
 from opweld.options import Options
 from opweld.pytorch.dtypes import from_torch, to_numpy, to_tensor
+from opweld.pytorch.importer import user_line
 from opweld.pytorch.models import inference_model
 from opweld.pytorch.private import pytree
 from opweld.runtime.profiling.results import Profile
+
+
+class _AtOriginalLines(fx.Interpreter):
+    """Runs each op in a frame that has the file and line from which it was exported."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        call = lambda: fx.Interpreter.run_node(self, node)  # noqa: E731  (a def takes two lines)
+        if source := user_line(node.meta.get("stack_trace")):
+            call.__code__ = call.__code__.replace(
+                co_filename=source.file, co_firstlineno=source.line, co_name=source.function
+            )
+        return call()
 
 
 class ExportedStep:
@@ -30,27 +43,34 @@ class ExportedStep:
         except Exception as error:  # the loader has no error type of its own
             reason = str(error).strip().partition("\n")[0]
             raise InvalidArgument(f"cannot load {path} as a torch.export file: {reason}") from None
-        self._structure = program.call_spec.in_spec
         placeholders = {x.name: x.meta["val"] for x in program.graph.find_nodes(op="placeholder")}
         names = [x.arg.name for x in program.graph_signature.input_specs if x.target is None]
-        self._examples = {name: placeholders[name] for name in names}
+        examples = {name: placeholders[name] for name in names}
         self.inputs = {
             name: Spec([n if isinstance(n, int) else str(n) for n in x.shape], from_torch(x.dtype))
-            for name, x in self._examples.items()
+            for name, x in examples.items()
             if isinstance(x, Tensor)
         }
-        self._step = inference_model(program.module(), options=Options(freeze=True))
+        # Python's values are fixed at export. Each tensor keeps its place among them.
+        fixed = examples | dict.fromkeys(self.inputs)
+        module, structure = program.module(), program.call_spec.out_spec
+
+        def forward(**tensors: Tensor) -> Any:
+            interpreter = _AtOriginalLines(module)
+            interpreter.extra_traceback = False
+            results = interpreter.run(*(fixed | tensors).values(), enable_io_processing=False)
+            return pytree.tree_unflatten(results, structure)
+
+        self._step = inference_model(forward, options=Options(freeze=True))
 
     def __call__(self, /, **arrays: np.ndarray) -> Any:
-        args, kwargs = self._arguments(arrays)
-        result = self._step(*args, **kwargs)
+        result = self._step(**self._tensors(arrays))
         return map_nested(lambda x: to_numpy(torch.as_tensor(x)), result)
 
     def profile(self, /, **arrays: np.ndarray) -> Profile:
-        args, kwargs = self._arguments(arrays)
-        return dataclasses.replace(self._step.profile(*args, **kwargs), title=self._title)
+        return dataclasses.replace(self._step.profile(**self._tensors(arrays)), title=self._title)
 
-    def _arguments(self, arrays: Mapping[str, np.ndarray]) -> Any:
+    def _tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
         for name, spec in self.inputs.items():
             array = arrays[name]
             pairs = zip(spec.shape, array.shape, strict=False)
@@ -58,5 +78,4 @@ class ExportedStep:
             if (array.dtype, array.ndim) != (spec.dtype, len(spec.shape)) or not sizes_fit:
                 wanted, got = (f"{x.dtype}{list(x.shape)}" for x in (spec, array))
                 raise InvalidArgument(f"the input {name!r} needs type {wanted}, got {got}")
-        given = self._examples | {name: to_tensor(array) for name, array in arrays.items()}
-        return pytree.tree_unflatten(list(given.values()), self._structure)
+        return {name: to_tensor(array) for name, array in arrays.items()}

@@ -4,7 +4,6 @@ This is `torch.export`'s machinery in a single pass, with tensors as the only in
 """
 
 import random
-import threading
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -30,9 +29,7 @@ from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import FunctionalTensor, current_value
 from opweld.pytorch.survey import DELETED, Assignment, Snapshot, Survey, copy_with
 from opweld.pytorch.tracing import Tracer, user_frame
-
-# A trace changes PyTorch's dispatch tables while it runs.
-_one_at_a_time = threading.RLock()
+from opweld.runtime.compilation import compiler_settings
 
 
 @dataclass
@@ -125,6 +122,7 @@ class Recording:
                 undone = [snapshot.undo() for snapshot in snapshots]
             self.marked_loss = losses[-1] if losses else None
             self.assignments: list[list[Assignment]] = [found for found, _ in undone]
+            self.assignments[0] = [x for x in self.assignments[0] if not self._puts_back(x)]
             if lost := [name for _, names in undone for name in names]:
                 message = f"the model changes {lost[0]}, which a compiled call would not repeat"
                 raise Unsupported(f"{message}; keep it in a buffer, or change it between calls")
@@ -132,6 +130,11 @@ class Recording:
                 message = "the model draws from Python's or NumPy's random numbers"
                 raise Unsupported(f"{message}, which would be frozen; use torch.rand")
             return self._collect(tracer)
+
+    def _puts_back(self, change: Assignment) -> bool:
+        """`self.buffer += 1` changes a tensor in place, and assigns it to where it was."""
+        old = self._state.containers[change.position].get(change.name)
+        return id(old) in self._lifted and self._lifted[id(old)] is change.value
 
     def _stand_in_arguments(
         self, tracer: Tracer, fakes: list[Tensor], numbers: list[Any]
@@ -226,7 +229,8 @@ class Recording:
 
 def record(*request: Any) -> Recording:
     """A `Recording`, or an error with the user's line and a way out."""
-    with _one_at_a_time:
+    # A trace changes PyTorch's dispatch tables while it runs, so only one may run at a time.
+    with compiler_settings():
         while True:
             try:
                 return Recording(*request)

@@ -2,27 +2,28 @@
 
 import contextlib
 import gc
-import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+
+from llvmlite.binding import ffi
 
 from opweld.backends.cpu.target import Target
 from opweld.ir.graph import Graph, Type
 from opweld.ir.loops import Program
 from opweld.ir.sizes import Symbol
 from opweld.ir.verifier import verify
+from opweld.runtime.forks import wait_at_forks
 from opweld.schedule.program import schedule
 from opweld.transforms.log import Rewrite, RewriteLog
 from opweld.transforms.norm_folding import fold_batch_norms
 from opweld.transforms.pipeline import optimize, prepare_loops
 
 _compiling = threading.RLock()
-# A child forked in the middle of another thread's compilation would inherit its locks.
-os.register_at_fork(
-    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-)
+# Any thread takes LLVM's own lock when it frees compiled code.
+wait_at_forks(ffi.lib._lock)
+wait_at_forks(_compiling)
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,10 @@ def compile_job(job: Job) -> Compilation:
 
 @contextlib.contextmanager
 def compiler_settings() -> Iterator[None]:
-    """Passes recurse over expressions, whose depth is bounded but can pass Python's default.
+    """One thread at a time traces or compiles, with a deeper stack and fewer collections.
 
-    They also make many small objects, and collecting those each time would walk all of PyTorch's.
+    Passes recurse over expressions, whose depth is bounded but can pass Python's default. They also
+    make many small objects, and collecting those each time would walk all of PyTorch's.
     """
     with _compiling:
         limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()

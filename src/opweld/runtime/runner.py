@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,6 +24,7 @@ from opweld.runtime.arena import (
     prefer_huge_pages,
     view,
 )
+from opweld.runtime.forks import new_lock
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.plan import HostCall, Phase, Plan, evaluate
 
@@ -46,7 +46,7 @@ class Runner:
         # What every frame starts with: memory that outlives a call, and sizes read during setup.
         self._held = dict(plan.constants)
         self._settled: dict[int, int] = {}
-        self._setting_up = threading.Lock()
+        self._setting_up = new_lock()
         self._idle: list[Arena] = []
         self._latest: Arena | None = None
 

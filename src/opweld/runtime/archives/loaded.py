@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import threading
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from opweld.runtime.archives.arguments import describe_call, paths_in
 from opweld.runtime.archives.contents import Contents, Version, read_archive, write_archive
 from opweld.runtime.arena import aligned_bytes
 from opweld.runtime.executable import Executable
+from opweld.runtime.forks import new_lock
 from opweld.runtime.profiling.measuring import profile_call
 from opweld.runtime.profiling.results import Profile
 from opweld.runtime.report import Report, join_reports
@@ -47,8 +47,8 @@ class LoadedStep:
         self._compiled: dict[Version, Executable] = {}
         self._causes: list[str] = []
         self._latest = contents.versions[-1]
-        self._compiling = threading.Lock()
-        self._stepping = threading.Lock() if written else contextlib.nullcontext()
+        self._compiling = new_lock()
+        self._stepping = new_lock() if written else contextlib.nullcontext()
 
     @property
     def inputs(self) -> dict[str, Spec]:

@@ -176,17 +176,19 @@ def _drawn(nodes: Sequence[Node]) -> tuple[DrawnOp, ...]:
 def machine_limits(threads: int) -> tuple[float, float]:
     """The best rates of a pass over an array too large for the caches, and of a matrix product."""
     rows, width = 384 * threads, 256
-    shapes = (2**25,), (rows, width), (width, width)
+    # A part of the array at a time: on a busy machine, only short runs go undisturbed.
+    memory = np.ones((8, 2**22), FLOAT32)
+    shapes = memory.shape[1:], (rows, width), (width, width)
     stream, matrix, weight = (Value(Type(shape, FLOAT32)) for shape in shapes)
     update = Executable(Graph((stream,), (stream + 1,)), updates={0: 0})
     product = Executable(Graph((matrix, weight), (matrix @ weight,)), constants=[1])
-    memory = np.ones(2**25, FLOAT32)
 
-    def laps(executable: Executable, count: int) -> Iterator[float]:
-        addresses = [memory.ctypes.data] * len(executable.job.graph.inputs)
-        for _ in range(count):
+    def laps(executable: Executable, parts: int, count: int) -> Iterator[float]:
+        for number in range(count):
+            addresses = [memory[number % parts].ctypes.data] * len(executable.job.graph.inputs)
             start = time.perf_counter()
             executable.run(addresses)
             yield time.perf_counter() - start
 
-    return 2 * memory.nbytes / min(laps(update, 6)), 2 * rows * width**2 / min(laps(product, 200))
+    bandwidth = 2 * memory[0].nbytes / statistics.quantiles(laps(update, len(memory), 48))[0]
+    return bandwidth, 2 * rows * width**2 / min(laps(product, 1, 200))

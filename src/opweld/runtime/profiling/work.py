@@ -52,11 +52,13 @@ class _Trips:
         # From the outermost.
         loops = (*kernel.grid, *kernel.tiles, *nest.loops, *inner)
         self._loops: dict[Atom, Loop] = {loop.variable: loop for loop in loops}
+        # A tile's own buffers are filled anew for each tile, though their addresses stay the same.
+        self._outer = [loop.variable for loop in (*kernel.grid, *kernel.tiles)]
         self._points = functools.cache(lambda loops: _points(loops, known))
 
     def of(self, leaves: Iterable[Atom]) -> float:
         """How often something that depends on `leaves` has a new value."""
-        pending, reached = list(leaves), set()
+        pending, reached = [*leaves, *self._outer], set()
         while pending:
             if (leaf := pending.pop()) in self._loops and leaf not in reached:
                 reached.add(leaf)
