@@ -230,9 +230,10 @@ def test_attention():
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
-def test_recurrent_layers(kind):
+def test_recurrent_layers_on_an_input_with_no_gradient(kind):
     layer = kind(3, 4, bidirectional=True).requires_grad_(False)
-    assert_like_eager(lambda x: [layer(x)[0]], noise(3, 2, 3))
+    assert_like_eager(lambda x: [layer(x)[0]], noise(3, 2, 3), gradients=False)
+    assert torch.backends.mkldnn.enabled
 
 
 def test_random_draws_have_the_right_moments_and_are_independent():
@@ -275,6 +276,17 @@ def test_assertions_are_kept_although_nothing_uses_them():
         compiled(torch.ones(2), torch.tensor(3))
     with pytest.raises(opweld.Error, match="x must be positive"):
         compiled(torch.zeros(2), torch.tensor(2))
+
+
+def test_a_mask_with_no_axes():
+    def masked(x, flag):
+        y, total = x.clone(), x.sum()
+        y[1, flag] = 5
+        return x[flag], x[..., flag, 1], x[None, :, flag], total[flag], y
+
+    compiled = assert_like_eager(masked, noise(2, 3), torch.tensor(True))
+    arguments = noise(2, 3), torch.tensor(False)
+    torch.testing.assert_close(compiled(*arguments), masked(*arguments))
 
 
 def test_sizes_that_depend_on_data():

@@ -139,14 +139,18 @@ def apply_hooks(graph: torch.fx.Graph) -> None:
 @contextlib.contextmanager
 def _saved_results(context: Any, outputs: Sequence[Any]) -> Iterator[None]:
     """Gives a backward the very results that it saved. Autograd would give detached copies."""
-    saved = context.saved_tensors
-    type(context).saved_tensors = tuple(
-        outputs[x.output_nr] if x is not None and x.grad_fn is context else x for x in saved
+    kind: Any = type(context)
+    others = kind.saved_tensors
+    saved = tuple(
+        outputs[x.output_nr] if x is not None and x.grad_fn is context else x
+        for x in context.saved_tensors
     )
+    # A backward may apply its own function, whose context has the same class.
+    kind.saved_tensors = property(lambda own: saved if own is context else others.__get__(own))
     try:
         yield
     finally:
-        del type(context).saved_tensors
+        kind.saved_tensors = others
 
 
 def incoming(like: Tensor) -> Tensor:

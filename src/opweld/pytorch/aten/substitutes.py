@@ -92,6 +92,38 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
 
 
+def _lstm(*args: Any) -> Any:
+    # On an input with no gradient, PyTorch would decompose it into an op of oneDNN's.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return torch.lstm(*args)
+
+
+def _with_flat_masks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch reads a mask that has no axes. It means the same as a mask over a new axis."""
+
+    def substitute(x: Tensor, key: Any, *value: Any) -> Any:
+        items = list(key) if isinstance(key, tuple) else [key]
+        for position, item in enumerate(items):
+            if _is_mask(item) and not item.ndim:
+                before, after = items[:position], items[position:]
+                from_end = any(other is Ellipsis for other in before)
+                x = x.unsqueeze(x.ndim - _axes_taken(after) if from_end else _axes_taken(before))
+                items[position] = item.reshape(1)
+                key = tuple(items)
+        return function(x, key, *value)
+
+    return substitute
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+
+
+def _axes_taken(items: list[Any]) -> int:
+    real = (x for x in items if x is not None and not isinstance(x, bool))
+    return sum(x.ndim if _is_mask(x) else 1 for x in real)
+
+
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(owner, name): substitute
     for substitute in (_equal, _allclose, _masked_select, _narrow, _cov, _corrcoef)
@@ -99,6 +131,8 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
+SUBSTITUTES[torch.lstm] = _lstm
+SUBSTITUTES |= {x: _with_flat_masks(x) for x in (Tensor.__getitem__, Tensor.__setitem__)}
 SUBSTITUTES.update(dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d))
 SUBSTITUTES |= {
     function: _with_dim_from_start(function)
