@@ -6,7 +6,7 @@ named sizes alone are checked on each call, from `size_conditions`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -28,19 +28,22 @@ from opweld.transforms.rewriting import remake, replay, rewrite
 from opweld.transforms.serialization.schema import check_primitive, require
 from opweld.transforms.size_conditions import unproved_conditions
 
+# From a node to the primitives that it stands for.
+Opened = Callable[[Node], list[Node]]
 _MISFIT = "a size of {value}, read from data, does not fit the ops that use it"
 
 
 def guard(graph: Graph) -> Graph:
-    return _guard_data_sizes(rewrite(graph, _guard_index))
+    opened = functools.cache(_primitives_in)
+    return _guard_data_sizes(rewrite(graph, lambda node: _guard_index(node, opened)), opened)
 
 
-def _guard_index(node: Node) -> Value | Sequence[Value] | None:
+def _guard_index(node: Node, opened: Opened) -> Value | Sequence[Value] | None:
     if isinstance(node.op, Custom):
         # Its decomposition is the loading program's own code, and not part of the text.
         return None
     if node.op.form is None:
-        inside = _primitives_in(node)
+        inside = opened(node)
         for primitive in inside:
             check_primitive(primitive)
         has_own_size = not set(_data_sizes(inside)) <= set(_data_sizes([node]))
@@ -109,7 +112,12 @@ def _behind(value: Value, *kinds: type) -> Value:
 def _primitives_in(node: Node) -> list[Node]:
     if node.op.form is not None:
         return [node]
-    known = {x: x for x in (*node.inputs, *(leaf.value for leaf in _data_sizes([node])))}
+    given = [*node.inputs, *(leaf.value for leaf in _data_sizes([node]))]
+    # A view of a view reads what is behind it, and from there the walk would cover the whole graph.
+    for x in given:
+        if isinstance(x.op, View):
+            given.append(x.operands[0])
+    known = {x: x for x in given}
     return nodes_behind(replay(node.outputs, known, [decompose]), known)
 
 
@@ -122,11 +130,11 @@ def _data_sizes(nodes: Sequence[Node]) -> list[DataSize]:
     return [leaf for leaf in dict.fromkeys(found) if isinstance(leaf, DataSize)]
 
 
-def _guard_data_sizes(graph: Graph) -> Graph:
+def _guard_data_sizes(graph: Graph, opened: Opened) -> Graph:
     """Checks each condition on the way to the last of the sizes in it to be used."""
     order = {leaf: number for number, leaf in enumerate(_data_sizes(graph.nodes))}
     excesses: dict[DataSize, list[Size]] = {leaf: [-leaf.size] for leaf in order}
-    for condition in unproved_conditions(p for node in graph.nodes for p in _primitives_in(node)):
+    for condition in unproved_conditions(p for node in graph.nodes for p in opened(node)):
         require(not isinstance(condition.excess, int), condition.message)
         involved = [leaf for leaf in sizes.leaves(condition.excess) if isinstance(leaf, DataSize)]
         if involved and all(leaf in order for leaf in involved):
