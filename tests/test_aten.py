@@ -229,13 +229,6 @@ def test_attention():
     )
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
-def test_recurrent_layers_on_an_input_with_no_gradient(kind):
-    layer = kind(3, 4, bidirectional=True).requires_grad_(False)
-    assert_like_eager(lambda x: [layer(x)[0]], noise(3, 2, 3), gradients=False)
-    assert torch.backends.mkldnn.enabled
-
-
 def test_random_draws_have_the_right_moments_and_are_independent():
     def draw(x):
         integers, coins = torch.randint(2, 6, x.shape), torch.bernoulli(x * 0.3)

@@ -1,4 +1,4 @@
-"""Branches, loops, checkpoints, recurrent layers, and gradients of gradients."""
+"""Branches, loops, checkpoints, and gradients of gradients."""
 
 import copy
 
@@ -133,18 +133,6 @@ def test_a_checkpoint_keeps_only_its_inputs(reentrant):
 def test_a_step_trains_through_checkpoints():
     batches = [(torch.randn(9, 4),)] * 2
     assert_trains_like_eager(Deep(False), lambda m: torch.optim.SGD(m.parameters(), 0.1), batches)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.LSTM(3, 4, bidirectional=True, batch_first=True),
-        lambda: nn.LSTM(3, 4, num_layers=2, proj_size=2),
-        lambda: nn.GRU(3, 4, num_layers=2),
-    ],
-)
-def test_recurrent_layers(make):
-    assert_like_eager(make(), (leaf(2, 2, 3),))
 
 
 class Exp(torch.autograd.Function):

@@ -100,6 +100,8 @@ def _version(
     known = op_classes()
 
     def open_unknown(node: Node) -> Value | Sequence[Value] | None:
+        if node.op.form is Form.HOST and node.op.defines("decompose"):
+            return node.op.decompose(*node.inputs)
         if node.op.form is Form.HOST:
             label = node.op.attributes.get("label", node.op.name)
             refuse(f"{label} has no native form, so it runs in Python", node.source)

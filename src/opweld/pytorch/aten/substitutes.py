@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.pytorch.aten import recurrent
 from opweld.pytorch.private import assert_all
 
 
@@ -92,12 +93,6 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
 
 
-def _lstm(*args: Any) -> Any:
-    # On an input with no gradient, PyTorch would decompose it into an op of oneDNN's.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        return torch.lstm(*args)
-
-
 def _with_flat_masks(function: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch reads a mask that has no axes. It means the same as a mask over a new axis."""
 
@@ -131,7 +126,7 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
-SUBSTITUTES[torch.lstm] = _lstm
+SUBSTITUTES |= recurrent.SUBSTITUTES
 SUBSTITUTES |= {x: _with_flat_masks(x) for x in (Tensor.__getitem__, Tensor.__setitem__)}
 SUBSTITUTES.update(dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d))
 SUBSTITUTES |= {
