@@ -4,6 +4,7 @@ import copy
 import io
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from eager import STRICT, assert_same, assert_trains_like_eager
@@ -163,6 +164,43 @@ def test_what_pytorch_refuses_is_refused(make, sparse, message):
     assert_same(model.state_dict(), before, 0)
 
 
+def test_a_damaged_optimizer_is_refused_by_name():
+    model, (batch,) = Lookups(sparse=False), batches(1)
+    before, (bags, words) = copy.deepcopy(model.state_dict()), model.parameters()
+    with pytest.warns(UserWarning, match="duplicate"):
+        twice = optim.SGD([bags, words, bags])
+    with pytest.raises(opweld.InvalidArgument, match="bags.weight twice"):
+        opweld.training_model(model, twice)
+
+    optimizer = optim.Adagrad([bags, words])
+    step, state = opweld.training_model(model, optimizer), optimizer.state[words]
+    for name, damaged, message in [
+        ("sum", torch.zeros(20), r"sum for words.weight needs the shape \(20, 8\), got \(20,\)"),
+        ("sum", torch.zeros(8).expand(20, 8), "words.weight.sum, which has gaps or repeats"),
+        ("step", 3, "step needs a tensor, got 3"),
+        ("step", optimizer.state[bags]["step"], "one for bags.weight.step and words.weight.step"),
+    ]:
+        sound, state[name] = state[name], damaged
+        with pytest.raises(opweld.Error, match=message):
+            step(*batch)
+        state[name] = sound
+    assert_same(model.state_dict(), before, 0)
+    step(*batch)
+    assert state["step"] == 1
+
+
+def test_scaling_by_frequency_pays_only_for_its_rows():
+    table = nn.Embedding(200_000, 2, sparse=True, scale_grad_by_freq=True)
+    nn.init.zeros_(table.weight)
+    step = opweld.training_model(table, optim.SGD(table.parameters(), 1.0), loss_fn=weighted_sum)
+    step(torch.tensor([[9, 4], [9, 9]]), torch.tensor([[1.0, 5.0], [2.0, 6.0]]))
+    assert table.weight[[4, 9], 0].tolist() == [-5, -3] and step.report().scratch_bytes < 100_000
+
+
+def weighted_sum(rows, weights):
+    return (rows * weights[..., None]).sum()
+
+
 class Sign(optim.SGD):
     """A subclass with a step of its own, which also insists on sparse gradients."""
 
@@ -241,7 +279,8 @@ def test_inference_joins_the_results_of_its_iterations():
 
 @pytest.mark.parametrize("name", ["device_iterations", "gradient_accumulation", "max_grad_norm"])
 def test_bad_options_are_refused(name):
-    for bad in (0, "2", float("nan")):
+    assert type(getattr(opweld.Options(**{name: np.int64(2)}), name)) in (int, float)
+    for bad in (0, "2", True, float("nan")):
         with pytest.raises(opweld.InvalidArgument, match=name):
             opweld.Options(**{name: bad})
 
@@ -256,10 +295,17 @@ def restore(saved, *owners):
         owner.load_state_dict(state)
 
 
+class Loud(Normed):
+    """Its gradients overflow float16 at the first loss scale."""
+
+    def forward(self, ids):
+        return 3 * super().forward(ids)
+
+
 RUNS = {
     "sparse_adam": (Lookups, optim.SparseAdam, {}),
     "dampened": (Normed, partial(optim.SGD, momentum=0.9, dampening=0.5), {}),
-    "float16": (Normed, RowWiseAdagrad, {"precision": "float16", "gradient_accumulation": 2}),
+    "float16": (Loud, RowWiseAdagrad, {"precision": "float16", "gradient_accumulation": 2}),
 }
 
 

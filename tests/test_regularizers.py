@@ -35,6 +35,8 @@ TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 4e-3, tor
 class Tables(nn.ParameterList):
     """Weights whose data loss has gradient zero. Those with `rows` get a sparse one."""
 
+    __call__ = nn.Module.__call__
+
     def forward(self, rows=()):
         rows = [*rows, *[None] * (len(self) - len(rows))]
         lookup = nn.functional.embedding

@@ -1,5 +1,6 @@
 """The settings that every entry point takes."""
 
+import numbers
 from dataclasses import dataclass
 
 from opweld.errors import InvalidArgument
@@ -37,10 +38,17 @@ class Options:
         for name, allowed in choices.items():
             if (given := getattr(self, name)) not in allowed:
                 raise InvalidArgument(f"Options.{name} needs one of {allowed}, got {given!r}")
-        counts = ("device_iterations", "gradient_accumulation")
-        for name in counts + ("scratch_limit",) * (self.scratch_limit is not None):
-            if type(given := getattr(self, name)) is not int or given <= 0:
-                raise InvalidArgument(f"Options.{name} needs a positive integer, got {given!r}")
-        norm = self.max_grad_norm
-        if norm is not None and not (isinstance(norm, int | float) and norm > 0):
-            raise InvalidArgument(f"Options.max_grad_norm needs a positive number, got {norm!r}")
+        for name in ("device_iterations", "gradient_accumulation"):
+            self._keep_positive(name, int)
+        if self.scratch_limit is not None:
+            self._keep_positive("scratch_limit", int)
+        if self.max_grad_norm is not None:
+            self._keep_positive("max_grad_norm", float)
+
+    def _keep_positive(self, name: str, kind: type[int | float]) -> None:
+        """Stores a plain number, also for one of NumPy's."""
+        given = getattr(self, name)
+        family, word = (numbers.Integral, "integer") if kind is int else (numbers.Real, "number")
+        if isinstance(given, bool) or not isinstance(given, family) or not float(given) > 0:
+            raise InvalidArgument(f"Options.{name} needs a positive {word}, got {given!r}")
+        object.__setattr__(self, name, kind(getattr(self, name)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from opweld.ir.dtypes import BOOL, INT64
 from opweld.ir.graph import Node, Op, Type, Value, reject
-from opweld.ir.sizes import product
+from opweld.ir.sizes import Size, product
 from opweld.ops.indexing import (
     Take,
     along_axis,
@@ -20,6 +20,8 @@ from opweld.ops.lengths import with_length
 from opweld.ops.pointwise import cast, equal, maximum, not_equal, stop_gradient, where
 from opweld.ops.row_sparse import Rows
 from opweld.ops.runs import EvenRuns, Runs, runs_from_starts
+from opweld.ops.search import searchsorted
+from opweld.ops.sorting import argsort
 from opweld.ops.sources import full, iota, zeros_like
 from opweld.ops.views import expand_dims, reshape
 
@@ -50,8 +52,16 @@ class Embedding(Op):
         if self.padding_idx is not None:
             values = where(equal(rows, self.padding_idx), 0, values)
         if self.scale_grad_by_freq:
-            values = values / Take(0)(count_writers(rows, 0, weight.shape[0]), rows)
+            values = values / self._frequencies(rows, weight.shape[0])
         return rows, values
+
+    def _frequencies(self, rows: Value, count: Size) -> Value:
+        """How often each id occurs. A sparse gradient may not pay for a count of every row."""
+        if not self.sparse:
+            return Take(0)(count_writers(rows, 0, count), rows)
+        ids = reshape(rows, rows.shape[:1])
+        ordered = take_slices(ids, argsort(ids), 0)
+        return searchsorted(ordered, rows, right=True) - searchsorted(ordered, rows)
 
     def gradient(self, node: Node, grad: Value) -> list[Value | None]:
         (weight, _), (ids, values) = node.inputs, self.row_gradients(node, grad)

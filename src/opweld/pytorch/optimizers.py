@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from opweld.errors import InvalidArgument, Unsupported
+from opweld.ir.graph import reject
 from opweld.pytorch.capture import describe
 from opweld.pytorch.layouts import layout_of
 from opweld.pytorch.optim import LAMB, RowWiseAdagrad
@@ -46,6 +47,8 @@ def needs_closure(optimizer: optim.Optimizer) -> bool:
 
 def stored_state(optimizer: optim.Optimizer, parameter: Tensor, name: str) -> Tensor | None:
     state = optimizer.state.get(parameter, {})
+    if not isinstance(state.get(name), Tensor | None):
+        reject(f"the optimizer's {name}", "a tensor", repr(state[name]))
     # PyTorch's SGD keeps the momentum of sparse gradients sparse, and can go on with it dense.
     if getattr(state.get(name), "is_sparse", False):
         state[name] = state[name].to_dense()

@@ -161,11 +161,17 @@ class Settings:
                 own = chosen.setdefault(id(names[name]), {})
                 own.update(dict.fromkeys(places[id(x)] for x in regularizers))
         name_of = {id(tensor): name for name, tensor in reversed(names.items())}
-        return [
+        members = [
             Member(name_of.get(id(x), "parameter"), x, number, tuple(chosen.get(id(x), ())))
             for number, group in enumerate(self.optimizer.param_groups)
             for x in group["params"]
         ]
+        last = {id(member.tensor): member for member in members}
+        for member in members:
+            if last[id(member.tensor)] is not member:
+                needed = "an optimizer that lists each parameter once"
+                reject("training_model", needed, f"{member.name} twice")
+        return members
 
 
 def _fixed_attributes(regularizer: Regularizer) -> tuple[Any, ...]:
@@ -177,8 +183,9 @@ def _parameter_names(model: Callable[..., Any]) -> dict[str, Tensor]:
     """Every name of each parameter. A module in DistributedDataParallel keeps its own names too."""
     if isinstance(model, nn.Module):
         names: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-        is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
-        return names | _parameter_names(model.module) if is_wrapper else names  # type: ignore[arg-type]
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            names |= _parameter_names(model.module)
+        return names
     survey = Survey(model)
     pairs = zip(survey.names, survey.tensors, strict=True)
     return {name: x for name, x in pairs if x.requires_grad or isinstance(x, nn.Parameter)}

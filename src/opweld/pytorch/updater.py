@@ -1,7 +1,6 @@
 """The part of a step that follows the gradients: its graph, and the tensors that it runs on."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.dtypes import FLOAT64
-from opweld.ir.graph import Type, Value
+from opweld.ir.graph import Type, Value, reject
 from opweld.ir.source import current_source
 from opweld.ops.pointwise import cast, where
 from opweld.ops.sources import iota
@@ -61,8 +60,8 @@ class Updater:
 
     def use_input(self, member: int, position: int, weight: Value) -> None:
         """Says that a parameter is an input already, and has the value `weight` by now."""
-        tensor = self._settings.members[member].tensor
-        self._places[member, _WEIGHT] = position, _writable_layout(tensor, tensor.shape), weight
+        name, tensor, *_ = self._settings.members[member]
+        self._places[member, _WEIGHT] = position, _writable_layout(name, tensor), weight
 
     def finish_gradients(
         self, grads: Mapping[int, Gradient], divisor: int = 1
@@ -106,7 +105,7 @@ class Updater:
         for at, (name, tensor, group, chosen) in enumerate(self._settings.members):
             if at in grads or (chosen and tensor.requires_grad and not is_lazy(tensor)):
                 if (at, _WEIGHT) not in self._places:
-                    self._add_tensor((at, _WEIGHT), tensor, tensor.shape)
+                    self._add_tensor((at, _WEIGHT), tensor)
                 found[at] = Parameter(
                     name,
                     self._places[at, _WEIGHT][2],
@@ -120,20 +119,20 @@ class Updater:
     def _state(self, member: int, name: str, parameter: Parameter) -> Value:
         like = self._settings.state_like(self._settings.members[member], name)
         shape = parameter.rule.state_shape(name, parameter.weight.shape)
-        return self._add_tensor((member, name), like, shape)
+        if like.shape != shape:
+            owner = f"the optimizer's {name} for {parameter.name}"
+            reject(owner, f"the shape {shape}", tuple(like.shape))
+        return self._add_tensor((member, name), like)
 
     def _counter(self, name: str) -> Value:
-        tensor = self._settings.counter(name)
-        return self._add_tensor((None, name), tensor, tensor.shape)
+        return self._add_tensor((None, name), self._settings.counter(name))
 
-    def _add_tensor(self, origin: Origin, like: Tensor, shape: Sequence[Any]) -> Value:
-        layout = _writable_layout(like, shape)
-        return self._add(origin, layout, Type(tuple(shape), from_torch(like.dtype)))
+    def _add_tensor(self, origin: Origin, like: Tensor) -> Value:
+        layout = _writable_layout(_name_of(origin, self._settings), like)
+        return self._add(origin, layout, Type(tuple(like.shape), from_torch(like.dtype)))
 
     def _add(self, origin: Origin, layout: Layout, type: Type) -> Value:
-        member, name = origin
-        owner = "" if member is None else self._settings.members[member].name
-        stored, value = layout.receive(type, f"{owner}.{name}".strip("."))
+        stored, value = layout.receive(type, _name_of(origin, self._settings))
         self._places[origin] = len(self._inputs), layout, value
         self._inputs.append(stored)
         self._origins.append(origin)
@@ -161,6 +160,11 @@ class BoundUpdater:
         self._loaded: list[float] | None = None
         self._missing: list[tuple[Tensor, str, Tensor]] = []
         self.tensors = [self._find(*origin) for origin in origins]
+        holders: dict[int, Origin] = {}
+        for origin, tensor in zip(origins, self.tensors, strict=True):
+            if (first := holders.setdefault(id(tensor), origin)) != origin:
+                both = " and ".join(_name_of(x, settings) for x in (first, origin))
+                reject("the optimizer's state", "a tensor for each entry", f"one for {both}")
         self._fit = tensor_guard(self.tensors)
         with_state = {at for at, name in origins if at is not None and name != _WEIGHT}
         self._counted = sorted(with_state) if settings.counts_in_python else []
@@ -205,12 +209,14 @@ class BoundUpdater:
         return tensor
 
 
-def _writable_layout(tensor: Tensor, shape: Sequence[Any]) -> Layout:
-    layout = layout_of(tensor) if isinstance(tensor, Tensor) else None
-    if layout is None or not layout.packed or layout.repeated or tensor.shape != tuple(shape):
-        raise Unsupported(
-            f"a parameter and its optimizer state must be tensors of shape {tuple(shape)} "
-            "with no gaps in memory; call .contiguous() on them",
-            current_source(),
-        )
+def _name_of(origin: Origin, settings: Settings) -> str:
+    member, name = origin
+    return name if member is None else f"{settings.members[member].name}.{name}".rstrip(".")
+
+
+def _writable_layout(name: str, tensor: Tensor) -> Layout:
+    layout = layout_of(tensor)
+    if not layout.packed or layout.repeated:
+        message = f"a step cannot update {name}, which has gaps or repeats in memory"
+        raise Unsupported(f"{message}; call .contiguous() on it", current_source())
     return layout
