@@ -233,15 +233,17 @@ def test_random_draws_have_the_right_moments_and_are_independent():
     def draw(x):
         integers, coins = torch.randint(2, 6, x.shape), torch.bernoulli(x * 0.3)
         draws = torch.rand_like(x), torch.rand_like(x), torch.randn_like(x), F.dropout(x, 0.2)
-        return torch.stack([*draws, integers, coins, torch.empty_like(x).exponential_(2)])
+        in_place = x.clone().exponential_(2), x.clone().uniform_(1, 4), x.clone().normal_(3, 0.5)
+        return torch.stack([*draws, integers, coins, *in_place])
 
     torch.manual_seed(0)
     rows = opweld.inference_model(draw, options=STRICT)(torch.ones(100_000))
-    means, variances = [0.5, 0.5, 0, 1, 3.5, 0.3, 0.5], [1 / 12, 1 / 12, 1, 0.25, 1.25, 0.21, 0.25]
+    means = [0.5, 0.5, 0, 1, 3.5, 0.3, 0.5, 2.5, 3]
+    variances = [1 / 12, 1 / 12, 1, 0.25, 1.25, 0.21, 0.25, 0.75, 0.25]
     torch.testing.assert_close(rows.mean(1), torch.tensor(means), rtol=0, atol=0.015)
     torch.testing.assert_close(rows.var(1), torch.tensor(variances), rtol=0.04, atol=0)
     with_neighbours = torch.cat([rows, rows.roll(1, 1), rows.roll(1024, 1)])
-    assert (torch.corrcoef(with_neighbours) - torch.eye(21)).abs().max() < 0.02
+    assert (torch.corrcoef(with_neighbours) - torch.eye(27)).abs().max() < 0.02
 
 
 def test_item_as_a_number_a_size_and_a_position():
@@ -377,3 +379,44 @@ def test_eagers_wrong_gradient_of_as_strided_scatter_is_refused():
     assert scatter(torch.ones(4)).tolist() == [1, 0, 0, 1]
     with pytest.raises(opweld.Unsupported, match="as_strided_scatter"):
         scatter(torch.ones(4, requires_grad=True))
+
+
+def test_a_transformer_layer_does_not_read_its_mask_while_traced():
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0).requires_grad_(False)
+    encoder = torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+    causal = torch.nn.Transformer.generate_square_subsequent_mask(3)
+    compiled = assert_like_eager(
+        lambda x, mask: [encoder(x, mask)], noise(3, 2, 4), causal, gradients=False
+    )
+    x, other = noise(3, 2, 4), noise(3, 3)
+    torch.testing.assert_close(compiled(x, other)[0], encoder(x, other))
+
+
+def test_a_distribution_checks_its_parameters_in_each_call():
+    def density(x, scale):
+        return [torch.distributions.Normal(x, scale).log_prob(x * 2)]
+
+    compiled = assert_like_eager(density, noise(3), noise(3).exp())
+    with pytest.raises(opweld.Error, match="constraints"):
+        compiled(noise(3), -noise(3).exp())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_ctc_loss_falls_back(reduction):
+    def loss(x, *rest):
+        return [F.ctc_loss(x.log_softmax(2), *rest, reduction=reduction)]
+
+    rest = map(torch.tensor, ([[1, 2], [3, 1]], [5, 4], [2, 1]))
+    assert_like_eager(loss, noise(5, 2, 4), *rest, options=None)
+
+
+def test_grid_sample():
+    def warp(x, grid):
+        return [F.grid_sample(x, grid, align_corners=False)]
+
+    assert_like_eager(warp, noise(2, 3, 4, 5), noise(2, 3, 2, 2))
+
+
+def test_a_function_transform_is_refused():
+    with pytest.raises(opweld.Unsupported, match="vmap"):
+        opweld.compile(torch.vmap(torch.sin))(noise(2, 3))

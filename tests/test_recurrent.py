@@ -4,6 +4,7 @@ import pytest
 import torch
 from eager import STRICT, assert_like_eager, assert_same, assert_trains_like_eager
 from torch import nn
+from torch.nn.utils import rnn
 
 import opweld
 
@@ -43,6 +44,22 @@ def test_lengths_and_batches_may_change():
         Tagger(3, 4), lambda model: torch.optim.SGD(model.parameters(), 0.1), batches
     )
     assert step.report().compilations == 2
+
+
+class Packed(nn.LSTM):
+    def forward(self, x, lengths):
+        packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        outputs, state = super().forward(packed)
+        whole, _ = rnn.pad_packed_sequence(outputs, total_length=x.shape[1])
+        return rnn.pad_packed_sequence(outputs, True, padding_value=7.0), whole, state
+
+
+def test_packed_sequences():
+    batches = [(leaf(3, 5, 2), torch.tensor(lengths)) for lengths in ([2, 4, 1], [5, 1, 3])]
+    compiled = assert_like_eager(Packed(2, 3, bidirectional=True), *batches)
+    assert compiled.report().compilations == 1
+    with pytest.raises(opweld.Error, match="lengths from 1 to"):
+        compiled(leaf(3, 5, 2), torch.tensor([2, 0, 1]))
 
 
 def test_a_loop_has_second_gradients():

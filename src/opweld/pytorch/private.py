@@ -41,12 +41,14 @@ BACKWARD_HOOKS_OF = operator.attrgetter("_backward_hooks")
 ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
 NoTorchFunction = torch._C.DisableTorchFunction
 set_grad_enabled = torch._C._set_grad_enabled
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
 _CLASS_LOSSES = [
     getattr(torch.ops.aten, name).default
     for name in ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
 ]
+_CTC_LOSSES = [torch.ops.aten.ctc_loss.IntList, torch.ops.aten.ctc_loss.Tensor]
 
 
 def is_bookkeeping(x: Any) -> bool:
@@ -66,19 +68,25 @@ def graph_is_kept() -> bool:
 
 
 @contextlib.contextmanager
-def checkpoints_replaced(steps: Callable[..., Iterator[None]]) -> Iterator[None]:
-    """Has this thread's checkpoints run between two `steps`, if they are not reentrant."""
-    name, thread = "_checkpoint_without_reentrant_generator", threading.get_ident()
-    original = getattr(_checkpoint, name)
+def _replaced(module: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Inside, this thread calls `function` in place of one of the module's."""
+    thread, original = threading.get_ident(), getattr(module, name)
 
-    def either(*args: Any, **kwargs: Any) -> Iterator[None]:
-        return (steps if threading.get_ident() == thread else original)(*args, **kwargs)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (function if threading.get_ident() == thread else original)(*args, **kwargs)
 
-    setattr(_checkpoint, name, either)
+    setattr(module, name, either)
     try:
         yield
     finally:
-        setattr(_checkpoint, name, original)
+        setattr(module, name, original)
+
+
+def checkpoints_replaced(
+    steps: Callable[..., Iterator[None]],
+) -> contextlib.AbstractContextManager[None]:
+    """Has this thread's checkpoints run between two `steps`, if they are not reentrant."""
+    return _replaced(_checkpoint, "_checkpoint_without_reentrant_generator", steps)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -120,9 +128,10 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
 def export_context(decomposed: Container[Any]) -> Iterator[None]:
     """Traces as `torch.export` does. A composite ATen op stays whole unless it is `decomposed`."""
     whole = [op for op in _composites() if op not in decomposed]
-    for loss in _CLASS_LOSSES:
-        if loss in whole:
-            register_op_impl(loss)(_fake_class_loss)
+    for losses, shape_rule in ((_CLASS_LOSSES, _fake_class_loss), (_CTC_LOSSES, _fake_ctc_loss)):
+        for loss in losses:
+            if loss in whole:
+                register_op_impl(loss)(shape_rule)
     with (
         _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
         enable_python_dispatcher(),
@@ -170,11 +179,27 @@ def _fake_class_loss(
         return result.new_empty(scores.shape[0], *result.shape[1:]) if result.ndim else result
 
 
+def _fake_ctc_loss(mode: Any, op: Any, scores: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own shape rule fails on a table inside the op, whose size depends on data."""
+    reduction = args[4] if len(args) > 4 else kwargs.get("reduction", 1)
+    with mode:
+        return scores.new_empty(() if reduction else scores.shape[1:-1])
+
+
 @contextlib.contextmanager
 def symbolic_python() -> Iterator[None]:
     """Lets indexing, `min` and `max` take symbolic sizes without fixing them."""
-    with _override_builtin_ops(), _NonStrictTorchFunctionHandler():
+    with (
+        _override_builtin_ops(),
+        _NonStrictTorchFunctionHandler(),
+        _replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
+    ):
         yield
+
+
+def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """`nn.Transformer` reads its mask to find a shortcut. Applying the mask gives the same."""
+    return is_causal is True
 
 
 @functools.cache
@@ -187,6 +212,9 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 OpOverload = torch._ops.OpOverload
 pytree = torch.utils._pytree
 assert_all = torch._assert_async
+check = torch._check
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
+is_all_true = torch._is_all_true
 get_decompositions = torch._decomp.get_decompositions
 
 

@@ -92,6 +92,8 @@ class Tracer(TorchFunctionMode):
         self.strided: list[tuple[torch.UntypedStorage, bool]] = []
 
     def stand_in(self, x: Tensor) -> Tensor:
+        if private.is_transformed(x) and not is_bookkeeping(x):
+            refuse("vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad")
         return x if isinstance(x, FunctionalTensor) or is_bookkeeping(x) else self._lift(x)
 
     @contextlib.contextmanager

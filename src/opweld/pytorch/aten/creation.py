@@ -77,7 +77,8 @@ def _random(*names: str) -> Callable[[Callable[..., Value]], Any]:
                 raise Decline
             return cast(draw(site.random_key(), site, *args), site.dtype)
 
-        return lowers(*names)(lowering)
+        lowers(*names)(lowering)
+        return draw
 
     return register
 

@@ -37,6 +37,7 @@ _EXTRA = [
     "soft_margin_loss",
     "_euclidean_dist",
     "narrow_copy",
+    "grid_sampler_2d",
 ]
 
 # Ops that stay whole although we lack them, by the start of their names. Their parts would fall

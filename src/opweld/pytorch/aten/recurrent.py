@@ -8,9 +8,11 @@ from torch import Tensor
 
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Type, Value
-from opweld.ops import relu, sigmoid, tanh
+from opweld.ops import relu, sigmoid, tanh, where
 from opweld.ops.products import matmul
 from opweld.ops.views import narrow, transpose
+from opweld.pytorch import private
+from opweld.pytorch.aten.packed import packing_of
 from opweld.pytorch.aten.table import lowers
 from opweld.runtime.recurrence import recur
 
@@ -19,7 +21,8 @@ _LONGEST_UNROLLED = 8
 
 _library = torch.library.Library("opweld", "FRAGMENT")
 _library.define(
-    "recur(str cell, Tensor x, Tensor[] state, Tensor[] weights, bool biased) -> Tensor[]"
+    "recur(str cell, Tensor x, Tensor[] first, Tensor[] weights, bool biased, Tensor? present)"
+    " -> Tensor[]"
 )
 _library.impl(
     "recur", lambda _, x, ys, *__: [y.new_empty(x.shape[0], *y.shape) for y in ys], "Meta"
@@ -55,21 +58,35 @@ _CELLS: dict[str, Callable[..., list[Value]]] = {
 
 @lowers("opweld::recur")
 def _lower_recur(
-    cell: str, x: Value, first: Sequence[Value], weights: Sequence[Value], biased: bool
+    cell: str,
+    x: Value,
+    first: Sequence[Value],
+    weights: Sequence[Value],
+    biased: bool,
+    present: Value | None,
 ) -> list[Value]:
+    """The state after each step. Where a sequence is not `present`, its state stays."""
     rows = sizes.Symbol("rows", max(1, sizes.estimate(x.shape[1])), 1)
-    *state, element = (Value(Type((rows.size, y.shape[-1]), y.dtype)) for y in (*first, x))
+    sequences = [x] if present is None else [x, present]
+    state, elements = (
+        [Value(Type((rows.size, y.shape[-1]), y.dtype)) for y in given]
+        for given in (first, sequences)
+    )
     shared = [Value(weight.type) for weight in weights]
-    mapped = [matmul(element, transpose(shared[0])), matmul(state[0], transpose(shared[1]))]
+    mapped = [matmul(elements[0], transpose(shared[0])), matmul(state[0], transpose(shared[1]))]
     if biased:
         mapped = [mapped[0] + shared[2], mapped[1] + shared[3]]
     results = _CELLS[cell](*mapped, state, *shared[4 if biased else 2 :])
-    return list(recur(Graph((*state, element, *shared), tuple(results)), rows, first, [x], weights))
+    if present is not None:
+        results = [where(elements[1], *pair) for pair in zip(results, state, strict=True)]
+    step = Graph((*state, *elements, *shared), tuple(results))
+    return list(recur(step, rows, first, sequences, weights))
 
 
 def _stack_of_layers(
     cell: str,
     x: Tensor,
+    present: Tensor | None,
     first: Sequence[Tensor],
     weights: Sequence[Tensor],
     biased: bool,
@@ -77,42 +94,58 @@ def _stack_of_layers(
     dropout: float,
     training: bool,
     bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
-    directions, finals = 1 + bidirectional, []
-    count = len(weights) // (layers * directions)
-    x = x.transpose(0, 1) if batch_first else x
+) -> tuple[Tensor, list[Tensor]]:
+    """The last layer's outputs for `x` of [steps, batch, width], and every layer's last state."""
+    directions, finals = [lambda y: y, lambda y: y.flip(0)][: 1 + bidirectional], []
+    count = len(weights) // (layers * len(directions))
     for layer in range(layers):
         x, outputs = torch.dropout(x, dropout, training) if layer and dropout else x, []
-        for backwards in range(directions):
-            number = layer * directions + backwards
+        for number, turn in enumerate(directions, start=layer * len(directions)):
             own = [y[number] for y in first], weights[number * count : (number + 1) * count]
-            states = torch.ops.opweld.recur(cell, x.flip(0) if backwards else x, *own, biased)
-            outputs.append(states[0].flip(0) if backwards else states[0])
+            mask = None if present is None else turn(present)[..., None]
+            states = torch.ops.opweld.recur(cell, turn(x), *own, biased, mask)
+            outputs.append(turn(states[0]))
             finals.append([y[-1] for y in states])
         x = torch.cat(outputs, 2)
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+    return x, [torch.stack(parts) for parts in zip(*finals, strict=True)]
 
 
-def _suits_a_loop(x: Tensor, first: Sequence[Tensor], weights: Sequence[Tensor], axis: int) -> bool:
+def _suits_a_loop(x: Tensor, first: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     """The loop runs on the host, in one dtype, and only its length and rows may vary."""
-    widths = x.shape[2], *(y.shape[2] for y in first), *(n for y in weights for n in y.shape)
-    is_short = type(x.shape[axis]) is int and x.shape[axis] <= _LONGEST_UNROLLED
+    widths = *(y.shape[-1] for y in (x, *first)), *(n for y in weights for n in y.shape)
     is_plain = x.is_cpu and x.is_floating_point() and not torch.is_autocast_enabled("cpu")
     is_alike = all(y.dtype == x.dtype for y in (*first, *weights))
-    return not is_short and is_plain and is_alike and all(type(n) is int for n in widths)
+    return is_plain and is_alike and all(type(n) is int for n in widths)
+
+
+def _as_loops(cell: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
+    """What PyTorch's function for the cell gives, or None to leave the call to it."""
+    is_packed = x.ndim == 2
+    state, weights, *settings = rest[1:] if is_packed else rest[:-1]
+    first = [state] if isinstance(state, Tensor) else state
+    if not _suits_a_loop(x, first, weights):
+        return None
+    if is_packed:
+        if not (packing := packing_of(rest[0])):
+            return None
+        padded = packing.pad(x, 0.0, packing.present.shape[0])
+        y, finals = _stack_of_layers(cell, padded, packing.present, first, weights, *settings)
+        return packing.pack(y), *finals
+    axis = int(rest[-1])
+    if type(x.shape[axis]) is int and x.shape[axis] <= _LONGEST_UNROLLED:
+        return None
+    private.check(x.shape[axis] > 0, lambda: f"{cell} needs at least one step")
+    y, finals = _stack_of_layers(cell, x.transpose(0, axis), None, first, weights, *settings)
+    return y.transpose(0, axis), *finals
 
 
 def _substitute(cell: str) -> Callable[..., Any]:
-    def layers(x: Tensor, state: Any, *rest: Any, **named: Any) -> Any:
-        first = [state] if isinstance(state, Tensor) else state
-        # A packed sequence has two axes.
-        if x.ndim == 3 and not named and _suits_a_loop(x, first, rest[0], int(rest[-1])):
-            torch._check(x.shape[int(rest[-1])] > 0, lambda: f"{cell} needs at least one step")
-            return _stack_of_layers(cell, x, first, *rest)
+    def layers(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (results := _as_loops(cell, *args)):
+            return results
         # On an input with no gradient, PyTorch would decompose an LSTM into an op of oneDNN's.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-            return getattr(torch, cell)(x, state, *rest, **named)
+            return getattr(torch, cell)(*args, **kwargs)
 
     return layers
 

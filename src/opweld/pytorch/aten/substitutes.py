@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.pytorch.aten import recurrent
-from opweld.pytorch.private import assert_all
+from opweld.pytorch.aten import packed, recurrent
+from opweld.pytorch.private import assert_all, is_all_true
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:
@@ -17,6 +17,12 @@ def _equal(input: Tensor, other: Tensor) -> Any:
 
 def _allclose(*args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
+
+
+def _validated(valid: Tensor) -> bool:
+    # `torch.distributions` raises unless this holds, so the trace goes on and the call checks it.
+    assert_all(valid.all(), "a distribution needs parameters and values that meet its constraints")
+    return True
 
 
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
@@ -93,6 +99,13 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Tensor:
     return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
 
 
+def _getitem(x: Tensor, key: Any) -> Any:
+    # A recurrent layer takes a packed sequence's first batch size as the size of its state.
+    if type(key) is int and key == 0 and (packing := packed.packing_of(x)):
+        return packing.present.shape[1]
+    return x[key]
+
+
 def _with_flat_masks(function: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch reads a mask that has no axes. It means the same as a mask over a new axis."""
 
@@ -126,8 +139,10 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
-SUBSTITUTES |= recurrent.SUBSTITUTES
-SUBSTITUTES |= {x: _with_flat_masks(x) for x in (Tensor.__getitem__, Tensor.__setitem__)}
+SUBSTITUTES[is_all_true] = _validated
+SUBSTITUTES |= recurrent.SUBSTITUTES | packed.SUBSTITUTES
+SUBSTITUTES[Tensor.__getitem__] = _with_flat_masks(_getitem)
+SUBSTITUTES[Tensor.__setitem__] = _with_flat_masks(Tensor.__setitem__)
 SUBSTITUTES.update(dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d))
 SUBSTITUTES |= {
     function: _with_dim_from_start(function)
