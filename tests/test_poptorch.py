@@ -66,7 +66,8 @@ def test_a_call_is_cut_into_updates_and_micro_batches(reduction, scale, make):
     reference = copy.deepcopy(model)
     step = poptorch.trainingModel(model, options, make(model.parameters()))
     assert not step.isCompiled()
-    step.compile(x, labels)
+    with poptorch.profiling.Channel("training").tracepoint("compile"):
+        step.compile(x, labels)
     assert step.isCompiled()
     expected = train_by_hand(reference, make(reference.parameters()), x, labels, 2, 6, scale)
     assert_same(step(x, labels), expected)
@@ -156,8 +157,10 @@ def test_a_saved_executor_loads(tmp_path):
 def test_the_loader_yields_whole_calls(tmp_path):
     settings = tmp_path / "settings.conf"
     settings.write_text(
-        "deviceIterations(2)  # twice\n\nTraining.gradientAccumulation(3)\n"
-        "outputMode(poptorch.OutputMode.Sum)\nPrecision.setPartialsType(torch.half)"
+        "deviceIterations(2)  # twice\r\n\r\nTraining.gradientAccumulation(3)\n"
+        "setExecutionStrategy(poptorch.ShardedExecution())\nenableSyntheticData(False)\n"
+        "outputMode(poptorch.OutputMode.Sum)\nPrecision.setPartialsType(torch.half)",
+        "utf-8-sig",
     )
     options = poptorch.Options().loadFromFile(settings)
     assert options.output_mode is poptorch.OutputMode.Sum
@@ -170,9 +173,11 @@ def test_the_loader_yields_whole_calls(tmp_path):
     second = options.clone()
     second.Distributed.configureProcessId(1, 2)
     assert next(iter(poptorch.DataLoader(second, range(30)))).tolist() == [1, 3, 5, 7, 9, 11]
-    settings.write_text("print(1)")
-    with pytest.raises(poptorch.Error, match="settings.conf:1"):
-        second.loadFromFile(settings)
+    for mistake in ("print(1)", "deviceIterations = 4", "deviceIterations(0)"):
+        settings.write_text(f"replicationFactor(5)\n{mistake}")
+        with pytest.raises(poptorch.Error, match=r"settings\.conf:2"):
+            (untouched := poptorch.Options()).loadFromFile(settings)
+        assert untouched.replication_factor == 1
 
 
 def half_model_with_stochastic_rounding():
@@ -187,6 +192,8 @@ def half_model_with_stochastic_rounding():
         (lambda: poptorch.Options().deviceIterations(0), "positive integer"),
         (lambda: poptorch.Options().anchorTensor("a", "b"), "return the tensor"),
         (lambda: poptorch.optim.RMSprop([torch.ones(1)], use_tf_variant=True), "use_tf_variant"),
+        (lambda: poptorch.Options().enableSyntheticData(True), "pass random tensors"),
+        (lambda: poptorch.inferenceModel(abs).cycleCount(), "time the call"),
         (half_model_with_stochastic_rounding, "stochastic rounding"),
         (
             lambda: poptorch.inferenceModel(abs, poptorch.Options().deviceIterations(2))(

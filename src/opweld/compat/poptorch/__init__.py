@@ -1,9 +1,10 @@
 """PopTorch's user API. A script for an IPU runs after `from opweld.compat import poptorch`."""
 
-from opweld.compat.poptorch import optim
+from opweld.compat.poptorch import optim, profiling
 from opweld.compat.poptorch.data import AsynchronousDataAccessor, DataLoader
 from opweld.compat.poptorch.enums import (
     AutoStage,
+    CommGroupType,
     ConnectionType,
     DataLoaderMode,
     HalfFloatCastingBehavior,
@@ -63,6 +64,7 @@ __all__ = [
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "CommGroupType",
     "ConnectionType",
     "DataLoader",
     "DataLoaderMode",
@@ -103,6 +105,7 @@ __all__ = [
     "load",
     "nop",
     "optim",
+    "profiling",
     "recomputationCheckpoint",
     "removeBlocks",
     "serializedMatMul",

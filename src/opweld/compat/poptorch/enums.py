@@ -6,6 +6,7 @@ OutputMode = Enum("OutputMode", "Final EveryN All Sum Default")
 ReductionType = Enum("ReductionType", "Sum Mean NoReduction")
 
 AutoStage = Enum("AutoStage", "SameAsIpu AutoIncrement")
+CommGroupType = Enum("CommGroupType", "All Consecutive Orthogonal NoGrouping")
 ConnectionType = Enum("ConnectionType", "Always OnDemand Never")
 DataLoaderMode = Enum("DataLoaderMode", "Sync Async AsyncRebatched")
 HalfFloatCastingBehavior = Enum("HalfFloatCastingBehavior", "FloatDowncastToHalf HalfUpcastToFloat")

@@ -20,6 +20,15 @@ from opweld.pytorch.survey import Survey
 from opweld.pytorch.training import TrainingModel
 from opweld.runtime.report import Report
 
+# Methods that ask an IPU, and what to do instead.
+_ON_HARDWARE = {
+    **dict.fromkeys(("getAnchoredTensor", "getTensorNames"), "return the tensor from forward"),
+    **dict.fromkeys(
+        ("cycleCount", "getPerfCounters", "getLatency", "getComputeLatency"), "time the call"
+    ),
+    "loadExecutable": "call the model, whose code is cached, or use poptorch.load",
+}
+
 
 class _Step(TrainingModel):
     def _capture(self, *request: Any) -> Capture:
@@ -68,6 +77,8 @@ class PoplarExecutor:
     def __getattr__(self, name: str) -> Any:
         if name == "_model":
             raise AttributeError(name)
+        if name in _ON_HARDWARE:
+            return lambda *_: refuse(name, _ON_HARDWARE[name])
         return getattr(self._model, name)
 
     def __reduce__(self) -> Any:

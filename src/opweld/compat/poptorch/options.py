@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from opweld.compat.poptorch import enums
+from opweld.compat.poptorch import enums, placement
 from opweld.compat.poptorch.enums import OutputMode, ReductionType
 from opweld.compat.poptorch.placement import no_effect
 from opweld.errors import InvalidArgument, Unsupported
@@ -147,6 +147,11 @@ class Options(_Group):
     def anchorTensor(self, *names: Any, **settings: Any) -> NoReturn:
         refuse("anchorTensor", "return the tensor from forward")
 
+    def enableSyntheticData(self, enabled: bool) -> Self:
+        if enabled:
+            refuse("enableSyntheticData", "pass random tensors")
+        return self
+
     def inputReplicaGrouping(self, input_group_size: int, input_group_type: Any) -> Self:
         if input_group_size != 1:
             refuse("inputReplicaGrouping", "repeat the input for each replica")
@@ -154,12 +159,15 @@ class Options(_Group):
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
         """Applies one setting from each line, such as `deviceIterations(4)`. It runs no code."""
-        for number, line in enumerate(Path(filepath).read_text().splitlines(), start=1):
-            try:
-                for statement in ast.parse(line.strip()).body:
-                    self._evaluate(statement.value)  # type: ignore[attr-defined]
-            except (SyntaxError, AttributeError, TypeError, ValueError) as error:
-                raise InvalidArgument(f"{filepath}:{number} is not a setting: {error}") from None
+        lines = Path(filepath).read_text("utf-8-sig", errors="replace").splitlines()
+        # A copy goes first, so that a bad line leaves these options as they were.
+        for options in (copy.deepcopy(self), self):
+            for number, line in enumerate(lines, start=1):
+                try:
+                    options._apply(line.strip())
+                except (SyntaxError, AttributeError, TypeError, ValueError) as error:
+                    message = f"{filepath}:{number} is not a setting: {error}"
+                    raise InvalidArgument(message) from None
         return self
 
     def clone(self) -> Self:
@@ -180,10 +188,16 @@ class Options(_Group):
             if isinstance(group, _Group):
                 group.frozen = frozen
 
+    def _apply(self, line: str) -> None:
+        for statement in ast.parse(line).body:
+            if not isinstance(statement, ast.Expr) or not isinstance(statement.value, ast.Call):
+                raise TypeError("it must be a call, such as deviceIterations(4)")
+            self._evaluate(statement.value)
+
     def _evaluate(self, node: ast.expr) -> Any:
         match node:
             case ast.Name("poptorch"):
-                return SimpleNamespace(**{x: y for x, y in vars(enums).items() if x != "Enum"})
+                return _CLASSES
             case ast.Attribute(ast.Name("torch"), name) if name in (
                 "half",
                 "float",
@@ -208,4 +222,12 @@ class Options(_Group):
     maxRepeatLogs = updatableNamedBuffers = no_effect
 
 
+_CLASSES = SimpleNamespace(
+    **{
+        name: x
+        for module in (enums, placement)
+        for name, x in vars(module).items()
+        if isinstance(x, type) and x.__module__ == module.__name__
+    }
+)
 _SETTINGS = [name for name in dir(Options()) if name[0] != "_" and name != "loadFromFile"]
