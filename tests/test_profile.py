@@ -92,7 +92,7 @@ def test_the_table(profile):
 
 def test_the_page_stands_alone_and_keeps_names_as_text(profile):
     page = profile.html()
-    assert profile.rewrites and profile.refusals
+    assert profile.rewrites and any("at test_profile.py:" in x for x in profile.refusals)
     for text in (*profile.refusals, *profile.compilations, profile.rewrites[0].name, ODD_NAME):
         assert html.escape(text) in page
     assert "define void @kernel" in page and "&lt;script&gt;alert(1)" in page

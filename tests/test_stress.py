@@ -76,22 +76,29 @@ assert torch.equal(warm(x), expected)
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
-def test_a_fork_while_another_thread_compiles():
+def test_a_fork_while_another_thread_compiles_frees_code_or_steps():
     script = """
-import os, signal, threading, numpy as np, opweld
-from opweld.runtime import compilation
-x = np.ones(10**6, "float32")
-graph, inside, optimize = opweld.trace(lambda x: x * 2, x), threading.Event(), compilation.optimize
-compilation.optimize = lambda *given: inside.set() or optimize(*given)
-threading.Thread(target=opweld.build, args=[graph]).start()
-inside.wait()
-if not os.fork():
-    signal.alarm(30)
-    os._exit(int(opweld.build(graph)(x).min() != 2))
-assert os.wait()[1] == 0
+import os, signal, sys, threading, time, numpy as np, opweld
+from llvmlite.binding import ffi
+from opweld.runtime.compilation import compiler_settings
+x, step = np.ones((10**5, 2), "float32"), opweld.load(sys.argv[1])
+
+def hold(lock, inside):
+    with lock:
+        inside.set()
+        time.sleep(0.1)
+
+for lock in (compiler_settings(), ffi.lib._lock, step._stepping):
+    threading.Thread(target=hold, args=[lock, inside := threading.Event()]).start()
+    inside.wait()
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(int(step(x, x[:, :1])[0].min() != 3))
+    assert os.wait()[1] == 0
 """
-    settings = os.environ | {"OPWELD_CACHE_MB": "0", "OMP_NUM_THREADS": "2"}
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=settings)
+    archive = Path(__file__).parent / "recorded" / "step_version_1.opweld"
+    settings = os.environ | {"OMP_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", script, archive], check=True, timeout=300, env=settings)
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

@@ -31,3 +31,8 @@ class RankFailed(Error, RuntimeError):
 
 class InternalError(RuntimeError):
     """A broken invariant of the compiler: our bug, not the user's."""
+
+
+# A traceback shows the name that users catch an error by.
+for _public in (Error, *Error.__subclasses__()):
+    _public.__module__ = "opweld"

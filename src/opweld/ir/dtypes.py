@@ -26,10 +26,13 @@ HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 INTEGERS = (UINT8, INT8, INT16, UINT32, INT32, INT64)
 BY_NAME = {dtype.name: dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
+_OURS = {dtype: dtype for dtype in BY_NAME.values()}
 
 
 def as_dtype(given: Any) -> DType:
     """The dtype for a name, a NumPy scalar type or a dtype."""
+    if isinstance(given, np.dtype) and given in _OURS:  # NumPy is slow to give a name
+        return _OURS[given]
     name = given if isinstance(given, str) else np.dtype(given).name
     if name not in BY_NAME:
         raise InvalidArgument(

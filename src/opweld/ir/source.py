@@ -18,8 +18,12 @@ class Source:
     line: int
     function: str
 
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
     def __str__(self) -> str:
-        place = f"{os.path.basename(self.file)}:{self.line} in {self.function}"
+        place = f"{self.place} in {self.function}"
         code = linecache.getline(self.file, self.line).strip()
         return f"{place}: {code}" if code else place
 

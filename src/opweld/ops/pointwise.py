@@ -218,12 +218,16 @@ def as_value(x: Operand) -> Value:
         return constant(x)
     if not isinstance(x, int | float | Poly):
         reject("an op", "a value, an array or a number", type(x).__name__)
-    return full((), x, BOOL if isinstance(x, bool) else FLOAT32 if isinstance(x, float) else INT64)
+    return full((), x, _number_dtype(x))
+
+
+def _number_dtype(x: int | float | Poly) -> DType:
+    return BOOL if isinstance(x, bool) else FLOAT32 if isinstance(x, float) else INT64
 
 
 def result_dtype(*operands: Operand) -> DType:
     """The common dtype. A Python number counts only if it is of a higher kind, as in PyTorch."""
-    numbers = [as_value(x).dtype for x in operands if isinstance(x, int | float | Poly)]
+    numbers = [_number_dtype(x) for x in operands if isinstance(x, int | float | Poly)]
     tensors = [as_value(x).dtype for x in operands if not isinstance(x, int | float | Poly)]
     dtype = functools.reduce(dtypes.promote, tensors, BOOL)
     return max([dtype, *numbers], key=dtypes.category)
@@ -238,7 +242,8 @@ def pointwise(function: str, *operands: Operand) -> Value:
         dtype = FLOAT32
     if dtype == BOOL:
         function = {"add": "bitwise_or", "multiply": "bitwise_and"}.get(function, function)
-    shape = broadcast_shapes(function, *(as_value(x).shape for x in (*conditions, *operands)))
+    shapes = (() if isinstance(x, int | float | Poly) else as_value(x).shape for x in operands)
+    shape = broadcast_shapes(function, *(x.shape for x in conditions), *shapes)
 
     def prepare(x: Operand) -> Value:
         if not isinstance(x, int | float | Poly):

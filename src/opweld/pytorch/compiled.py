@@ -265,15 +265,16 @@ class CompiledModel:
             state = None if symbol_values is None else self._state_tensors(program.capture)
             if state is not None and symbol_values is not None:
                 if not program.constants_hold(tensors := [*arguments.tensors, *state]):
-                    family.programs[position] = self._compile(program.capture, tensors, count)
+                    with compiler_settings():
+                        family.programs[position] = self._compile(program.capture, tensors, count)
                     self._bindings.clear()
                 return family.programs[position], state, symbol_values
 
         with compiler_settings():
             capture = self._capture(family, call, arguments)
-        state, symbol_values = self._state_tensors(capture), capture.symbol_values(sizes)
-        assert state is not None and symbol_values is not None, "a trace fits its own call"
-        program = self._compile(capture, [*arguments.tensors, *state], count)
+            state, symbol_values = self._state_tensors(capture), capture.symbol_values(sizes)
+            assert state is not None and symbol_values is not None, "a trace fits its own call"
+            program = self._compile(capture, [*arguments.tensors, *state], count)
         family.programs.append(program)
         del family.programs[:-MAX_VERSIONS]
         for stale in list(self._families)[:-MAX_VERSIONS]:
@@ -281,8 +282,7 @@ class CompiledModel:
         return program, state, symbol_values
 
     def _compile(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
-        with compiler_settings():
-            program = self._build(capture, tensors, count)
+        program = self._build(capture, tensors, count)
         self._compilations += 1
         return program
 

@@ -1,6 +1,7 @@
 """A digest of all that compiled code depends on, equal in any process for equal jobs."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import llvmlite
 import numpy as np
 import opt_einsum
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.sizes import Poly
 from opweld.runtime.compilation import Job
 from opweld.transforms.decomposition import decompose
@@ -25,6 +26,8 @@ def _compiler_digest() -> str:
 
 
 _COMPILER = _compiler_digest()
+_AS_WRITTEN = (int, str, float, type(None), np.generic)
+_dtype_name = functools.cache(str)
 
 
 class _NotPlain(Exception):
@@ -45,17 +48,17 @@ def fingerprint(job: Job) -> str | None:
     graph = job.graph
     values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
     numbers = {value: number for number, value in enumerate(values)}
-    parts = (
-        _COMPILER,
-        [x.type for x in graph.inputs],
-        [(node.op, node.inputs, node.source) for node in graph.nodes],
-        graph.outputs,
-        [getattr(job, x.name) for x in dataclasses.fields(job) if x.name != "graph"],
-    )
+    settings = [getattr(job, x.name) for x in dataclasses.fields(job) if x.name != "graph"]
+    parts = _COMPILER, [x.type for x in graph.inputs], graph.outputs, settings
     try:
-        return hashlib.sha256(_describe(parts, numbers).encode()).hexdigest()
+        lines = [
+            f"{_describe(node.op, numbers)}{[numbers[x] for x in node.inputs]}{node.source!r}"
+            for node in graph.nodes
+        ]
+        lines.append(_describe(parts, numbers))
     except _NotPlain:
         return None
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def _is_plain(node: Node) -> bool:
@@ -71,14 +74,16 @@ def _is_ours(x: Any) -> bool:
 
 def _describe(x: Any, numbers: Mapping[Value, int]) -> str:
     """Text that differs for any two values that could compile differently."""
-    if x is None or isinstance(x, int | float | str | np.generic):
+    if isinstance(x, _AS_WRITTEN):
         return repr(x)
-    if isinstance(x, Value) and x in numbers:
-        return f"%{numbers[x]}"
     if isinstance(x, tuple | list):
         return f"({','.join([_describe(item, numbers) for item in x])})"
+    if isinstance(x, Op) and _is_ours(x):
+        return f"{type(x)}{_describe(list(x.attributes.values()), numbers)}"
+    if isinstance(x, Value) and x in numbers:
+        return f"%{numbers[x]}"
     if isinstance(x, np.dtype):
-        return str(x)
+        return _dtype_name(x)
     if isinstance(x, np.ndarray):
         return f"{x.dtype}{x.shape}{hashlib.sha256(x.tobytes()).hexdigest()}"
     if isinstance(x, Poly):

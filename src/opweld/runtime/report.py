@@ -30,16 +30,18 @@ class KernelReport:
 
     @property
     def summary(self) -> str:
-        """The ops that cost something, each with its count."""
-        counts = Counter(op for op in self.ops if op not in FREE_OPS).items()
+        """The ops that cost something, each with its count, and the main ones first."""
+        counts = self._counts().items()
         return ", ".join(op if count == 1 else f"{count} {op}" for op, count in counts) or "copy"
 
     @property
     def label(self) -> str:
         """What other tools call the kernel."""
-        ops = list(dict.fromkeys(op for op in self.ops if op not in FREE_OPS))
-        ops.sort(key=lambda op: op not in _MAIN_OPS)
-        return "_".join([f"opweld::{self.name}", *(ops[:3] or ["copy"])])
+        return "_".join([f"opweld::{self.name}", *(list(self._counts())[:3] or ["copy"])])
+
+    def _counts(self) -> Counter[str]:
+        ops = sorted(self.ops, key=lambda op: op not in _MAIN_OPS)
+        return Counter(op for op in ops if op not in FREE_OPS)
 
 
 def describe_kernel(number: int, kernel: Kernel) -> KernelReport:
@@ -92,7 +94,11 @@ class Report:
 
 
 def short_places(sources: Iterable[Source | None]) -> str:
-    return ", ".join(dict.fromkeys(f"{os.path.basename(x.file)}:{x.line}" for x in sources if x))
+    """Such as `model.py:7, 12; layers.py:40`."""
+    files: dict[str, set[int]] = {}
+    for source in filter(None, sources):
+        files.setdefault(os.path.basename(source.file), set()).add(source.line)
+    return "; ".join(f"{name}:{', '.join(map(str, sorted(x)))}" for name, x in files.items())
 
 
 def plain_text(table: RenderableType, width: int = 100) -> str:

@@ -173,7 +173,8 @@ class Fusion:
         cuts = self._common_cuts(a, b, as_one_row)
         if isinstance(cuts, str):
             if not as_one_row and a.stages[-1].nodes and b.stages[0].nodes:
-                names = (group.stages[at].nodes[-1].op.name for group, at in ((a, -1), (b, 0)))
+                ends = a.stages[-1].nodes[-1], b.stages[0].nodes[-1]
+                names = (x.op.name + (f" at {x.source.place}" if x.source else "") for x in ends)
                 self.refusals.append(f"{' and '.join(names)}: {cuts}")
             return False
         a.units = sorted(a.units + b.units, key=self.position.__getitem__)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,24 +14,28 @@ from opweld.runtime.profiling.units import duration
 if TYPE_CHECKING:
     from opweld.runtime.profiling.results import KernelProfile
 
-_OP_WIDTH, _OP_HEIGHT, _ROW, _ACROSS, _MOST_ROWS = 62, 15, 23, 2, 9
-_HEADER, _PAD, _GAP = 30, 6, 34
+_OP_WIDTH, _OP_HEIGHT, _ROW, _ACROSS, _MOST_ROWS = 62, 15, 22, 2, 7
+_HEADER, _PAD, _GAP, _HEIGHT = 30, 6, 26, 340
 _WIDTH = _ACROSS * (_OP_WIDTH + _PAD) + _PAD + 10
 
 
 def draw_graph(kernels: Sequence[KernelProfile]) -> Markup:
-    slowest = max((kernel.seconds for kernel in kernels), default=0)
-    groups, corners, bottom = [], {}, 0
-    columns = _layers(kernel.after for kernel in kernels)
-    for column, members in enumerate(columns):
-        x, y = 1 + column * (_WIDTH + _GAP), 1
-        for position in members:
-            shapes, height = _draw_kernel(kernels[position], kernels[position].seconds / slowest)
-            group = tag("g", shapes, class_="kernel", transform=f"translate({x} {y})")
-            groups.append(tag("a", group, href=f"#step{position}"))
-            corners[position] = x, y, height
-            y += height + 14
-        bottom = max(bottom, y)
+    slowest = max(kernel.seconds for kernel in kernels)
+    groups, corners = [], []
+    columns: list[int] = []  # of each kernel
+    filled: defaultdict[int, int] = defaultdict(lambda: 1)  # the height of each column
+    for position, kernel in enumerate(kernels):
+        shapes, height = _draw_kernel(kernel, kernel.seconds / slowest)
+        # The first column that has room, to the right of all that the kernel reads.
+        first = max((columns[before] + 1 for before in kernel.after), default=0)
+        column = next(at for at in itertools.count(first) if filled[at] + height <= _HEIGHT)
+        x, y = 1 + column * (_WIDTH + _GAP), filled[column]
+        group = tag("g", shapes, class_="kernel", transform=f"translate({x} {y})")
+        groups.append(tag("a", group, href=f"#step{position}"))
+        columns.append(column)
+        corners.append((x, y, height))
+        filled[column] += height + _PAD * 2
+    bottom = max(filled.values())
 
     def edge(before: int, after: int) -> Markup:
         (x, y, tall), (end_x, end_y, end_tall) = corners[before], corners[after]
@@ -40,7 +46,7 @@ def draw_graph(kernels: Sequence[KernelProfile]) -> Markup:
         return tag("path", d=curve, class_="far" if end_x - x > _GAP else "flow")
 
     edges = [edge(before, at) for at, kernel in enumerate(kernels) for before in kernel.after]
-    width = max(0, len(columns) * (_WIDTH + _GAP) - _GAP + 2)
+    width = len(filled) * (_WIDTH + _GAP) - _GAP + 2
     return tag("svg", edges, groups, width=width, height=bottom, aria_label="The graph")
 
 

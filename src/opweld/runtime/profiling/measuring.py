@@ -149,9 +149,9 @@ class _Session:
 
 def _summary(kernel: Kernel, report: KernelReport) -> str:
     """A kernel that only lays out a product's operands counts as a part of that product."""
-    sums = any(isinstance(expr, Fold) for nest in kernel.nests for expr in nest.exprs)
-    is_packing = not sums and set(report.ops) - set(FREE_OPS) == {"matmul"}
-    return f"packing for {report.summary}" if is_packing else report.summary
+    exprs = (expr for nest in kernel.nests for expr in nest.exprs)
+    multiplies = any(isinstance(expr, Fold) and expr.kind == "dot" for expr in exprs)
+    return report.summary if multiplies else report.summary.replace("matmul", "matmul packing")
 
 
 def _timed_run(runner: Runner, *arguments: Any) -> list[float]:
