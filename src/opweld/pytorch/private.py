@@ -136,12 +136,24 @@ def export_context(decomposed: Container[Any]) -> Iterator[None]:
         _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
         enable_python_dispatcher(),
         _compiling_state_context(),
+        _without_cudnn(),
     ):
         # Export's own autograd kernel for these ops would put a `detach` into the trace.
         for op in whole:
             for key in (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA):
                 op.py_kernels[key] = functools.partial(_call_whole, op)
         yield
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """On a GPU, batch norms and recurrent layers would otherwise be traced as ops of cuDNN's."""
+    before = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)
 
 
 class _Whole(torch.autograd.Function):
