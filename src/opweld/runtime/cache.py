@@ -7,8 +7,6 @@ import os
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 from opweld.errors import InvalidArgument
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "OPWELD_CACHE_DIR", "OPWELD_CACHE_MB"
@@ -21,8 +19,12 @@ logger = logging.getLogger("opweld")
 
 
 def folder() -> Path:
-    chosen = os.environ.get(FOLDER_VARIABLE)
-    return Path(os.path.expanduser(chosen or platformdirs.user_cache_dir("opweld")))
+    if chosen := os.environ.get(FOLDER_VARIABLE):
+        return Path(os.path.expanduser(chosen))
+    # Imported here so that benchmarks/gpu_check.py runs on stock PyTorch images, which lack it.
+    import platformdirs
+
+    return platformdirs.user_cache_path("opweld")
 
 
 def limit() -> int:
