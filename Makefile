@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench gpu-check picture
 
 demo: .venv/has-demo
 	$(BIN)/opweld demo
@@ -14,6 +14,16 @@ test: .venv/has-test
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py $(WORKLOADS)
+
+gpu-check: .venv/has-test .venv/has-bench
+	$(BIN)/python benchmarks/gpu_check.py $(WORKLOADS)
+
+picture: .venv/has-demo
+	mkdir -p build
+	$(BIN)/python examples/profile_page.py build/profile.html
+	chromium --headless --disable-gpu --disable-background-networking --disable-component-update \
+		$$([ $$(id -u) = 0 ] && echo --no-sandbox) --user-data-dir=build/browser \
+		--hide-scrollbars --window-size=1280,1120 --screenshot=docs/profile.png build/profile.html
 
 .venv/has-%: pyproject.toml constraints.txt
 	python3 -m venv .venv

@@ -1,0 +1,128 @@
+#!/usr/bin/env python3
+"""Times the start of a process whose cache of compiled code is warm.
+
+    python startup.py                   every workload (about 5 minutes)
+    python startup.py minilm_infer      workloads by name
+    python startup.py --cpu-time        on a busy machine: CPU time, and not the clock's
+
+Method. One process fills an empty cache, and a second one is timed from wrapping the model to its
+first result. "Tracing" is PyTorch running the model's Python code on tensors without data, with
+the imports that this sets off; no cache can skip it. "Kernels" is the compiled code. "Compiler" is
+all the rest: importing the trace, autodiff, the optimizer, the cache key and loading the code.
+
+The first process also saves an archive. "Archive" is the whole life of a process that starts
+Python, loads it without PyTorch and gets one result: the median of three, with a warm cache, and
+once with an empty one.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+LOAD = """
+import os, sys, numpy, opweld
+opweld.load("step.opweld")(*numpy.load("inputs.npz").values())
+os._exit("torch" in sys.modules)
+"""
+COLUMNS = "cold compiler", "compiler", "tracing", "kernels", "archive", "cold archive"
+
+
+def first_call(name: str, cpu_time: bool) -> dict[str, float]:
+    """The seconds in each part of this process's first call. It saves the step if nobody has."""
+    import numpy as np
+    import race
+    import torch
+
+    from opweld.pytorch import compiled, models, training  # noqa: F401  (imports are not timed)
+    from opweld.pytorch.dtypes import to_numpy
+    from opweld.runtime import executable
+
+    clock, spent = time.thread_time if cpu_time else time.perf_counter, Counter()
+
+    def timed(part, function):
+        def wrapper(*args):
+            start = clock()
+            result = function(*args)
+            spent[part] += clock() - start
+            return result
+
+        return wrapper
+
+    compiled.record = timed("tracing", compiled.record)
+    executable.Runner.run = timed("kernels", executable.Runner.run)
+    executable.compile_job = timed("passes", executable.compile_job)
+
+    torch.manual_seed(0)
+    workload = race.WORKLOADS[name]()
+    if workload.make_optimizer:  # the first optimizer of a process imports much of PyTorch
+        workload.make_optimizer(workload.model.parameters())
+    workload.model.train(workload.make_optimizer is not None)
+    start = clock()
+    step = race.opweld(workload)
+    step(*workload.inputs)
+    spent["compiler"] = clock() - start - spent["tracing"] - spent["kernels"]
+
+    # NumPy's files cannot hold bfloat16.
+    if not Path("step.opweld").exists() and workload.inputs[0].dtype != torch.bfloat16:
+        step.save("step.opweld")
+        np.savez("inputs.npz", *map(to_numpy, workload.inputs))
+    return spent
+
+
+def measure(name: str, cpu_time: bool, folder: Path) -> dict[str, float]:
+    def clock() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) if cpu_time else time.time()
+
+    def python(*arguments: str, cache: str) -> str:
+        settings = {"OPWELD_CACHE_DIR": str(folder / cache), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        settings["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode
+        command = [sys.executable, "-W", "ignore", *arguments]
+        return subprocess.check_output(command, cwd=folder, env=os.environ | settings, text=True)
+
+    def life_with_archive() -> float:
+        start = clock()
+        python("-c", LOAD, cache="for archives")
+        return clock() - start
+
+    child = __file__, "--child", name, *["--cpu-time"] * cpu_time
+    cold, row = (json.loads(python(*child, cache="for models")) for _ in range(2))
+    if "passes" in row:
+        raise SystemExit(f"{name} was compiled again, though the cache was warm")
+    row["cold compiler"] = cold["compiler"]
+    if (folder / "step.opweld").exists():
+        row["cold archive"] = life_with_archive()
+        row["archive"] = statistics.median(life_with_archive() for _ in range(3))
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help="workloads (default: all)")
+    parser.add_argument("--cpu-time", action="store_true")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        print(json.dumps(first_call(args.child, args.cpu_time)))
+        return
+    if not args.names:
+        from workloads import WORKLOADS
+
+        args.names = list(WORKLOADS)
+    print(f"{'CPU seconds' if args.cpu_time else 'seconds':22}", *(f"{x:>13}" for x in COLUMNS))
+    for name in args.names:
+        with tempfile.TemporaryDirectory() as folder:
+            row = measure(name, args.cpu_time, Path(folder))
+        cells = (f"{row[x]:13.2f}" if x in row else f"{'-':>13}" for x in COLUMNS)
+        print(f"{name:22}", *cells, flush=True)
+
+
+if __name__ == "__main__":
+    main()
