@@ -23,7 +23,7 @@ picture: .venv/has-demo
 	$(BIN)/python examples/profile_page.py build/profile.html
 	chromium --headless --disable-gpu --disable-background-networking --disable-component-update \
 		$$([ $$(id -u) = 0 ] && echo --no-sandbox) --user-data-dir=build/browser \
-		--hide-scrollbars --window-size=1280,1120 --screenshot=docs/profile.png build/profile.html
+		--hide-scrollbars --disable-lcd-text --window-size=1280,945 --screenshot=docs/profile.png build/profile.html
 
 .venv/has-%: pyproject.toml constraints.txt
 	python3 -m venv .venv

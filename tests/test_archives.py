@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import opweld
+from opweld import ops
+from opweld.ops.normalization import Normalize
 from opweld.runtime.array_files import from_safetensors, to_safetensors
 
 # One step of SGD at 0.5 on the mean squared error of `x @ weight.T`, with weight [[1, 2]].
@@ -134,6 +137,23 @@ print(loss)
         step.save(path)
 
 
+def test_the_work_of_loading_grows_only_in_step_with_depth():
+    def blocks(x, depth):
+        for _ in range(depth):
+            x = ops.layer_norm(ops.reshape(x * 2, (2, 3, 4))).output
+            x = ops.reshape(x, (6, 4))
+        return x
+
+    def decompositions(depth):
+        text = opweld.to_json(opweld.trace(lambda x: blocks(x, depth), opweld.Spec((6, 4))))
+        with mock.patch.object(Normalize, "decompose", autospec=True, side_effect=original) as spy:
+            opweld.from_json(text)
+        return spy.call_count
+
+    original = Normalize.decompose
+    assert 0 < decompositions(12) <= 4 * decompositions(4)
+
+
 def test_random_ops_draw_anew_and_obey_the_seed(path):
     step, x = saved(nn.Dropout(), path, [torch.ones(200)]), np.ones(200, "float32")
     np.random.seed(1)
@@ -177,6 +197,17 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space.*step.opweld"):
         opweld.load(VERSION_1).save(path)
     assert path.read_text() == "old" and list(path.parent.iterdir()) == [path]
+
+
+def test_saving_keeps_a_file_private_and_replaces_nothing_but_a_file(path, tmp_path):
+    step, pipe = opweld.load(VERSION_1), tmp_path / "pipe"
+    path.touch(0o600)
+    step.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    with pytest.raises(OSError, match="Not a regular file"):
+        step.save(pipe)
+    assert pipe.is_fifo()
 
 
 def repack(path, name, change, *, checksum=True, compression=zipfile.ZIP_STORED):

@@ -62,7 +62,7 @@ def test_run(inputs):
         ([STEP, "x.npy"], "no array for 'target'"),
         ([STEP, "x.npy", "y.npy", "x.npy"], "3 arrays are given"),
         ([STEP, "named.npz", "target.npy"], "given twice"),
-        ([STEP, "wrong.npz"], "gives 'labels', and the step takes input, target"),
+        ([STEP, "wrong.npz"], "gives 'labels', and the step takes input: float32[s0, 2], t"),
         ([STEP, "wide.npy", "y.npy"], "got float64[4, 2]"),
         ([STEP, "missing.npy"], "missing.npy: No such file"),
         *(([STEP, x], "cannot read") for x in ("cut.npy", "objects.npy", "text.npz")),

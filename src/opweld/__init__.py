@@ -1,6 +1,6 @@
 """Compiles a model's inference or whole training step into fused native kernels."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from opweld import ops, regularizers
@@ -83,4 +83,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _PYTORCH_MODULES:
         raise AttributeError(f"module 'opweld' has no attribute {name!r}")
+    if not importlib.util.find_spec("torch"):
+        message = f"opweld.{name} needs PyTorch: pip install 'opweld[torch]'"
+        raise ModuleNotFoundError(message, name="torch")
     return getattr(importlib.import_module(f"opweld.pytorch.{_PYTORCH_MODULES[name]}"), name)

@@ -40,7 +40,7 @@ StepFile = Annotated[
 InputFiles = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[INPUT]...",
+        metavar="INPUT",
         help="Arrays in .npy, .npz or .safetensors files, as FILE or NAME=FILE. They match the "
         "step's inputs by name, or else in order.",
     ),
@@ -164,7 +164,7 @@ def _open(path: Path, inputs: list[str]) -> tuple[Any, dict[str, np.ndarray]]:
             step = ExportedStep(path)
         else:
             step = load(path)
-        return step, read_inputs(inputs, list(step.inputs))
+        return step, read_inputs(inputs, step.inputs)
 
 
 def _summary(results: dict[str, np.ndarray]) -> Table:

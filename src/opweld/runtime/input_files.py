@@ -4,13 +4,14 @@ import io
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from opweld.errors import InvalidArgument
 from opweld.ir import dtypes
+from opweld.ir.spec import Spec
 from opweld.runtime.array_files import load_arrays, to_safetensors
 from opweld.runtime.files import replacing
 
@@ -18,7 +19,7 @@ SUFFIXES = (".npy", ".npz", ".safetensors")
 _UNREADABLE = (EOFError, ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-def read_inputs(items: Sequence[str], names: Sequence[str]) -> dict[str, np.ndarray]:
+def read_inputs(items: Sequence[str], names: Mapping[str, Spec]) -> dict[str, np.ndarray]:
     """An array for each of `names`, from items that are `FILE` or `NAME=FILE`.
 
     An array goes by its name, or its .npy file's, if an input has that. Arrays that have no name
@@ -44,11 +45,12 @@ def read_inputs(items: Sequence[str], names: Sequence[str]) -> dict[str, np.ndar
     return named | dict(zip(others, unnamed, strict=True))
 
 
-def _listed(names: Sequence[str]) -> str:
-    return f"the step takes {', '.join(names) or 'no arrays'}"
+def _listed(inputs: Mapping[str, Spec]) -> str:
+    types = (f"{name}: {x.dtype}[{', '.join(map(str, x.shape))}]" for name, x in inputs.items())
+    return f"the step takes {', '.join(types) or 'no arrays'}"
 
 
-def _read_item(item: str, names: Sequence[str]) -> list[tuple[str | None, np.ndarray]]:
+def _read_item(item: str, names: Container[str]) -> list[tuple[str | None, np.ndarray]]:
     if "=" in item and not Path(item).exists():
         name, file = item.split("=", 1)
         arrays = _read_file(Path(file).expanduser())

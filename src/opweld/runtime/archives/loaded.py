@@ -125,11 +125,11 @@ class LoadedStep:
             named = ", ".join(f"{symbol} = {value}" for symbol, value in pairs)
             problem = f"the step needs {version.condition}, got {named}"
         takes = " or ".join(f"({self._takes(version)})" for version in self._contents.versions)
-        raise InvalidArgument(
-            f"{problem}\n  It was saved for {takes}. For other sizes, call the original step with "
-            "them before saving it.",
-            current_source(),
-        )
+        message = f"{problem}\n  It was saved for {takes}."
+        wanted = [(x.dtype, x.ndim) for x in self._latest.arguments]
+        if [(getattr(x, "dtype", None), getattr(x, "ndim", None)) for x in given] == wanted:
+            message += " For other sizes, call the original step with them before saving it."
+        raise InvalidArgument(message, current_source())
 
     def _takes(self, version: Version) -> str:
         return describe_call(self._contents.arguments, [x.type for x in version.arguments])
