@@ -1,13 +1,13 @@
 """Triton kernels against the CPU back end, through the graph API."""
 
 import functools
+import re
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from gpu_fixtures import device  # noqa: F401
 from op_table import floats, integers
 from races import watched
 from random_graphs import RandomGraph
@@ -19,9 +19,10 @@ from opweld.backends.gpu import kernels, memory, toolchain
 from opweld.backends.gpu.devices import Interpreter
 from opweld.ir.dtypes import BY_NAME, FLOATS
 from opweld.ops.pointwise import TABLE, pointwise
-from opweld.runtime.devices import INTERPRETER, device_name, executable_for, has_gpu, open_device
+from opweld.runtime.devices import INTERPRETER, device_name, executable_for, open_device
 from opweld.testing.checks import builder_for
 
+pytest_plugins = ["gpu_fixtures"]
 ROWS_IN_A_GRAPH = 12
 
 
@@ -73,9 +74,7 @@ def test_the_op_table(device, first):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-@pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU; see `make gpu-check`")
-def test_every_dtype_and_gradient_on_cuda(row):
-    torch.backends.cudnn.allow_tf32 = False
+def test_every_dtype_and_gradient_on_cuda(row, cuda):
     for dtype in row.dtypes:
         backward = row.order > 0 and dtype == row.dtypes[0]
         builders = {"cuda": testing.devices()["cuda"]}
@@ -137,10 +136,32 @@ def test_long_rows_and_columns(device, shape):
 
 
 def test_a_norm_keeps_its_row_in_registers(device):
-    arrays = single(floats(40, 768)), single(floats(768))
-    run = assert_like_cpu(device, lambda x, w: ops.layer_norm(x, w).output, *arrays)
+    def twice(x, w):
+        return ops.layer_norm(ops.tanh(ops.layer_norm(x, w).output) + x).output
+
+    run = assert_like_cpu(device, twice, single(floats(6, 768)), single(floats(768)))
     (launch,) = launches(run)
     assert not launch.spills and "for " not in launch.source.text
+
+
+def written_for(function, *shapes):
+    specs = [x if isinstance(x, opweld.Spec) else opweld.Spec(x, "float32") for x in shapes]
+    actions = executable_for(INTERPRETER, opweld.trace(function, *specs)).runner.actions
+    return [x.step for x in actions if isinstance(x.step, kernels.Launch)]
+
+
+@pytest.mark.parametrize("axes", [(0, 2, 3), (0, 1, 2), (1,), (0,), (0, 1, 2, 3)])
+def test_no_large_reduction_takes_one_term_at_a_time(axes):
+    for launch in written_for(lambda x: ops.var(x, axes), (32, 64, 56, 56)):
+        assert not re.search(r"for step.*, 1\):", launch.source.text)
+
+
+def test_each_segment_has_a_warp_of_its_own():
+    def function(base, index, source):
+        return (total := ops.scatter_slices(base, index, source, kind="sum")), ops.sum(total, 0)
+
+    found = written_for(function, (5000, 64), opweld.Spec((75_000,), "int64"), (75_000, 64))
+    assert (5000, 1) in [(launch.tasks, launch.source.warps) for launch in found]
 
 
 def test_one_version_serves_every_size(device):
@@ -191,7 +212,7 @@ def test_a_bad_index_raises_and_changes_nothing(device):
     bad = np.where(np.arange(700) == 613, 2**40, index)
     with pytest.raises(opweld.Error, match=f"6\\), got {2**40} at position 613") as caught:
         run_in_place(device, graph, [table, bad], (), updates={0: 0})
-    assert isinstance(caught.value, IndexError) and __file__ in str(caught.value)
+    assert isinstance(caught.value, IndexError) and "test_gpu_kernels.py:" in str(caught.value)
     np.testing.assert_array_equal(table, before)
     run_in_place(device, graph, [table, index], (), updates={0: 0})
     testing.assert_close(table, before + before[index].sum(0))
@@ -250,17 +271,17 @@ def test_a_missing_triton_or_card_gets_a_clear_error(monkeypatch):
     ],
 )
 def test_the_watch_for_races_notices_a_planted_fault(fault, message, monkeypatch):
-    def launcher(_, source):
-        def launch(tasks, arguments):
+    def launcher(source):
+        def launch(tasks, given, numbers):
             # Room on either side keeps the planted overrun harmless.
-            tensors = [x.repeat(3)[len(x) : -len(x)] for x in arguments[: len(source.pointers)]]
+            tensors = [x.repeat(3)[len(x) : -len(x)] for x in given]
             with watched(*tensors):
-                toolchain.interpreted(faulty)(tasks, [*tensors, *arguments[len(tensors) :]])
+                toolchain.interpreted(faulty)(tasks, tensors, numbers)
 
         faulty = kernels.Source(fault(source.text), source.pointers, source.numbers, source.warps)
         return launch
 
-    monkeypatch.setattr(Interpreter, "launcher", launcher)
+    monkeypatch.setattr(Interpreter, "load", lambda _, given: list(map(launcher, given)))
     graph = opweld.trace(lambda x: x + 1, x := floats(2048))
     with pytest.raises(AssertionError, match=message):
         run_in_place(INTERPRETER, graph, [x], (), updates={0: 0})

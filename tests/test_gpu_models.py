@@ -6,7 +6,6 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_fixtures import device, needs_gpu, on_device  # noqa: F401
 from small_workloads import ADAMW, SGD, WORKLOADS, Calls, scored
 from torch import nn
 
@@ -14,6 +13,7 @@ import opweld
 from opweld import regularizers
 from opweld.pytorch import devices
 
+pytest_plugins = ["gpu_fixtures"]
 STRICT = opweld.Options(strict=True)
 assert_close = functools.partial(torch.testing.assert_close, check_device=False)
 
@@ -133,8 +133,7 @@ def test_mixed_devices_get_a_clear_error():
             devices.common_device([first, other])
 
 
-@needs_gpu
-def test_mixed_devices_and_host_scalars_on_cuda():
+def test_mixed_devices_and_host_scalars_on_cuda(cuda):
     x = torch.randn(4, 3, device="cuda")
     with pytest.raises(opweld.Error, match="one device"):
         opweld.inference_model(nn.Linear(3, 2))(x)
@@ -144,8 +143,7 @@ def test_mixed_devices_and_host_scalars_on_cuda():
     torch.testing.assert_close((scaled, total), (x * 2, x.sum().cpu()))
 
 
-@needs_gpu
-def test_the_current_stream_is_used_on_cuda():
+def test_the_current_stream_is_used_on_cuda(cuda):
     layer = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3))).cuda()
     predict, x = opweld.inference_model(layer), torch.zeros(8, 64, device="cuda")
     busy = torch.randn(4096, 4096, device="cuda")
@@ -158,8 +156,7 @@ def test_the_current_stream_is_used_on_cuda():
     assert executable_of(predict).replay.recordings == 1
 
 
-@needs_gpu
-def test_the_same_bits_on_every_run_on_cuda():
+def test_the_same_bits_on_every_run_on_cuda(cuda):
     def function(x, index):
         return torch.zeros_like(x).index_add(0, index, x), x.sum(0), x.flatten().cumsum(0)
 

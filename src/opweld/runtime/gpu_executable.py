@@ -54,6 +54,7 @@ class GpuExecutable(Executable):
             self.runner = Runner(program, results, device)
         waits = any(action.needs_host for action in self.runner.actions)
         self.replay = None if self.symbols or waits else Replay(self.runner)
+        self._talks = waits or bool(self.runner.failures)
         self._is_set_up, self._setting_up = False, threading.Lock()
 
     @property
@@ -68,11 +69,14 @@ class GpuExecutable(Executable):
         allocate: Allocate | None = None,
         observe: Observe | None = None,
     ) -> list[Any]:
-        if observe or has_stand_in():
+        """`observe` is not called: torch.profiler sees a GPU's kernels by itself."""
+        if has_stand_in():
             return self.job
         known: dict[Atom, int] = dict(zip(self.symbols, symbol_values, strict=True))
         on_host = [at for at in self.runner.used if type(addresses[at]) is HostAddress]
         with self.device.selected():
+            if (on_host or self._talks or not self._is_set_up) and self.device.is_recording():
+                _refuse_recording()
             with self._setting_up:
                 if not self._is_set_up:
                     self.runner.set_up(addresses, on_host, known)
@@ -101,3 +105,11 @@ class GpuExecutable(Executable):
     def _allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         tensor = self.device.empty(shape, dtype)
         return tensor, tensor.data_ptr()
+
+
+def _refuse_recording() -> NoReturn:
+    raise Unsupported(
+        "this call cannot be part of your CUDA graph: it is the first, or it exchanges numbers or "
+        "an error flag with the host; call it outside, where it is replayed as a graph of its own",
+        current_source(),
+    )

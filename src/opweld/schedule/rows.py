@@ -41,6 +41,9 @@ class Cut:
     width: int = 1
     # Whether the addresses follow the row number without dividing it.
     is_flat: bool = True
+    # Whether a GPU's rows have loops of loaded length. They wait on memory, so a chunk of them, one
+    # after another, would be slow.
+    is_ragged: bool = False
 
     @property
     def alignment(self) -> int:
@@ -86,6 +89,8 @@ def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
         if stage.combine and not machine.is_gpu and not distinct.issuperset(variables):
             continue
         cut = Cut(sizes.product(v.extent for v in variables), {stage: variables}, cycles=cycles)
+        if machine.is_gpu and any(x.typical is not None for f in stage.folds for x in f.loops):
+            cut = dataclasses.replace(cut, is_ragged=True)
         is_flat = all(joinable[first:last])
         if variables[-1] is stage.lane:
             is_narrow = first > 0 or stage.folds
@@ -110,7 +115,8 @@ def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cu
     """Both cuts as one, given each writer, reader and load that connects their stages."""
     periods = {cut.period for cut in (a, b)} - {None}
     chunks = {cut.chunk for cut in (a, b)} - {None}
-    if a.extent != b.extent or len(periods) + len(chunks) > 1:
+    is_ragged = a.is_ragged or b.is_ragged
+    if a.extent != b.extent or len(periods) + len(chunks) > 1 or is_ragged and chunks:
         return None
     whole_chunks = a.whole_chunks or b.whole_chunks
     for writer, reader, load in accesses:
@@ -136,4 +142,5 @@ def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cu
         sum(cut.lane_cycles for cut in (a, b) if cut.width > 1),
         max(a.width, b.width),
         a.is_flat and b.is_flat,
+        is_ragged,
     )

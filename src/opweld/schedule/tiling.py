@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opweld.ir import sizes
-from opweld.ir.scalar import Loop
+from opweld.ir.scalar import Buffer, Loop
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.machine import Machine
 from opweld.schedule.rows import Cut
@@ -65,13 +65,15 @@ def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
     if cut.matmul_rows:
         share = rows // (2 * machine.cores) if isinstance(cut.extent, int) else rows
         return min(6 * cut.matmul_rows, max(2 * cut.matmul_rows, share))
-    moving = {
-        access.buffer
-        for stage in stages
-        for access in (stage.target, *stage.loads)
-        if not access.leaves.isdisjoint(cut.variables[stage])
-    }
-    row_bytes = max(1, sum(map(estimated_bytes, moving)) // rows)
+    moving: dict[Buffer, int] = {}
+    for stage in stages:
+        for access in (stage.target, *stage.loads):
+            if not access.leaves.isdisjoint(cut.variables[stage]):
+                touched = estimated_bytes(access.buffer)
+                if access.children:  # a gather moves its own rows, however large the table is
+                    touched = min(touched, sizes.estimate(stage.points) * access.dtype.itemsize)
+                moving[access.buffer] = max(touched, moving.get(access.buffer, 0))
+    row_bytes = max(1, sum(moving.values()) // rows)
     return max(cut.least_tile, min(4096, machine.level1_bytes // row_bytes))
 
 
@@ -79,7 +81,7 @@ def _block_of_rows(stages: Sequence[Stage], cut: Cut, machine: Machine) -> tuple
     """A GPU's tile and task. The tile is a power of two of rows, which registers can hold."""
     rows = max(1, sizes.estimate(cut.extent))
     width = max(1, max(sizes.estimate(stage.points) for stage in stages) // rows)
-    height = MOST_POINTS // width
+    height = (FEWEST_POINTS if cut.is_ragged else MOST_POINTS) // width
     if cut.chunk is None:
         height = min(height, max(rows // (8 * machine.cores), FEWEST_POINTS // width))
     height = 1 << max(height, cut.alignment).bit_length() - 1

@@ -20,28 +20,28 @@ from opweld.transforms.edge_order import EdgeOrders, as_int32
 from opweld.transforms.rewriting import rewrite_nodes
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
-RUN = 1024
+RUN, GPU_RUN = 1024, 256
 # Narrower rows are scattered directly unless their index is sorted anyway.
 WIDE_ROW = 8
 # The sorted order, the sorted keys, and the index that messages are gathered by.
 BYTES_PER_EDGE = 24
 
 
-def sort_scatters(graph: Graph, scratch_limit: int | None, *, always: bool = False) -> Graph:
-    """With `always`, narrow rows are sorted too."""
+def sort_scatters(graph: Graph, scratch_limit: int | None, *, for_gpu: bool = False) -> Graph:
+    """For a GPU, narrow rows are sorted too."""
     users: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         width = _row_width(node)
-        may_share = always or width != 1 or _counts(node)
+        may_share = for_gpu or width != 1 or _counts(node)
         if width != 0 and may_share and _affordable(node, scratch_limit):
             users[reshape(node.inputs[1], (-1,))].append(node)
     wanted = [
         node
         for nodes in users.values()
-        if always or any(not sizes.known_at_most(_row_width(node), WIDE_ROW - 1) for node in nodes)
+        if for_gpu or any(not sizes.known_at_most(_row_width(x), WIDE_ROW - 1) for x in nodes)
         for node in nodes
     ]
-    return rewrite_nodes(graph, set(wanted), functools.partial(_by_segments, EdgeOrders()))
+    return rewrite_nodes(graph, set(wanted), functools.partial(_by_segments, EdgeOrders(), for_gpu))
 
 
 def _row_width(node: Node) -> Size:
@@ -69,7 +69,7 @@ def _affordable(node: Node, scratch_limit: int | None) -> bool:
     )
 
 
-def _by_segments(orders: EdgeOrders, node: Node) -> Value:
+def _by_segments(orders: EdgeOrders, for_gpu: bool, node: Node) -> Value:
     assert isinstance(node.op, ScatterReduce)
     (base, index, source), kind, axis = node.inputs, node.op.kind, node.op.axis
     count, edges = base.shape[axis], source.shape[axis]
@@ -80,23 +80,25 @@ def _by_segments(orders: EdgeOrders, node: Node) -> Value:
         return base + cast(along_axis(stops - starts, axis, base.ndim), base.dtype)
     terms = orders.reorder(source, axis, order)
     degree = max(1, sizes.estimate(edges) // max(1, sizes.estimate(count)))
-    if sizes.known_at_most(edges, RUN):
+    run = GPU_RUN if for_gpu else RUN
+    if sizes.known_at_most(edges, run):
         return SegmentReduce(kind, axis, degree)(base, terms, starts, stops)
 
-    # The sorted edges are cut at multiples of RUN. A destination sums its own edges up to the
+    # The sorted edges are cut at multiples of `run`. A destination sums its own edges up to the
     # first cut that is a whole run past its start, and takes the runs after that ready-made.
     def run_at(position: Value) -> Value:
-        return (position + (RUN - 1)) >> RUN.bit_length() - 1
+        return (position + (run - 1)) >> run.bit_length() - 1
 
-    runs = sizes.ceil_divide(edges, RUN)
-    cuts = cast(iota(runs) * RUN, INT32)
+    runs = sizes.ceil_divide(edges, run)
+    cuts = cast(iota(runs) * run, INT32)
     owners = Take(0)(keys, Take(0)(order, cuts))
-    is_spare = cuts >= Take(0)(starts, owners) + RUN
-    ends = where(is_spare, minimum(Take(0)(stops, owners), cuts + RUN), cuts)
+    is_spare = cuts >= Take(0)(starts, owners) + run
+    ends = where(is_spare, minimum(Take(0)(stops, owners), cuts + run), cuts)
     nothing = full(
         replace_axis(base.shape, axis, runs), scalar.neutral(kind, base.dtype), base.dtype
     )
-    spare = SegmentReduce(kind, axis, 1)(nothing, terms, cuts, ends)
+    # Most of these are empty, but a GPU's kernel lasts as long as its longest.
+    spare = SegmentReduce(kind, axis, run if for_gpu else 1)(nothing, terms, cuts, ends)
     first_spare = run_at(starts) + 1
-    own = SegmentReduce(kind, axis, degree)(base, terms, starts, minimum(stops, first_spare * RUN))
+    own = SegmentReduce(kind, axis, degree)(base, terms, starts, minimum(stops, first_spare * run))
     return SegmentReduce(kind, axis, 1)(own, spare, first_spare, run_at(stops))

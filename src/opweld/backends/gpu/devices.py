@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +19,11 @@ from opweld.ir.dtypes import BY_NAME, DType
 from opweld.ir.graph import reject
 from opweld.ir.source import current_source
 
+# PyTorch allows one recording at a time in a process.
+_recording = threading.Lock()
 
+
+@functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
@@ -26,10 +31,12 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 def find_card(name: str) -> str:
     """The name with its number."""
     count = torch.cuda.device_count() if torch.version.cuda else 0
-    if (torch.device(name).index or 0) >= count:
+    # `torch.device` would keep only 8 bits of the number.
+    number = name.partition(":")[2]
+    if int(number or 0) >= count:
         message = f"running on {name} needs that NVIDIA GPU, and PyTorch sees {count}"
         raise Unsupported(message, current_source())
-    return name if ":" in name else f"cuda:{torch.cuda.current_device()}"
+    return f"cuda:{int(number or torch.cuda.current_device())}"
 
 
 class Device:
@@ -65,9 +72,18 @@ class Device:
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        """Inside, PyTorch's kernels do just what they are asked."""
-        with torch.no_grad(), torch.autocast(self.place.type, enabled=False):
-            yield
+        """Inside, PyTorch's kernels run here, in the dtypes that they are given."""
+        kind = self.place.type
+        casts = torch.is_autocast_enabled(kind)
+        torch.set_autocast_enabled(kind, False)
+        try:
+            with self._current():
+                yield
+        finally:
+            torch.set_autocast_enabled(kind, casts)
+
+    def _current(self) -> contextlib.AbstractContextManager[Any]:
+        raise NotImplementedError
 
     def _borrow(self, address: int, count: int, dtype: DType) -> Tensor:
         """A flat tensor, which can be written to in any mode."""
@@ -77,10 +93,10 @@ class Device:
     def _bytes_at(self, address: int, count: int) -> Tensor:
         raise NotImplementedError
 
-    def launcher(self, source: Source) -> toolchain.Launcher:
+    def load(self, sources: Sequence[Source]) -> list[toolchain.Launcher]:
         raise NotImplementedError
 
-    def can_record(self) -> bool:
+    def is_recording(self) -> bool:
         raise NotImplementedError
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -93,26 +109,25 @@ class Device:
 
 
 class Cuda(Device):
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
-        with torch.cuda.device(self.place), super().selected():
-            yield
+    def _current(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.place.index)
 
     def _bytes_at(self, address: int, count: int) -> Tensor:
         interface = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
         memory = SimpleNamespace(__cuda_array_interface__=interface)
         return torch.as_tensor(memory, device=self.place)
 
-    def launcher(self, source: Source) -> toolchain.Launcher:
-        return toolchain.compiled(source)
+    def load(self, sources: Sequence[Source]) -> list[toolchain.Launcher]:
+        major, minor = torch.cuda.get_device_capability(self.place)
+        return list(map(toolchain.launcher_of, toolchain.compile_for(sources, 10 * major + minor)))
 
-    def can_record(self) -> bool:
-        return not torch.cuda.is_current_stream_capturing()
+    def is_recording(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.place)
         # A data loader's thread may use CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with _recording, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
@@ -129,17 +144,20 @@ class Interpreter(Device):
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
         """Filled with NaN or -1, so that reading what nothing wrote shows."""
         tensor = super().empty(shape, dtype)
-        tensor.untyped_storage().fill_(0xFF)
+        tensor.view(-1).view(torch.uint8).fill_(0xFF)
         return tensor
+
+    def _current(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
     def _bytes_at(self, address: int, count: int) -> Tensor:
         return torch.frombuffer((ctypes.c_char * count).from_address(address), dtype=torch.uint8)
 
-    def launcher(self, source: Source) -> toolchain.Launcher:
-        return toolchain.interpreted(source)
+    def load(self, sources: Sequence[Source]) -> list[toolchain.Launcher]:
+        return list(map(toolchain.interpreted, sources))
 
-    def can_record(self) -> bool:
-        return True
+    def is_recording(self) -> bool:
+        return False
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return work

@@ -10,7 +10,18 @@ from opweld.backends.gpu.writer import Block, Function
 from opweld.errors import InternalError
 from opweld.ir import dtypes, sizes
 from opweld.ir.dtypes import INT32, INT64, DType
-from opweld.ir.scalar import Apply, Buffer, Checked, Computed, Const, Expr, Failure, Index, Load
+from opweld.ir.scalar import (
+    Apply,
+    Buffer,
+    Checked,
+    Computed,
+    Const,
+    Expr,
+    Failure,
+    Index,
+    Load,
+    Rewriter,
+)
 from opweld.ir.sizes import Atom, Binary, Size
 
 # The words that `status` points to: the number of the check that failed, or 0, then its details.
@@ -31,9 +42,11 @@ class Evaluator:
         self.positions: dict[Atom, Block] = {}
         # For a variable whose block may pass the end of its loop, the elements that do not.
         self.masks: dict[Atom, Block] = {}
+        # The variables whose block is all of a loop from 0, with the axis that each lies along.
+        self.whole: dict[Atom, int] = {}
         self.values: dict[Expr, Block] = {}
         # What earlier nests have stored, and still have in registers.
-        self.held: dict[Buffer, dict[Size, Block]] = {}
+        self.held: dict[Buffer, tuple[Size, Block]] = {}
         self.failures: dict[Failure, int] = {}
 
     def mask(self, leaves: Iterable[Atom]) -> Block | None:
@@ -57,7 +70,7 @@ class Evaluator:
             case Index(size):
                 return convert(self.f, self.index(size, index_type(size)), INT64)
             case Load(buffer):
-                if held := self.held.get(buffer, {}).get(expr.address):
+                if held := self._from_registers(expr):
                     return held
                 return self.memory.load(buffer, self.offset(expr), self.mask(expr.leaves))
             case Apply("cast", (x,), dtype):
@@ -69,6 +82,21 @@ class Evaluator:
             case Checked():
                 return self._check(expr)
         raise InternalError(f"{type(expr).__name__} was not prepared")
+
+    def _from_registers(self, load: Load) -> Block | None:
+        """The stored elements themselves, or the first of each row, by which a norm is shifted."""
+        if load.buffer not in self.held:
+            return None
+        f, (address, value) = self.f, self.held[load.buffer]
+        gone = sizes.leaves(address) - sizes.leaves(load.address)
+        if not self.whole.keys() >= gone:
+            return None
+        if Rewriter(dict.fromkeys(gone, 0)).size(address) != load.address:
+            return None
+        for variable in sorted(gone, key=self.whole.__getitem__):
+            is_first = operate(f, "equal", self.positions[variable], 0)
+            value = instructions.pick(f, value, is_first, [self.whole[variable]])
+        return value
 
     def offset(self, load: Load) -> Block:
         return self.index(load.address, index_type(sizes.product(load.buffer.shape)))

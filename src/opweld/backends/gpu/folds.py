@@ -1,12 +1,13 @@
 """Evaluates folds. Each element of a block has an accumulator, and those are combined last."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from opweld.backends.gpu.instructions import constant, operate, reduce
 from opweld.backends.gpu.loops import Loops, plan, wanted_length
 from opweld.backends.gpu.writer import RANK, Block, common_shape
 from opweld.ir import scalar
 from opweld.ir.scalar import Const, Expr, Fold, Loop
+from opweld.ir.sizes import Variable
 
 
 def outermost_folds(exprs: Iterable[Expr]) -> list[Fold]:
@@ -22,12 +23,19 @@ def outermost_folds(exprs: Iterable[Expr]) -> list[Fold]:
 
 def room_for_folds(around: Iterable[Loop], exprs: Iterable[Expr]) -> tuple[int, int]:
     """The elements and axes of a block that the loops `around` should leave to folds in `exprs`."""
-    variables = {loop.variable for loop in around}
-    folds = [x for x in scalar.walk(exprs) if isinstance(x, Fold) and x.leaves & variables]
+    folds = list(_folds_along({loop.variable for loop in around}, exprs))
     eager = [
         x.loops[-1] for x in folds if x.loops and (x.interleaved or x.loops[-1].typical is not None)
     ]
     return max(map(wanted_length, eager), default=1), bool(folds)
+
+
+def _folds_along(variables: set[Variable], exprs: Iterable[Expr]) -> Iterator[Fold]:
+    """The folds, at any depth, that differ along `variables`. A fold's own hide those outside."""
+    for fold in outermost_folds(exprs):
+        if fold.leaves & variables:
+            yield fold
+            yield from _folds_along(variables - {x.variable for x in fold.loops}, [fold.body])
 
 
 def evaluate_all(loops: Loops, exprs: Sequence[Expr]) -> list[Block]:
@@ -65,6 +73,9 @@ def _run(loops: Loops, folds: list[Fold]) -> list[Block]:
     taken, bodies = loops.shape_of(leaves), [fold.body for fold in folds]
     room = room_for_folds(folds[0].loops, bodies)
     levels = plan(folds[0].loops, folds[0].interleaved, taken, *room)
+    # Most segments end after one step, so accumulators for all its terms would only fill registers.
+    is_ragged = any(loop.typical is not None for loop in folds[0].loops)
+    loops.has_segments |= is_ragged
     totals = []
     with loops.enter(scope, levels, taken) as inside:
         own = tuple(inside.axes.get(axis, 1) for axis in range(RANK)) if inside.axes else ()
@@ -73,7 +84,8 @@ def _run(loops: Loops, folds: list[Fold]) -> list[Block]:
             neutral = constant(f, scalar.neutral(fold.kind, fold.dtype), fold.dtype)
             if mask := evaluator.mask(inside.variables):
                 term = operate(f, "where", mask, term, neutral)
-            total = term = f.spread(term, common_shape([term.shape, own]))
+            term = f.spread(term, common_shape([term.shape, own]))
+            total = term = reduce(f, fold.kind, term, list(inside.axes) if is_ragged else ())
             if inside.scope is not scope:
                 total = f.emit(scope, str(f.spread(neutral, term.shape)), term.dtype, term.shape)
                 so_far = f.emit(inside.scope, total.name, total.dtype, total.shape)
@@ -85,7 +97,7 @@ def _run(loops: Loops, folds: list[Fold]) -> list[Block]:
             f,
             scalar.COMBINERS[fold.kind],
             evaluator.value(fold.initial),
-            reduce(f, fold.kind, total, list(inside.axes)),
+            reduce(f, fold.kind, total, () if is_ragged else list(inside.axes)),
         )
         for fold, total in zip(folds, totals, strict=True)
     ]

@@ -135,16 +135,21 @@ def reduce(f: Function, kind: str, x: Block, axes: Sequence[int]) -> Block:
     if x.dtype == BOOL:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
         return convert(f, reduce(f, kind, convert(f, x, INT32), axes), BOOL)
-    result = x
     for axis in axes:
-        shape = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
         code = f"tl.reduce({{}}, {axis}, {scalar.COMBINERS[kind]}, keep_dims=True)"
-        result = f.pure(code, x.dtype, result, shape=shape)
-    if x.dtype in FLOATS and kind in ("max", "min"):
-        # Triton's own max and min pass over a NaN.
-        has_nan = reduce(f, "max", operate(f, "not_equal", x, x), axes)
-        return operate(f, "where", has_nan, math.nan, result)
-    return result
+        if x.dtype in FLOATS and kind in ("max", "min"):
+            # Triton's own max and min pass over a NaN.
+            code = f"reduce_with_nan({{}}, {axis}, {kind}_or_nan, keep_dims=True)"
+        x = f.pure(code, x.dtype, x, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return x
+
+
+def pick(f: Function, x: Block, chosen: Block, axes: Sequence[int]) -> Block:
+    """The bits of the one element along `axes` at which `chosen` holds."""
+    if x.dtype not in FLOATS:
+        return reduce(f, "sum", operate(f, "where", chosen, x, 0), axes)
+    bits = bitcast(f, x, np.dtype(f"i{x.dtype.itemsize}"))
+    return bitcast(f, pick(f, bits, chosen, axes), x.dtype)
 
 
 def extreme(f: Function, kind: str, x: Block) -> Block:

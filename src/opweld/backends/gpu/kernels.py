@@ -16,7 +16,8 @@ from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Expr, Failure, Load, Rewriter
 from opweld.ir.sizes import Atom, Size, Variable
 
-ELEMENTS_PER_WARP, MOST_WARPS = 256, 16
+# Warps that share a segment would meet at a barrier in every step, so one takes more of those.
+ELEMENTS_PER_WARP, SEGMENT_ELEMENTS_PER_WARP, MOST_WARPS = 256, 1024, 16
 
 # Skips the kernel after an earlier one has failed. Its own failures do not count, because they
 # may come while it runs, and all of a program's threads must go the same way.
@@ -90,11 +91,12 @@ class _KernelWriter:
         parameters = ", ".join([*pointers, *(f"{name}: tl.int64" for name in numbers)])
         module, body = Scope(0), Scope(1, [*_GUARD * guarded, *self.f.root.lines])
         module.attach(f"def kernel({parameters})", body)
+        per_warp = SEGMENT_ELEMENTS_PER_WARP if self.loops.has_segments else ELEMENTS_PER_WARP
         source = Source(
             "".join(f"{line}\n" for line in module.lines),
             (INT64, *(stored_as(buffer.dtype) for buffer in self.buffers)),
             len(numbers),
-            min(max(self.f.largest // ELEMENTS_PER_WARP, 1), MOST_WARPS),
+            min(max(self.f.largest // per_warp, 1), MOST_WARPS),
         )
         spills, failures = tuple(self.spills.values()), tuple(self.evaluator.failures)
         return Launch(source, self.tasks, (*self.buffers,), (*self.symbols,), spills, failures)
@@ -136,11 +138,12 @@ class _KernelWriter:
             ]
             mask = evaluator.mask(inside.variables)
             self.memory.prepare_stores(inside.scope, [buffer for buffer, _, _ in stores])
-            for store in stores:
-                self.memory.store(inside.scope, *store, mask)
+            for buffer, offset, value in stores:
+                self.memory.store(inside.scope, buffer, offset, value, mask)
         for store, target, value in zip(nest.stores, targets, values, strict=True):
-            is_held = inside.scope is scope and not store.combine
-            evaluator.held[target.buffer] = {target.address: value} if is_held else {}
+            evaluator.held.pop(target.buffer, None)
+            if inside.scope is scope and not store.combine:
+                evaluator.held[target.buffer] = target.address, value
 
 
 def _new_value(store: Store) -> Expr:

@@ -72,6 +72,7 @@ class Loops:
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.f = evaluator, evaluator.f
+        self.has_segments = False
         self._axes: dict[Hashable, int] = {}
         self._covering: dict[Hashable, Variable] = {}
 
@@ -131,6 +132,8 @@ class Loops:
             points = f.pure(f"tl.arange(0, {length})[{index}]", INT32, shape=shape)
             points = convert(f, points, count.dtype)
             done = operate(f, "add", step, points) if step else points
+            if not step and loop.start == 0 and isinstance(loop.count, int):
+                evaluator.whole[variable] = axis
         start = evaluator.index(loop.start, count.dtype)
         evaluator.positions[variable] = done if loop.start == 0 else operate(f, "add", start, done)
         is_even = loop.count != 0 and sizes.exact_quotient(loop.count, length) is not None
@@ -148,5 +151,5 @@ def _most(count: Size) -> int | None:
     if isinstance(atom, Binary) and atom.function == "min":
         known = [most for side in (atom.left, atom.right) if (most := _most(side)) is not None]
         return min(known, default=None)
-    most = sizes.bounds(count)[1]
-    return most if isinstance(most, int) else None
+    bound = sizes.bounds(count)[1]
+    return bound if isinstance(bound, int) else None

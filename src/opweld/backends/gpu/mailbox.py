@@ -9,13 +9,11 @@ from torch import Tensor
 
 from opweld.backends.gpu.devices import Device, torch_dtype
 from opweld.backends.gpu.expressions import STATUS_WORDS
+from opweld.backends.gpu.toolchain import ALIGNMENT
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT64, UINT8
 from opweld.ir.scalar import Buffer, Failure
 from opweld.ir.sizes import Atom
-
-# Triton compiles a kernel again, perhaps with sums in another order, for a pointer off this grid.
-ALIGNMENT = 16
 
 
 class Mailbox:

@@ -21,13 +21,15 @@ class Replay:
     """A graph holds addresses. Inputs that stay put, like weights, are used where they are.
 
     One that is seen to move is from then on copied into the graph's own memory, and results are
-    copied out of it. The first call runs plainly, so that everything is compiled before recording.
+    copied out of it. A thread's first call runs plainly, because cuBLAS and cuDNN set themselves
+    up for each thread, and cannot do so while a stream is recorded.
     """
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.recordings = 0
         self._lock = threading.Lock()
+        self._threads = threading.local()
         self._seen: list[int] | None = None
         self._on_host: Sequence[int] = ()
         self._copied: list[int] = []
@@ -39,9 +41,11 @@ class Replay:
         self, addresses: Sequence[int], on_host: Sequence[int], allocate: Allocate
     ) -> list[Any]:
         with self._lock:
-            if self.runner.device.can_record() and self._prepare(addresses, on_host):
+            if not self.runner.device.is_recording() and self._prepare(addresses, on_host):
                 return self._replay(addresses, allocate)
-        return self.runner.run(addresses, on_host, {}, allocate)
+        results = self.runner.run(addresses, on_host, {}, allocate)
+        self._threads.has_run = True
+        return results
 
     def _prepare(self, addresses: Sequence[int], on_host: Sequence[int]) -> bool:
         """Whether there is now a recording for these addresses."""
@@ -56,7 +60,8 @@ class Replay:
             moved = (at for at, address in enumerate(addresses) if address != seen[at])
             self._copied += [at for at in moved if at not in self.runner.written]
             self._discard()
-        if not self._recorded and self.recordings < MOST_RECORDINGS and self._pays():
+        may_record = self.recordings < MOST_RECORDINGS and hasattr(self._threads, "has_run")
+        if not self._recorded and may_record and self._pays():
             self._record(addresses)
         return self._recorded is not None
 
@@ -74,21 +79,22 @@ class Replay:
 
     def _pays(self) -> bool:
         copied = self._own()
-        saved = len(self.runner.actions) - len(copied) - 1
-        return sum(sizes.estimate(buffer.bytes) for buffer in copied) < saved * BYTES_PER_LAUNCH
+        saved = (len(self.runner.actions) - len(copied) - 1) * BYTES_PER_LAUNCH
+        return saved > 0 and sum(sizes.estimate(buffer.bytes) for buffer in copied) < saved
 
     def _record(self, addresses: Sequence[int]) -> None:
         runner = self.runner
         self.recordings += 1
-        # This memory is written by later calls, which may not be in inference mode.
-        with torch.inference_mode(False):
-            frame = runner.frame(addresses, self._on_host, {})
-            frame.tensors.update((buffer, runner.new(frame, buffer)) for buffer in self._own())
 
         def work() -> None:
             runner.execute(runner.actions, dataclasses.replace(frame, tensors=dict(frame.tensors)))
 
-        self._recorded = frame, runner.device.record(work)
+        # Later calls, which may not be in inference mode, write to this memory and to what a
+        # recording adds to PyTorch's random number generator.
+        with torch.inference_mode(False):
+            frame = runner.frame(addresses, self._on_host, {})
+            frame.tensors.update((buffer, runner.new(frame, buffer)) for buffer in self._own())
+            self._recorded = frame, runner.device.record(work)
 
     def _replay(self, addresses: Sequence[int], allocate: Allocate) -> list[Any]:
         assert self._recorded

@@ -10,6 +10,7 @@ from torch.nn import functional, grad
 
 from opweld.backends.gpu.library import Library
 from opweld.backends.gpu.scatters import LastEqual
+from opweld.ir import sizes
 from opweld.ir.graph import Op, as_tuple
 from opweld.ops.convolutions import Convolution
 from opweld.ops.dot_attention import Attention
@@ -27,7 +28,9 @@ def run_routine(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _library(op: Library, *inputs: Tensor) -> Tensor:
     views = zip(inputs, op.orders, op.operands, strict=True)
-    operands = [x.permute(order).expand(type.shape) for x, order, type in views]  # type: ignore[arg-type]
+    operands = [
+        x.permute(order).expand(list(map(sizes.estimate, type.shape))) for x, order, type in views
+    ]
     if isinstance(op.inner, Convolution):
         shape = [op.result.shape[op.result_order.index(axis)] for axis in sorted(op.result_order)]
         return _convolve(op.inner, shape, *operands).permute(op.result_order)
@@ -88,7 +91,7 @@ def _scan(op: Scan, x: Tensor) -> Tensor:
 
 def _group_by(op: GroupBy, keys: Tensor) -> tuple[Tensor, Tensor]:
     ordered, order = keys.sort(stable=True)
-    every = torch.arange(op.count + 1, dtype=keys.dtype, device=keys.device)  # type: ignore[call-overload]
+    every = torch.arange(sizes.estimate(op.count) + 1, dtype=keys.dtype, device=keys.device)
     return order, torch.searchsorted(ordered, every, out_int32=True)
 
 
@@ -103,7 +106,8 @@ _ROUTINES: dict[type, Callable[..., Any]] = {
     Attention: _attend,
     Scan: _scan,
     Argsort: lambda op, x: x.argsort(dim=1, descending=op.descending, stable=True),
-    Nonzero: lambda op, mask: mask.nonzero(),
+    # A plain `nonzero` would wait for the device to count them again.
+    Nonzero: lambda op, mask: mask.nonzero_static(size=op.count),
     GroupBy: _group_by,
     LastEqual: _last_equal,
 }

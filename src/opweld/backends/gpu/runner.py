@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,16 +11,16 @@ from torch import Tensor
 
 from opweld.backends.gpu.devices import Device, torch_dtype
 from opweld.backends.gpu.kernels import Launch, write_kernel
-from opweld.backends.gpu.mailbox import ALIGNMENT, Mailbox
+from opweld.backends.gpu.mailbox import Mailbox
 from opweld.backends.gpu.routines import run_routine
+from opweld.backends.gpu.toolchain import ALIGNMENT, Launcher
 from opweld.ir import sizes
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Form, Type, run_reference
 from opweld.ir.loops import Call, Kernel, Program, ReadSize, Step
 from opweld.ir.scalar import Buffer, Failure
-from opweld.ir.sizes import Atom, Shape
+from opweld.ir.sizes import Atom, Shape, Size
 from opweld.ir.source import at_source
-from opweld.schedule.memory import capacity
 
 # From an output's position, shape and dtype to a new row-major array and its address.
 Allocate = Callable[[int, tuple[int, ...], DType], tuple[Any, int]]
@@ -33,8 +34,9 @@ class Action:
     writes: tuple[Buffer, ...]
     first_check: int
     frees: list[Buffer] = field(default_factory=list)
+    launcher: Launcher = field(init=False)
 
-    @property
+    @cached_property
     def needs_host(self) -> bool:
         if isinstance(self.step, Call):
             return self.step.node.op.form is Form.HOST
@@ -48,15 +50,21 @@ class Frame:
     tensors: dict[Buffer, Tensor]
     known: dict[Atom, int]
     mailbox: Mailbox
+    evaluated: dict[Size, int] = field(default_factory=dict)
+
+    def size(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        if size not in self.evaluated:
+            self.evaluated[size] = sizes.evaluate(size, self.known)
+        return self.evaluated[size]
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(sizes.evaluate(size, self.known) for size in shape)
-
-    def count(self, buffer: Buffer) -> int:
-        return math.prod(self.shape(buffer.shape))
+        return tuple(map(self.size, shape))
 
     def view(self, buffer: Buffer, type: Type) -> Tensor:
-        return self.tensors[buffer][: self.count(buffer)].view(self.shape(type.shape))
+        tensor, shape = self.tensors[buffer], self.shape(type.shape)
+        return (tensor[:0] if 0 in shape else tensor).view(shape)
 
 
 class Runner:
@@ -74,6 +82,7 @@ class Runner:
         self.used = {at: buffer for at, buffer in enumerate(program.inputs) if buffer in used}
         self.scratch_bytes = 0
         self._positions = {program.outputs[at]: at for at in results}
+        self._silent = Mailbox(device, {}, {}, ())
         self._held: dict[Buffer, Tensor] = {}
         self._settled: dict[Atom, int] = {}
 
@@ -81,6 +90,12 @@ class Runner:
         self, addresses: Sequence[int], on_host: Collection[int], known: Mapping[Atom, int]
     ) -> None:
         """Does the work that depends only on constants. It must come before any other call."""
+        steps = (*self.setup, *self.actions)
+        sources = {x: x.step.source for x in steps if isinstance(x.step, Launch)}
+        distinct = list(dict.fromkeys(sources.values()))
+        launchers = dict(zip(distinct, self.device.load(distinct), strict=True))
+        for action, source in sources.items():
+            action.launcher = launchers[source]
         constants = self.program.constants.items()
         self._held = {buffer: self.device.upload(array) for buffer, array in constants}
         frame = self.frame(addresses, on_host, known)
@@ -101,11 +116,12 @@ class Runner:
     ) -> list[Any]:
         frame, results = self.frame(addresses, on_host, known), {}
 
-        def place(buffer: Buffer) -> None:
+        def place(buffer: Buffer) -> bool:
             if (at := self._positions.get(buffer)) is not None and at not in results:
                 type = self.results[at]
                 results[at], address = allocate(at, frame.shape(type.shape), type.dtype)
                 frame.tensors[buffer] = self.borrow(frame, buffer, address)
+            return at is not None
 
         frame.mailbox.send(addresses)
         self.execute(self.actions, frame, place)
@@ -118,7 +134,8 @@ class Runner:
         self, addresses: Sequence[int], on_host: Collection[int], known: Mapping[Atom, int]
     ) -> Frame:
         known, hosted = {**self._settled, **known}, {at: self.used[at] for at in on_host}
-        mailbox = Mailbox(self.device, hosted, known, self.failures)
+        talks = hosted or self.failures
+        mailbox = Mailbox(self.device, hosted, known, self.failures) if talks else self._silent
         frame = Frame({**self._held, **mailbox.tensors}, known, mailbox)
         for at, buffer in self.used.items():
             if at not in hosted:
@@ -126,53 +143,59 @@ class Runner:
         return frame
 
     def borrow(self, frame: Frame, buffer: Buffer, address: int) -> Tensor:
-        count = frame.count(buffer)
-        return (
-            self.device.borrow(address, count, buffer.dtype) if count else self.new(frame, buffer)
-        )
+        if 0 in (shape := frame.shape(buffer.shape)):
+            return self.new(frame, buffer)
+        return self.device.borrow(address, math.prod(shape), buffer.dtype)
 
     def new(self, frame: Frame, buffer: Buffer) -> Tensor:
-        count = sizes.evaluate(capacity(buffer), frame.known) // buffer.dtype.itemsize
-        return self.device.empty(count, buffer.dtype)
+        """Even an empty buffer is read at 0, for an index that has failed its check."""
+        return self.device.empty(math.prod(n or 1 for n in frame.shape(buffer.shape)), buffer.dtype)
 
     def execute(
-        self, actions: Sequence[Action], frame: Frame, place: Callable[[Buffer], None] | None = None
+        self,
+        actions: Sequence[Action],
+        frame: Frame,
+        place: Callable[[Buffer], bool] = lambda buffer: False,
     ) -> None:
-        """`place` may give a buffer its memory before the first step that writes it."""
-        tensors, alive, peak = frame.tensors, {}, 0
-        for at, buffer in self.used.items():
-            if at not in self.written and tensors[buffer].data_ptr() % ALIGNMENT:
-                tensors[buffer] = tensors[buffer].clone()
+        """`place` may give a buffer its memory before the first step that writes it, and say so.
+
+        Kernels get a copy of an input that is not aligned, so one version of each is enough.
+        """
+        tensors, alive, peak = frame.tensors, 0, 0
+        askew = {at: tensors[b] for at, b in self.used.items() if tensors[b].data_ptr() % ALIGNMENT}
+        tensors.update((self.used[at], tensor.clone()) for at, tensor in askew.items())
         for action in actions:
-            for buffer in action.writes if place else ():
-                place(buffer)  # type: ignore[misc]
-            fresh = [buffer for buffer in action.writes if buffer not in tensors]
+            fresh = [b for b in action.writes if b not in tensors and not place(b)]
             if action.needs_host:
                 frame.mailbox.receive()
             match action.step:
                 case Launch() as launch:
-                    tensors.update((buffer, self.new(frame, buffer)) for buffer in fresh)
-                    self._launch(launch, action.first_check, frame)
+                    self._launch(action, launch, frame)
                 case ReadSize(size, (buffer,)):
-                    frame.known[size] = int(tensors[buffer][0])
+                    frame.known[size] = int(tensors[buffer])
                 case Call() as call:
                     self._call(call, frame)
-            alive.update((buffer, tensors[buffer].nbytes) for buffer in fresh)
-            peak = max(peak, sum(alive.values())) if fresh else peak
+            for buffer in fresh:
+                alive += tensors[buffer].nbytes
+            peak = max(peak, alive)
             for buffer in action.frees:
-                tensors.pop(buffer, None)
-                alive.pop(buffer, None)
+                alive -= tensors.pop(buffer).nbytes if buffer in tensors else 0
         self.scratch_bytes = peak
+        for at in askew.keys() & self.written if actions is self.actions else ():
+            askew[at].copy_(tensors[self.used[at]])
 
     def _plan(self, steps: Sequence[Step], lasting: Collection[Buffer]) -> list[Action]:
         actions, earlier = [], len(self.failures)
         last: dict[Buffer, Action] = {}
         for step in steps:
-            action = Action(step, step.writes, len(self.failures) + 1)  # type: ignore[arg-type]
+            first_check = len(self.failures) + 1
             if isinstance(step, Kernel):
-                action.step = launch = write_kernel(step, len(self.failures) > earlier)
-                action.writes = (*(b for b in step.writes if b is not step.scratch), *launch.spills)
+                launch = write_kernel(step, len(self.failures) > earlier)
+                writes = (*(b for b in step.writes if b is not step.scratch), *launch.spills)
+                action = Action(launch, writes, first_check)
                 self.failures += launch.failures
+            else:
+                action = Action(step, step.writes, first_check)
             last.update(dict.fromkeys((*step.reads, *action.writes), action))
             actions.append(action)
         for buffer, action in last.items():
@@ -180,17 +203,15 @@ class Runner:
                 action.frees.append(buffer)
         return actions
 
-    def _launch(self, launch: Launch, first_check: int, frame: Frame) -> None:
-        if not (tasks := sizes.evaluate(launch.tasks, frame.known)):
-            return
-        arguments: list[Any] = [frame.mailbox.status]
-        for buffer, dtype in zip(launch.buffers, launch.source.pointers[1:], strict=True):
-            # Even an empty tensor is read at 0, for an index that has failed its check.
-            tensor = frame.tensors[buffer]
-            tensor = tensor if tensor.numel() else self.new(frame, buffer)
-            arguments.append(tensor if dtype == buffer.dtype else tensor.view(torch_dtype(dtype)))
-        arguments += [first_check, *(frame.known[symbol] for symbol in launch.symbols)]
-        self.device.launcher(launch.source)(tasks, arguments)
+    def _launch(self, action: Action, launch: Launch, frame: Frame) -> None:
+        tensors = frame.tensors
+        for buffer in (*action.writes, *launch.buffers):
+            if buffer not in tensors:
+                tensors[buffer] = self.new(frame, buffer)
+        if tasks := frame.size(launch.tasks):
+            numbers = [action.first_check, *map(frame.known.__getitem__, launch.symbols)]
+            pointers = [frame.mailbox.status, *map(tensors.__getitem__, launch.buffers)]
+            action.launcher(tasks, pointers, numbers)
 
     def _call(self, call: Call, frame: Frame) -> None:
         node, device = call.node, self.device
@@ -202,12 +223,15 @@ class Runner:
             with at_source(node.source):
                 arrays = run_reference(node, list(map(device.download, inputs)), frame.known)
             results: Sequence[Tensor] = list(map(device.upload, arrays))
-        elif any(map(frame.count, call.writes)):
+        elif any(0 not in frame.shape(buffer.shape) for buffer in call.writes):
             results = run_routine(node.op.with_sizes(frame.known), inputs)
         else:
-            results = [torch.empty(0, device=device.place)] * len(call.writes)
+            results = [torch.empty(0)] * len(call.writes)
         for buffer, result in zip(call.writes, results, strict=True):
-            if buffer not in frame.tensors:
-                frame.tensors[buffer] = result.to(torch_dtype(buffer.dtype)).contiguous().view(-1)
+            if buffer in frame.tensors:
+                if result.numel():
+                    frame.tensors[buffer].view(result.shape).copy_(result)
             elif result.numel():
-                frame.tensors[buffer].view(result.shape).copy_(result)
+                frame.tensors[buffer] = result.to(torch_dtype(buffer.dtype)).contiguous().view(-1)
+            else:
+                frame.tensors[buffer] = self.new(frame, buffer)

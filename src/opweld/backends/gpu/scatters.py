@@ -41,7 +41,7 @@ def parallelize_scatters(graph: Graph, updates: Mapping[int, int]) -> Graph:
         for node in graph.nodes
         if _may_collide(node) and (node in in_place or node.op.attributes["kind"] == "set")
     }
-    return sort_scatters(rewrite_nodes(graph, direct, _agreeing), None, always=True)
+    return sort_scatters(rewrite_nodes(graph, direct, _agreeing), None, for_gpu=True)
 
 
 def _may_collide(node: Node) -> bool:

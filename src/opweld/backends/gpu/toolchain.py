@@ -7,20 +7,25 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, no_type_check
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from opweld.backends.gpu.kernels import Source
 
-# From the number of programs and the arguments to a launch.
-Launcher = Callable[[int, Sequence[Any]], None]
+# From the number of programs, the tensors and the numbers to a launch.
+Launcher = Callable[[int, Sequence[Tensor], Sequence[int]], None]
+# Every kernel counts on pointers that are multiples of this, so that it can load whole vectors.
+ALIGNMENT = 16
 
 # The same operations must give the same bits in every kernel, and keep subnormal numbers.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -35,55 +40,74 @@ _COMBINERS = {
 _language = threading.Lock()
 
 
-@functools.lru_cache(maxsize=4096)
-def compiled(source: Source) -> Launcher:
-    """Launches on the current device and stream, and compiles on the first launch."""
-    function = _jit(source)
+def compile_for(sources: Sequence[Source], capability: int) -> list[Any]:
+    """Triton's compiled kernels for a compute capability, such as 90. This needs no GPU."""
+    with _language, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(functools.partial(_compile, capability=capability), sources))
 
-    def launch(tasks: int, arguments: Sequence[Any]) -> None:
-        function[tasks,](*arguments, num_warps=source.warps, **_OPTIONS)
+
+def launcher_of(kernel: Any) -> Launcher:
+    """Loads a compiled kernel on the current device. It then launches on the current stream."""
+    kernel[1, 1, 1]  # loads it now, which a stream that is being recorded could not do
+
+    def launch(tasks: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
+        # For a tensor, Triton would ask the driver where its memory is.
+        kernel[tasks, 1, 1](*map(Tensor.data_ptr, tensors), *numbers)
 
     return launch
-
-
-def compile_ahead(source: Source, capability: int) -> Any:
-    """Triton's compiled kernel for a compute capability, such as 90. This needs no GPU."""
-    function = _jit(source)
-    pointers = [f"*{'fp' if x.kind == 'f' else x.kind}{8 * x.itemsize}" for x in source.pointers]
-    signature = dict(zip(function.arg_names, pointers + ["i64"] * source.numbers, strict=True))
-    aligned = {(at,): [["tt.divisibility", 16]] for at in range(len(pointers))}
-    with _language:
-        return triton.compile(
-            triton.compiler.ASTSource(function, signature, attrs=aligned),
-            target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": source.warps, **_OPTIONS},
-        )
 
 
 @functools.lru_cache(maxsize=4096)
 def interpreted(source: Source) -> Launcher:
     """Runs on CPU tensors, one program after another."""
-    function = InterpretedFunction(_define(source, _NUMPY_LIBRARY, _NUMPY_LIBRARY.fma))
+    function = InterpretedFunction(_define(source, _INTERPRETED_NAMES))
+    dtypes = [getattr(torch, dtype.name) for dtype in source.pointers]
 
-    def launch(tasks: int, arguments: Sequence[Any]) -> None:
+    def launch(tasks: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
+        pointers = (x.view(dtype) for x, dtype in zip(tensors, dtypes, strict=True))
         with _language, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            function[tasks,](*arguments)
+            function[tasks,](*pointers, *numbers)
 
     return launch
 
 
-def _jit(source: Source) -> Any:
-    numbers = range(len(source.pointers), len(source.pointers) + source.numbers)
-    return triton.JITFunction(_define(source, libdevice, tl.fma), do_not_specialize=list(numbers))
+def _compile(source: Source, capability: int) -> Any:
+    function = triton.JITFunction(_define(source, _COMPILED_NAMES))
+    pointers = [f"*{'fp' if x.kind == 'f' else x.kind}{8 * x.itemsize}" for x in source.pointers]
+    signature = dict(zip(function.arg_names, pointers + ["i64"] * source.numbers, strict=True))
+    aligned = {(at,): [["tt.divisibility", ALIGNMENT]] for at in range(len(pointers))}
+    return triton.compile(
+        triton.compiler.ASTSource(function, signature, attrs=aligned),
+        target=GPUTarget("cuda", capability, 32),
+        options={"num_warps": source.warps, **_OPTIONS},
+    )
 
 
-def _define(source: Source, library: Any, fma: Any) -> Any:
+def _define(source: Source, functions: dict[str, Any]) -> Any:
     # Triton reads a function's text back through `inspect`.
     name = f"<opweld kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source.text), None, source.text.splitlines(True), name
-    names = {"__name__": __name__, "tl": tl, "libdevice": library, "fma": fma, **_COMBINERS}
+    names = {"__name__": __name__, "tl": tl, **_COMBINERS, **functions}
     exec(compile(source.text, name, "exec"), names)  # noqa: S102 (it holds no text of the user's)
     return names["kernel"]
+
+
+# Triton takes annotations for types of its own, so these have none.
+@triton.JITFunction
+@no_type_check
+def _larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.JITFunction
+@no_type_check
+def _smaller(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+def _reduce_in_numpy(x: Any, axis: int, function: Any, keep_dims: bool) -> Any:
+    result = function.reduce(x.handle.data, axis, keepdims=keep_dims)
+    return tl.tensor(TensorHandle(result, x.dtype), tl.block_type(x.dtype, list(result.shape)))
 
 
 def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,28 +119,23 @@ def _on_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-# The interpreter has no libdevice, and rounds its fma twice.
-_NUMPY_LIBRARY = SimpleNamespace(
-    **{
-        name: _on_blocks(getattr(np, name))
-        for name in [
-            "atan2",
-            "ceil",
-            "cos",
-            "exp",
-            "expm1",
-            "floor",
-            "fmod",
-            "log",
-            "log1p",
-            "pow",
-            "rint",
-            "sin",
-            "sqrt",
-            "tanh",
-            "trunc",
-        ]
-    },
-    erf=_on_blocks(np.vectorize(math.erf, otypes=[np.float64])),
-    fma=_on_blocks(lambda a, b, c: a * b + c),
-)
+_COMPILED_NAMES = {
+    "libdevice": libdevice,
+    "fma": tl.fma,
+    "reduce_with_nan": tl.reduce,
+    "max_or_nan": _larger,
+    "min_or_nan": _smaller,
+}
+# The interpreter has no libdevice, rounds its fma twice, and reduces one element at a time with a
+# function that it does not know.
+_IN_NUMPY = "atan2 ceil cos exp expm1 floor fmod log log1p pow rint sin sqrt tanh trunc"
+_INTERPRETED_NAMES = {
+    "libdevice": SimpleNamespace(
+        **{name: _on_blocks(getattr(np, name)) for name in _IN_NUMPY.split()},
+        erf=_on_blocks(np.vectorize(math.erf, otypes=[np.float64])),
+    ),
+    "fma": _on_blocks(lambda a, b, c: a * b + c),
+    "reduce_with_nan": _reduce_in_numpy,
+    "max_or_nan": np.maximum,
+    "min_or_nan": np.minimum,
+}

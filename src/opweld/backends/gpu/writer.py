@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from opweld.ir.dtypes import BFLOAT16, BOOL, INT16, UINT8, DType
 
 # Every value is a scalar, or has this many axes.
-RANK = 3
+RANK = 4
 BlockShape = tuple[int, ...]
 
 
