@@ -60,9 +60,10 @@ def main(folder, rank):
         seen[name] = copy.deepcopy(model.state_dict())
         torch.save(seen, f"{folder}/{rank}.pt")
 
-    # The ranks start from other weights, and have batches of other sizes.
+    # The ranks start from other weights, and have batches of other sizes, one of them empty.
     model, step = start(nn.SyncBatchNorm, seed=rank, max_grad_norm=5.0)
-    shares = [batch.split([5, 3])[rank] for batch in batches()]
+    cuts = [5, 3], [8, 0], [5, 3]
+    shares = [batch.split(cut)[rank] for batch, cut in zip(batches(), cuts, strict=True)]
     for share in shares[:2]:
         step(share, 2.0)
     note("before the bad index", model)
@@ -77,8 +78,16 @@ def main(folder, rank):
     for batch in batches():
         step(batch.chunk(2)[rank], uses_extra=rank == 1)
     note("wrapped", model)
+    predict = opweld.inference_model(wrapper := step.__wrapped__.eval())
+    seen["predicted"] = predict(batch), model(batch).detach()
+    seen["compile"] = attempt(lambda: opweld.compile(wrapper)(batch))
+    wrapper.train()
     seen["odd batch"] = attempt(lambda: step(batch[: 4 - rank], uses_extra=rank == 1))
     seen["other model"] = attempt(lambda: opweld.training_model(nn.Linear(2, 2 + rank)))
+    chosen = {"weight" if rank == 0 else "wieght": MaxNorm()}
+    seen["typo"] = attempt(lambda: opweld.training_model(nn.Linear(2, 2), regularizers=chosen))
+    step.optimizer.param_groups[0]["lr"] += rank
+    seen["other rate"] = attempt(lambda: step(batch[:4], uses_extra=rank == 1))
     note("after the odd batch", model)
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -64,6 +64,11 @@ def test_a_wrapped_model_accumulates_and_a_rank_may_lack_a_gradient(seen):
     assert_same(seen[1]["wrapped"], seen[0]["wrapped"], 0)
 
 
+def test_a_wrapped_model_predicts_and_compile_refuses_it(seen):
+    assert_same(*seen[0]["predicted"])
+    assert "use training_model" in seen[0]["compile"]
+
+
 def test_a_bad_index_on_one_rank_is_an_error_on_all_and_changes_nothing(seen):
     assert seen[1]["bad index"].startswith("IndexOutOfRange: embedding needs")
     assert seen[0]["bad index"].startswith("RankFailed: rank 1 failed with IndexOutOfRange")
@@ -74,6 +79,7 @@ def test_a_bad_index_on_one_rank_is_an_error_on_all_and_changes_nothing(seen):
 def test_other_failures_reach_every_rank(seen):
     for own in seen:
         assert "a multiple of 2" in own["odd batch"] and "ranks disagree" in own["other model"]
+        assert "wieght" in own["typo"] and "learning rate" in own["other rate"]
         assert_same(own["after the odd batch"], own["wrapped"], 0)
 
 

@@ -35,12 +35,15 @@ active_ranks: ContextVar["Ranks"] = ContextVar("active_ranks")
 class Ranks:
     """The processes that train one model. `buffers` are kept equal to those of the first."""
 
-    def __init__(self, group: Any, buffers: Callable[[], list[Tensor]]) -> None:
+    def __init__(
+        self, group: Any, buffers: Callable[[], list[Tensor]], weights: Sequence[Tensor]
+    ) -> None:
         self._group, self._buffers = group, buffers
         self.members = dist.get_process_group_ranks(group)
         self.size, self.rank = len(self.members), dist.get_rank(group)
-        on_gpu = dist.get_backend(group) == "nccl"
-        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else "cpu"
+        # NCCL needs each rank on a card of its own, and that is the one with the rank's model.
+        cards = [x.device for x in weights if x.is_cuda]
+        self._device = cards[0] if cards and "nccl" in dist.get_backend_config(group) else "cpu"
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -57,8 +60,9 @@ class Ranks:
         finally:
             active_ranks.reset(token)
 
-    def start_equal(self, tensors: Sequence[Tensor]) -> None:
-        """Gives every rank the first one's values."""
+    def start_equal(self, weights: Iterable[Tensor]) -> None:
+        """Gives every rank the first one's weights and buffers."""
+        tensors = list({id(x): x for x in (*weights, *self._buffers())}.values())
         if any(map(is_lazy, tensors)):
             message = "a lazy module must run once before it is trained on several ranks"
             raise Unsupported(message, current_source())
@@ -75,17 +79,19 @@ class Ranks:
         self,
         grads: Gradients,
         weights: Sequence[Tensor],
+        settings: object,
         changed: Container[int],
         before_writing: Callable[[Iterable[Tensor]], None],
     ) -> Gradients:
         """The sum of all ranks' gradients. One that a rank lacks counts as zero.
 
+        The ranks must agree on the `settings` of the update, or their weights would drift apart.
         Each buffer that some rank has `changed`, by id, gets the first rank's value.
         """
         buffers = self._buffers()
         own = [_describe(grads.get(member)) for member in range(len(weights))]
         own += [id(x) in changed for x in buffers]
-        with self._meeting("the gradients", about=(len(weights), len(buffers))):
+        with self._meeting("the gradients", about=(len(weights), len(buffers), settings)):
             held = list(zip(*self._gather(torch.tensor(own)).tolist(), strict=True))
             dense, totals = {}, {}
             for member, (weight, kinds) in enumerate(zip(weights, held, strict=False)):
@@ -113,8 +119,8 @@ class Ranks:
                 raise self._hear_failure(found.index(_FAILED), failure)
             if len(set(found)) > 1:
                 message = f"the ranks disagree where this one exchanges {purpose}"
-                advice = "all need the same model, and must call the step equally often"
-                raise RankFailed(f"{message}; {advice}", current_source())
+                needs = "the same model, learning rate and other settings, and as many calls"
+                raise RankFailed(f"{message}; all need {needs}", current_source())
             yield
         except RankFailed:
             raise
@@ -164,8 +170,8 @@ class Ranks:
         return join_rows(RowTensors(ids[:n], values[:n]) for ids, values, n in parts)
 
 
-def join_ranks(modules: Sequence[nn.Module], weights: Sequence[Tensor]) -> Ranks | None:
-    """The ranks that train these modules, all with the first one's tensors. None if it is alone."""
+def find_ranks(modules: Sequence[nn.Module]) -> Ranks | None:
+    """The ranks that train these modules. None if this process is alone."""
     if not dist.is_available() or not dist.is_initialized():
         return None
     wrappers = [x for x in modules if isinstance(x, DistributedDataParallel)]
@@ -181,14 +187,10 @@ def join_ranks(modules: Sequence[nn.Module], weights: Sequence[Tensor]) -> Ranks
         found = {id(x): x for module in modules for x in module.buffers(recurse=False)}
         return [x for x in found.values() if x.layout == torch.strided]
 
+    parameters = [x for module in modules for x in module.parameters(recurse=False)]
     shares_buffers = all(x.broadcast_buffers for x in wrappers)
-    ranks = Ranks(groups.pop(), buffers if shares_buffers else list)
-    if ranks.size == 1:
-        return None
-    parameters = [*(x for module in modules for x in module.parameters(recurse=False)), *weights]
-    with ranks.together():
-        ranks.start_equal([*{id(x): x for x in parameters}.values(), *buffers() * shares_buffers])
-    return ranks
+    ranks = Ranks(groups.pop(), buffers if shares_buffers else list, parameters)
+    return ranks if ranks.size > 1 else None
 
 
 def _describe(grad: Tensor | RowTensors | None) -> int:

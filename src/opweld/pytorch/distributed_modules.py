@@ -12,27 +12,31 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from opweld.errors import InvalidArgument, Unsupported
-from opweld.ir.graph import Form, Node, Op, Type, Value
+from opweld.ir.graph import Form, Graph, Node, Op, Type, Value
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.distributed import Ranks, active_ranks
 from opweld.pytorch.dtypes import to_numpy, to_tensor
+from opweld.transforms.rewriting import rewrite_nodes
 
 _patching = threading.RLock()
 
 
 @dataclass(frozen=True)
 class SumOverRanks(Op):
-    """Each rank gets the sum of all their values. They must agree on the `purpose`."""
+    """Each rank gets the sum of all their values. They must agree on the `purpose`.
+
+    Further operands are only waited for.
+    """
 
     purpose: str
     name = "sum_over_ranks"
     form = Form.HOST
     collective = True
 
-    def infer(self, x: Type) -> Type:
+    def infer(self, x: Type, *earlier: Type) -> Type:
         return x
 
-    def reference(self, x: np.ndarray) -> np.ndarray:
+    def reference(self, x: np.ndarray, *earlier: np.ndarray) -> np.ndarray:
         return to_numpy(active_ranks.get().add_up(to_tensor(x), self.purpose))
 
     def gradient(self, node: Node, grad: Value) -> list[Value]:
@@ -44,9 +48,32 @@ def _sum_over_ranks(x: Tensor, purpose: str) -> Tensor:
     return active_ranks.get().add_up(x, purpose)
 
 
+def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.purpose, ctx.has_native_gradient = f"the gradient of {inputs[1]}", True
+
+
 _sum_over_ranks.register_fake(lambda x, purpose: torch.empty_like(x))
-_sum_over_ranks.register_autograd(lambda _, grad: (_sum_over_ranks(grad, "a gradient"), None))
+_sum_over_ranks.register_autograd(
+    lambda ctx, grad: (_sum_over_ranks(grad, ctx.purpose), None), setup_context=_remember
+)
 lowers("opweld::sum_over_ranks")(lambda x, purpose: SumOverRanks(purpose)(x))
+
+
+def in_lockstep(values: Sequence[Value]) -> tuple[tuple[Value, ...], list[Value]]:
+    """`values` with each exchange waiting for the one before, and the last exchange, if any.
+
+    Each rank compiles for its own sizes. While the last exchange is a result, none can reorder
+    them, or drop one that its own empty batch does not need.
+    """
+    graph = Graph((), tuple(values))
+    last: list[Value] = []
+
+    def chained(node: Node) -> Value:
+        last[:] = [node.op(*node.inputs, *last)]
+        return last[0]
+
+    exchanges = {node for node in graph.nodes if isinstance(node.op, SumOverRanks)}
+    return rewrite_nodes(graph, exchanges, chained).outputs, last
 
 
 @contextlib.contextmanager
@@ -59,14 +86,18 @@ def traceable(modules: Sequence[nn.Module], ranks: Ranks | None) -> Iterator[Non
             return nn.BatchNorm1d.forward(norm, x)
         return _synced_norm(norm, x, ranks, f"the statistics of module {numbers.get(id(norm))}")
 
-    def unwrapped(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    with unwrapped(), _with_forward(nn.SyncBatchNorm, synced_norm):
+        yield
+
+
+@contextlib.contextmanager
+def unwrapped() -> Iterator[None]:
+    """Inside, this thread's DistributedDataParallel only calls its module."""
+
+    def forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper.module(*args, **kwargs)
 
-    with (
-        _patching,
-        _with_forward(nn.SyncBatchNorm, synced_norm),
-        _with_forward(nn.parallel.DistributedDataParallel, unwrapped),
-    ):
+    with _patching, _with_forward(nn.parallel.DistributedDataParallel, forward):
         yield
 
 

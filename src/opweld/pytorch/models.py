@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from opweld.errors import InvalidArgument
+from opweld.errors import InvalidArgument, Unsupported
+from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.pytorch.capture import Capture
 from opweld.pytorch.compiled import CompiledModel
 from opweld.pytorch.differentiable import DifferentiableProgram
+from opweld.pytorch.distributed_modules import unwrapped
 from opweld.pytorch.layouts import byte_span
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.micro_batches import join_results, split_call
@@ -26,6 +29,12 @@ class CompiledLayer(CompiledModel):
 
     def _has_backward(self) -> bool:
         return torch.is_grad_enabled()
+
+    def _capture(self, *request: Any) -> Capture:
+        if any(isinstance(x, DistributedDataParallel) for x in self._state.modules):
+            message = "compile cannot average the gradients of a DistributedDataParallel"
+            raise Unsupported(f"{message}; use training_model", current_source())
+        return super()._capture(*request)
 
     def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
         needs_backward = any(
@@ -51,6 +60,10 @@ class InferenceModel(CompiledModel):
 
     def _differentiates(self) -> bool:
         return False
+
+    def _capture(self, *request: Any) -> Capture:
+        with unwrapped():
+            return super()._capture(*request)
 
     def _state_tensors(self, capture: Capture) -> list[Tensor] | None:
         tensors = super()._state_tensors(capture)

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -14,6 +15,7 @@ from opweld.ops.reductions import reduce
 from opweld.ops.row_sparse import Rows
 from opweld.pytorch import devices
 from opweld.pytorch.capture import Capture, Output
+from opweld.pytorch.distributed_modules import in_lockstep
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.gradient_sums import (
     Gradients,
@@ -53,7 +55,13 @@ class GradientProgram(Program):
         self._grads = member_gradients(self.capture, self._trained, scale)
         self._first_added = len(self.outputs)
         added = (reduce(widen(find_loss(self.capture)), "sum"), *flatten_gradients(self._grads))
-        self.outputs += [Output(Layout(tuple(range(x.ndim))), x) for x in added]
+        self.outputs += map(_contiguous, added)
+
+        count = len(self.outputs)
+        values, last = in_lockstep([*(x.value for x in self.outputs), *self.writes.values()])
+        pairs = zip(self.outputs, values[:count], strict=True)
+        self.outputs = [*(replace(x, value=new) for x, new in pairs), *map(_contiguous, last)]
+        self.writes = dict(zip(self.writes, values[count:], strict=True))
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         parameters = [tensors[position] for position in self._trained.values()]
@@ -70,6 +78,10 @@ class GradientProgram(Program):
             return self.write_back(results[: self._first_added], tensors)
 
         return run
+
+
+def _contiguous(x: Value) -> Output:
+    return Output(Layout(tuple(range(x.ndim))), x)
 
 
 class Work(enum.Flag):

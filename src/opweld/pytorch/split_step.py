@@ -57,7 +57,7 @@ class SplitStep:
 
         If it raises, the buffers that those runs changed are as they were.
         """
-        ranks, sums = self._ranks, self.sums
+        ranks, sums, settings = self._ranks, self.sums, self._settings
         divisor = len(calls) * (ranks.size if ranks else 1) if averages else 1
 
         def evaluate() -> tuple[list[Any], Gradients]:
@@ -65,13 +65,14 @@ class SplitStep:
             results = [run(*call) for call in calls]
             grads = sums.totals()
             if ranks:
-                weights = [member.tensor for member in self._settings.members]
-                grads = ranks.combine(grads, weights, sums.overwritten, sums.remember)
+                weights = [member.tensor for member in settings.members]
+                alike = settings.rules, settings.values, settings.options.max_grad_norm, divisor
+                grads = ranks.combine(grads, weights, alike, sums.overwritten, sums.remember)
             return results, grads
 
         try:
             results, grads = evaluate()
-            if self._settings.is_fused:
+            if settings.is_fused:
                 self._run(Work.FINISH | Work.APPLY, grads, divisor)
             else:
                 self._step_in_pytorch(grads, lambda: evaluate()[1], divisor)

@@ -12,7 +12,7 @@ from opweld.options import Options
 from opweld.pytorch import private
 from opweld.pytorch.capture import Capture
 from opweld.pytorch.compiled import CompiledModel, Versions
-from opweld.pytorch.distributed import join_ranks
+from opweld.pytorch.distributed import find_ranks
 from opweld.pytorch.distributed_modules import traceable
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.micro_batches import Call, split_call
@@ -55,16 +55,19 @@ class TrainingModel(CompiledModel):
         if loss_fn is not None:
             self._function, self._takes_target = _with_loss(model, loss_fn), True
         survey = Survey(self._function)
-        if optimizer is None:
-            parameters = [x for x in survey.tensors if isinstance(x, nn.Parameter)]
-            if not parameters:
-                raise InvalidArgument("training_model needs a model with parameters, got none")
-            optimizer = torch.optim.SGD(parameters, lr=0.01)
-        self.optimizer = optimizer
-        self._settings = settings = Settings(model, optimizer, regularizers, options)
-        self._ranks = join_ranks(survey.modules, [x.tensor for x in settings.members])
-        is_whole = settings.is_fused and options.gradient_accumulation == 1 and not self._ranks
-        self._split = None if is_whole else SplitStep(settings, self._ranks)
+        parameters = [x for x in survey.tensors if isinstance(x, nn.Parameter)]
+        self._ranks = ranks = find_ranks(survey.modules)
+        with self._together():
+            if optimizer is None:
+                if not parameters:
+                    raise InvalidArgument("training_model needs a model with parameters, got none")
+                optimizer = torch.optim.SGD(parameters, lr=0.01)
+            self.optimizer = optimizer
+            self._settings = settings = Settings(model, optimizer, regularizers, options)
+            is_whole = settings.is_fused and options.gradient_accumulation == 1 and not ranks
+            self._split = None if is_whole else SplitStep(settings, ranks)
+            if ranks:
+                ranks.start_equal([*parameters, *(member.tensor for member in settings.members)])
         self._is_plain = is_whole and options.device_iterations == 1
 
     @property
@@ -93,10 +96,13 @@ class TrainingModel(CompiledModel):
                 return self._update(((args, kwargs),))[0]
         return self._run_all(args, kwargs)[-1]
 
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        return self._ranks.together() if self._ranks else contextlib.nullcontext()
+
     def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Makes all the updates of a call, and gives the result of every micro-batch."""
         size = self._options.gradient_accumulation
-        with self._lock, self._ranks.together() if self._ranks else contextlib.nullcontext():
+        with self._lock, self._together():
             calls = split_call((args, kwargs), self._options.device_iterations * size)
             updates = [self._update(calls[at : at + size]) for at in range(0, len(calls), size)]
         return [result for results in updates for result in results]
@@ -156,7 +162,7 @@ class TrainingModel(CompiledModel):
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One update, with no hooks, and without the `step` of an optimizer that is not fused."""
         count = self._options.device_iterations * self._options.gradient_accumulation
-        with self._lock, self._ranks.together() if self._ranks else contextlib.nullcontext():
+        with self._lock, self._together():
             calls = split_call((args, kwargs), count)[: self._options.gradient_accumulation]
             self._read_settings()
             with self._settings.rehearsal():
