@@ -167,6 +167,24 @@ def test_strides_are_kept_and_not_copied():
     assert [x.shape for x in compiled.graph("captured").inputs] == [(2, 4, 5, 3), (1, 5)]
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_write_reaches_an_argument_with_gaps_only_through_a_real_view(trained):
+    def function(x):
+        x.contiguous().add_(1)
+        x.reshape(-1).mul_(2)
+        return x[0].contiguous().neg_() * 1
+
+    def results(run, key):
+        weight = torch.arange(12.0).view(2, 6).requires_grad_(trained)
+        whole = weight * 1
+        y = run(whole[key])
+        return y, whole, trained and torch.autograd.grad(y.sum() + whole.sum(), weight)
+
+    compiled = opweld.compile(function, options=STRICT)
+    for key in [(..., slice(1, None)), (..., slice(None, None, 2))]:
+        assert_same(results(compiled, key), results(function, key))
+
+
 def test_backward_sees_what_autograd_would():
     compiled = opweld.compile(lambda a, b: (a.sin(), b.log()))
     a, b = leaf(3), torch.zeros(3, requires_grad=True)

@@ -86,9 +86,8 @@ class Capture:
         self.outputs = [_output(*pair) for pair in zip(recording.results, values, strict=False)]
         self.changes = {}
         for position, value in zip(recording.changed, values[len(self.outputs) :], strict=True):
-            operand = operands[position]
-            differentiable = operand.traced.grad_fn is not operand.history
-            self.changes[position] = Output(Layout(operand.layout.order), value, differentiable)
+            layout = Layout(operands[position].layout.order)
+            self.changes[position] = Output(layout, value, position in recording.new_histories)
         if recording.module.graph.find_nodes(
             op="call_function", target=torch.ops.opweld.incoming.default
         ):

@@ -16,12 +16,14 @@ from opweld.ops.views import broadcast_to, inverse_order, transpose
 class Layout:
     """`order` lists the axes from the outermost in memory. `repeated` axes have stride 0.
 
-    A tensor with gaps or overlaps is not `packed`: compiled code gets a copy of it.
+    A tensor with gaps or overlaps is not `packed`: compiled code gets a copy of it. Its
+    `gaps` are the axes whose stride is not the span of the next one in.
     """
 
     order: tuple[int, ...]
     repeated: tuple[int, ...] = ()
     packed: bool = True
+    gaps: tuple[int, ...] = ()
 
     def receive(self, type: Type, name: str = "") -> tuple[Value, Value]:
         """A graph input for the tensor's memory, and the tensor as a view of that input."""
@@ -47,6 +49,13 @@ class Layout:
         for axis in self.repeated:
             tensor = tensor.narrow(axis, 0, 1)
         return tensor.permute(self.order)
+
+    def spread(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy with gaps in the same places, so that it allows the same views."""
+        shape = [(tensor.shape[axis], 1 + (axis in self.gaps)) for axis in self.order]
+        memory = tensor.new_zeros([size for pair in shape for size in pair])
+        view = memory[(slice(None), 0) * tensor.ndim].permute(inverse_order(self.order))
+        return view.copy_(tensor)
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor's elements in this layout."""
@@ -79,7 +88,10 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     # Each copy of a repeated element has a gradient of its own.
     if packed and not tensor.is_neg() and not (repeated and tensor.requires_grad):
         return Layout(order, repeated)
-    return Layout(order, packed=False)
+    moving = [axis for axis in order if shape[axis] > 1]
+    spans = [*(shape[axis] * strides[axis] for axis in moving[1:]), 1]
+    gaps = (axis for axis, span in zip(moving, spans, strict=False) if strides[axis] != span)
+    return Layout(order, packed=False, gaps=tuple(gaps))
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -43,6 +43,10 @@ class Operand:
     history: Any
 
 
+class _GapsMatter(BaseException):
+    """The code changes an argument with gaps, so it matters where `reshape` or `contiguous` copies."""
+
+
 def sizes_of(arguments: Survey) -> tuple[int, ...]:
     """Every size in the arguments that could be symbolic."""
     axes = (size for tensor in arguments.tensors for size in tensor.shape)
@@ -63,7 +67,9 @@ class Recording:
         arguments: Survey,
         state: Survey,
         varying: Collection[int],
+        with_gaps: bool = False,
     ) -> None:
+        self._with_gaps = with_gaps
         self._function, self._call, self._arguments, self._state = function, call, arguments, state
         self.shapes = private.ShapeEnv(duck_shape=False, specialize_zero_one=True)
         self._fake_mode = private.FakeTensorMode(shape_env=self.shapes, export=True)
@@ -145,11 +151,13 @@ class Recording:
             raise InvalidArgument(message, current_source())
         for real, fake in zip(arguments.tensors, fakes, strict=True):
             self._add(real, fake)
-            # Unlike a leaf, the result of an op may be changed in place.
-            if real.requires_grad and torch.is_grad_enabled():
-                operand = self.operands[-1]
+            operand = self.operands[-1]
+            if self._with_gaps and operand.layout.gaps:
+                operand.traced = operand.layout.spread(operand.traced)
+            elif real.requires_grad and torch.is_grad_enabled():
+                # Unlike a leaf, the result of an op may be changed in place.
                 operand.traced = operand.traced.clone()
-                operand.history = operand.traced.grad_fn
+            operand.history = operand.traced.grad_fn
         traced = [operand.traced for operand in self.operands]
         self._initial = [current_value(x) for x in traced]
         parts: dict[int, Any] = {id(x): x for x in arguments.opaque}
@@ -184,6 +192,11 @@ class Recording:
         self.changed = [
             i for i, x in enumerate(self.operands) if current_value(x.traced) is not initial[i]
         ]
+        self.new_histories = [
+            i for i, x in enumerate(self.operands) if x.traced.grad_fn is not x.history
+        ]
+        if not self._with_gaps and any(self.operands[i].layout.gaps for i in self.changed):
+            raise _GapsMatter
         for operand in self.operands:
             if operand.traced.shape != operand.fake.shape:
                 raise Unsupported(
@@ -236,6 +249,8 @@ def record(*request: Any) -> Recording:
                 return Recording(*request)
             except Retrace:
                 continue
+            except _GapsMatter:
+                request = (*request, True)
             except Error:
                 raise
             except Exception as error:
