@@ -80,6 +80,7 @@ def test_type_promotion():
                 torch.cat([byte, half]),
                 byte.any(),
                 ~byte,
+                byte.clamp(-1, 1),
                 whole >> 1,
             ),
             *(torch.add(whole, byte, alpha=3), half.mean(), brain.softmax(0, dtype=torch.float32)),
@@ -234,16 +235,16 @@ def test_random_draws_have_the_right_moments_and_are_independent():
         integers, coins = torch.randint(2, 6, x.shape), torch.bernoulli(x * 0.3)
         draws = torch.rand_like(x), torch.rand_like(x), torch.randn_like(x), F.dropout(x, 0.2)
         in_place = x.clone().exponential_(2), x.clone().uniform_(1, 4), x.clone().normal_(3, 0.5)
-        return torch.stack([*draws, integers, coins, *in_place])
+        return torch.stack([*draws, integers, coins, *in_place, torch.normal(x, 0.5)])
 
     torch.manual_seed(0)
     rows = opweld.inference_model(draw, options=STRICT)(torch.ones(100_000))
-    means = [0.5, 0.5, 0, 1, 3.5, 0.3, 0.5, 2.5, 3]
-    variances = [1 / 12, 1 / 12, 1, 0.25, 1.25, 0.21, 0.25, 0.75, 0.25]
+    means = [0.5, 0.5, 0, 1, 3.5, 0.3, 0.5, 2.5, 3, 1]
+    variances = [1 / 12, 1 / 12, 1, 0.25, 1.25, 0.21, 0.25, 0.75, 0.25, 0.25]
     torch.testing.assert_close(rows.mean(1), torch.tensor(means), rtol=0, atol=0.015)
     torch.testing.assert_close(rows.var(1), torch.tensor(variances), rtol=0.04, atol=0)
     with_neighbours = torch.cat([rows, rows.roll(1, 1), rows.roll(1024, 1)])
-    assert (torch.corrcoef(with_neighbours) - torch.eye(27)).abs().max() < 0.02
+    assert (torch.corrcoef(with_neighbours) - torch.eye(30)).abs().max() < 0.02
 
 
 def test_item_as_a_number_a_size_and_a_position():

@@ -104,6 +104,13 @@ def _normal(key: Value, site: Site, like: Value, mean: Any, std: Any) -> Value:
     return _randn(key, site) * std + mean
 
 
+@_random("normal")
+def _normal_around(key: Value, site: Site, mean: Any, std: Any, *_: Any) -> Value:
+    mean, std = (stop_gradient(cast(x, site.dtype)) for x in (mean, std))
+    site.require(std >= 0, "normal needs a standard deviation of at least 0")
+    return _randn(key, site) * std + mean
+
+
 @_random("exponential")
 def _exponential(key: Value, site: Site, like: Value, rate: Any) -> Value:
     # Half a step keeps the draw above 0, where Gumbel noise takes its logarithm.

@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 
-from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
+from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, convert
 from opweld.ir.graph import Value
 from opweld.ops import activations, arithmetic, elementary
 from opweld.ops.arithmetic import clamp, isinf, isnan
@@ -138,6 +138,14 @@ def _constants(function: Callable[..., Value]) -> Callable[..., Value]:
     return lowering
 
 
+def _clamp(x: Value, *bounds: Any) -> Value:
+    """On unsigned elements, PyTorch wraps a negative bound around."""
+    wraps = [x.dtype.kind == "u" and isinstance(n, int) and n < 0 for n in bounds]
+    return clamp(
+        x, *(convert(n, x.dtype) if wrap else n for n, wrap in zip(bounds, wraps, strict=True))
+    )
+
+
 def _hardtanh(x: Value, low: float, high: float) -> Value:
     if x.dtype in FLOATS:
         return activations.hardtanh(x, low, high)
@@ -191,9 +199,8 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "minimum min.other": minimum,
     "fmax": lambda a, b: where((a >= b) | isnan(b), a, b),
     "fmin": lambda a, b: where((a <= b) | isnan(b), a, b),
-    "clamp": clamp,
-    "clamp_min": lambda x, low: clamp(x, low),
-    "clamp_max": lambda x, high: clamp(x, None, high),
+    "clamp clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
     "nan_to_num": _nan_to_num,
     "bitwise_not": operator.invert,
     "bitwise_and __and__": _primitive("bitwise_and"),
