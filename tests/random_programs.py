@@ -99,9 +99,10 @@ class Program:
     arguments: list
     lines: list
     results: list
+    grows: bool = False  # whether it is as well defined on larger arguments
 
     def __repr__(self):
-        return f"Program({self.arguments}, {self.lines}, {self.results})"
+        return f"Program({self.arguments}, {self.lines}, {self.results}, {self.grows})"
 
     def function(self):
         names = ", ".join(f"v{i}" for i in range(len(self.arguments)))
@@ -130,10 +131,11 @@ class Program:
 
 
 @strategies.composite
-def programs(draw, longest=10):
-    def pick(choices):
-        return draw(strategies.sampled_from(choices))
+def programs(draw):
+    return make_program(lambda choices: draw(strategies.sampled_from(choices)))
 
+
+def make_program(pick, longest=10):
     shape = [pick(SIZES) for _ in range(pick([2, 3, 1, 2, 4, 0]))]
     shape = shape if math.prod(shape) < 3000 else shape[:2]
     usual, arguments = pick(FLOATS), []
@@ -145,17 +147,19 @@ def programs(draw, longest=10):
 
     program = Program(arguments, [], [f"v{i}" for i in range(len(arguments))])
     values = program.function()(*program.make_arguments()[1])
-    names = program.results
-    for kind in [*(pick(EXACT) for _ in range(draw(strategies.integers(3, longest)))), ROUNDING]:
+    names, grows = program.results, True
+    for kind in [*(pick(EXACT) for _ in range(pick(range(3, longest + 1)))), ROUNDING]:
         template = pick([x.strip() for x in kind.replace("\n", ";").split(";") if x.strip()])
         x = pick(range(len(names))[::-1])
         name = f"v{len(names)}"
         line = f"{name} = {_fill(template, x, values, pick)}"
         longer = Program(arguments, [*program.lines, line], [*names, name])
-        if (found := _run(longer, is_write=kind is WRITES, rounds=kind is ROUNDING)) is not None:
+        traits = {"is_write": kind is WRITES, "rounds": kind is ROUNDING}
+        if (found := _run(longer, **traits)) is not None:
             program, values, names = longer, found, longer.results
+            grows = grows and _run(longer, **traits, grow=1) is not None
     kept = [name for name in names[len(arguments) : -1] if pick([False, False, True])]
-    return Program(arguments, program.lines, [*kept, names[-1]])
+    return Program(arguments, program.lines, [*kept, names[-1]], grows)
 
 
 def _fill(template, position, values, pick):
@@ -193,7 +197,13 @@ def _run(program, is_write, rounds, grow=0):
     except (RuntimeError, IndexError, TypeError, ValueError):
         return None
     last = values[-1].detach()
-    if last.numel() > 20_000 or is_write and _overlaps_itself(last):
+    # A write to any part of an expanded argument is refused.
+    memory = last.untyped_storage()
+    written = [
+        last,
+        *(x for x in values[: len(program.arguments)] if x.untyped_storage() is memory),
+    ]
+    if last.numel() > 20_000 or is_write and any(map(_overlaps_itself, written)):
         return None
     # Halves hold few digits, and compiled code keeps more of them than PyTorch does.
     exact = all(_is_short(x.detach()) for x in values[: -1 if rounds else None])

@@ -7,12 +7,12 @@ import os
 
 import torch
 from eager import STRICT
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from random_programs import programs
 
 import opweld
 
-LONG = int(os.environ.get("RANDOM_PROGRAMS", 0))
+LONG = int(os.environ.get("RANDOM_PROGRAMS", "0"))
 
 
 def assert_matches(program, grow=0, compiled=None):
@@ -30,7 +30,9 @@ def assert_matches(program, grow=0, compiled=None):
 
 
 @settings(
-    max_examples=LONG or 25,
+    max_examples=LONG or 15,
+    # Shrinking compiles hundreds of programs.
+    phases=list(Phase) if LONG else [Phase.generate],
     derandomize=not LONG,
     database=None,
     deadline=None,
@@ -38,4 +40,6 @@ def assert_matches(program, grow=0, compiled=None):
 )
 @given(programs())
 def test_a_random_program_matches_pytorch(program):
-    assert_matches(program)
+    compiled = assert_matches(program)
+    if program.grows:  # The second call makes the sizes symbolic.
+        assert_matches(program, 1, compiled)
