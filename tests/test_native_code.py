@@ -66,7 +66,36 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
         )
 
 
-@pytest.mark.parametrize("shape", [(3_000_000,), (2, 1_500_000), (750_000, 4)])
+def assert_within_units(ours, expected, units):
+    special = ~np.isfinite(expected) | (expected == 0)
+    np.testing.assert_array_equal(ours[special], expected[special])
+    is_number = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(ours[is_number]), np.signbit(expected[is_number]))
+    np.testing.assert_array_max_ulp(ours[~special], expected[~special], units)
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf"])
+def test_float64_functions_are_within_a_few_units_in_the_last_place(name):
+    every = np.random.default_rng(0).integers(2**64, size=50_000, dtype=np.uint64).view(np.float64)
+    edges = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 709.7, 709.8, -745.1, -745.2, 5e-324]
+    x = np.concatenate([every, np.linspace(-7, 7, 50_001), np.linspace(-750, 750, 5001), edges])
+    with np.errstate(all="ignore"):
+        expected = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x)
+    assert_within_units(run(lambda x: pointwise(name, x), x), expected, 4)
+
+
+def test_float32_powers_are_rounded_once():
+    edges = [0.0, 1e-45, 0.5, 1, 2, 2.5, 3, 10, 2**24 - 1, 2**24, 1e38, np.inf, np.nan]
+    sizes = np.concatenate([edges, np.random.default_rng(0).lognormal(0, 2, 100)], dtype=np.float32)
+    x, y = np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2)
+    with np.errstate(all="ignore"):
+        expected = np.power(x.astype(np.float64), y.astype(np.float64)).astype(np.float32)
+    ours = run(lambda x, y: pointwise("power", x, y), x, y)
+    assert_within_units(ours, expected, 1)
+    assert (ours[(x == 10) & (y == 3)] == 1000).all()
+
+
+@pytest.mark.parametrize("shape", [(3_000_000,), (2, 1_500_000), (750_000, 4), (2, 400_000, 4)])
 def test_long_sums_do_not_drift(shape):
     x = np.full(shape, 0.1, np.float32)
     axis = int(np.argmax(shape))
@@ -89,14 +118,18 @@ def test_a_hub_with_half_of_all_edges():
 
 
 @pytest.mark.parametrize("descending", [False, True])
-@pytest.mark.parametrize("dtype", [np.float32, np.int64])
-def test_sorting_is_stable_at_any_length(descending, dtype):
-    graph = opweld.trace(Argsort(descending), opweld.Spec((3, "n"), dtype))
-    compiled = opweld.build(graph)
-    for length in (1, 2, 7, 64, 1000):
-        x = np.random.default_rng(length).integers(-9, 9, (3, length)).astype(dtype)
+@pytest.mark.parametrize(("dtype", "keep"), [(np.float32, None), (np.int64, None), (np.float32, 3)])
+def test_sorting_is_stable_at_any_length(descending, dtype, keep):
+    graph = opweld.trace(Argsort(descending, keep), opweld.Spec((5, "n"), dtype))
+    compiled, numbers = opweld.build(graph), np.random.default_rng(0)
+    for length in (1000, 0, 1, 2, 7, 96, 97):
+        x = numbers.integers(-9, 9, (5, length)).astype(dtype)
         x[0, ::5] = np.nan if dtype is np.float32 else -(2**62)
-        np.testing.assert_array_equal(compiled(x), opweld.interpret(graph)(x))
+        x[1], x[2], x[3] = 4, numbers.permutation(length), np.arange(length)
+        expected = opweld.interpret(graph)(x)
+        np.testing.assert_array_equal(compiled(x), expected)
+        if length in (7, 1000):
+            np.testing.assert_array_equal(run(Argsort(descending, keep), x), expected)
 
 
 def test_a_bad_vector_width_is_named(monkeypatch):

@@ -134,3 +134,37 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def depthwise(x, weight):
+    return ops.conv(ops.transpose(x, (0, 3, 1, 2)), weight, padding=1, groups=20)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: ops.transpose(a) @ b, [(20, 600), (20, 200)]),
+        (depthwise, [(2, 9, 9, 20), (20, 1, 3, 3)]),
+        (lambda x, w: ops.conv(x, w, groups=3), [(2, 3, 9, 21), (3, 1, 3, 3)]),
+        (lambda x, w: ops.group_norm(x, 4, w, layout="NHWC").output, [(2, 17, 18, 12), (12,)]),
+    ],
+)
+def test_operands_that_are_packed_keep_their_values(function, shapes):
+    inputs = [x.astype(np.float64) for x in arrays(*shapes)]
+    graph = opweld.trace(function, *inputs)
+    testing.check_reference(function, *inputs)
+    inputs.append(np.cos(opweld.interpret(graph)(*inputs)))
+    backward = opweld.vjp(graph)
+    pairs = zip(opweld.build(backward)(*inputs), opweld.interpret(backward)(*inputs), strict=True)
+    for ours, expected in pairs:
+        np.testing.assert_allclose(ours, expected, rtol=1e-10, atol=1e-10)
+
+
+def test_a_total_over_many_short_rows_leaves_the_tiles_small():
+    def step(x, weight):
+        y = ops.tanh(ops.layer_norm(x, weight).output)
+        return ops.sum(y), ops.sum(y, 0)
+
+    inputs = arrays((40_000, 32), (32,))
+    report = run(opweld.trace(step, *inputs), inputs)[1]
+    assert report.scratch_bytes < inputs[0].nbytes / 10

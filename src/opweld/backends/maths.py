@@ -1,20 +1,16 @@
-"""float32 exp, log, sin, cos, tanh and erf as polynomials in scalar expressions, so they vectorise.
+"""exp, log, tanh, erf and their kin as polynomials in scalar expressions, so they vectorise.
 
-Most coefficients are minimax fits for relative error. Each function is within a few units in the
-last place, and treats NaN, infinities and subnormals as the C library does.
+The coefficients are minimax or Chebyshev fits, or Taylor's. Each function is within a few units in
+the last place, and treats NaN, infinities and subnormals as the C library does.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from opweld.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, convert
+from opweld.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, convert
 from opweld.ir.scalar import Apply, Const, Expr, apply, cast
-
-# ln 2 in two parts, so that its product with a small integer is exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
-# Adding this rounds a float32 to an integer, which then stands in its low bits.
-_ROUNDER = 1.5 * 2**23
 
 # (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2
 _EXP = (0.5, 0.1666652, 0.0416662, 0.00836883, 0.0013951046)
@@ -32,16 +28,60 @@ _TANH = (
     (1.0, 0.46713686, 0.025874026, 0.00032843632, 7.769284e-07),
     9.01,
 )
+# For float64: (2 atanh(s) - 2 s) / s³ in s²; erf(x) / x in x² up to 1; and from there to 6,
+# erfc(x) exp(x²) in (x - 2.5) / (x + 2.5)
+_ATANH = tuple(2 / n for n in range(3, 23, 2))
+_ERF_NEAR = (1.1283791670955126, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777,
+             0.0052239776071164225, -0.0008548325975389692, 0.00012055294904839707,
+             -1.492473690741966e-05, 1.6447424703317362e-06, -1.6208483801871705e-07,
+             1.3720064546777686e-08, -7.795898827002142e-10)  # fmt: skip
+_ERF_FAR = (0.21080636406114356, -0.3717367339489732, 0.251713193217456, -0.12503305237885554,
+            0.0399225390747838, -0.0039937011641469865, -0.002642365927759658,
+            0.0008759154019168855, 0.00022837955896605415, -0.00012887649615317198,
+            -3.4172229273553035e-05, 1.8609712314617464e-05, 7.48480117852628e-06,
+            -2.2842173094341345e-06, -1.5625258507743158e-06, 8.134380709229634e-08)  # fmt: skip
 # sin(r) / r as a polynomial in r², for |r| <= pi / 2
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
 # 2**203 / (2 pi), which is cut into seven pieces of 29 bits
 _TURNS_PER_RADIAN = 0x145F306DC9C882A53F84EAFA3EA69BB81B6C52B3278872083FC
 
 
+@dataclass(frozen=True)
+class _Format:
+    """What exp and log need to know of a floating type."""
+
+    integer: DType
+    fraction_bits: int
+    bias: int
+    # ln 2 in two parts, so that its product with a small integer is exact.
+    ln2: tuple[float, float]
+    exp: Sequence[float]
+    # Outside this range exp is zero or infinite.
+    least: float
+    greatest: float
+    # The bits of sqrt(1/2).
+    root: int
+
+
+_FORMATS = {
+    FLOAT32: _Format(INT32, 23, 127, (0.693359375, -2.12194440e-4), _EXP, -104, 89, 0x3F3504F3),
+    FLOAT64: _Format(
+        INT64,
+        52,
+        1023,
+        (0.6931471803691238, 1.9082149292705877e-10),
+        [1 / math.factorial(n) for n in range(2, 14)],
+        -746,
+        710,
+        0x3FE6A09E667F3BCD,
+    ),
+}
+
+
 def expand(expr: Expr) -> Expr:
-    """A rule for `Rewriter`: the polynomial for a float32 function that has one."""
-    if isinstance(expr, Apply) and expr.dtype == FLOAT32 and expr.function in _FUNCTIONS:
-        return _FUNCTIONS[expr.function](expr.operands[0])
+    """A rule for `Rewriter`: the polynomial for a function that has one."""
+    if isinstance(expr, Apply) and (function := _FUNCTIONS.get(expr.dtype, {}).get(expr.function)):
+        return function(*expr.operands)
     return expr
 
 
@@ -65,39 +105,52 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _exp_parts(x: Expr) -> tuple[Expr, Expr, Expr]:
     """`p`, `a` and `b` with exp(x) = (1 + p) * a * b. Two factors reach subnormals and infinity."""
-    rounded = _do("fma", x, 1 / math.log(2), _ROUNDER)
-    n = _do("subtract", rounded, _ROUNDER)
-    r = _do("fma", n, -_LN2_LOW, _do("fma", n, -_LN2_HIGH, x))
-    p = _do("fma", _do("multiply", r, r), _polynomial(r, _EXP), r)
-    biased = _do("add", _bits(rounded, INT32), 2 * 127)
+    form = _FORMATS[x.dtype]
+    # Adding this rounds to an integer, which then stands in the low bits.
+    rounder = 1.5 * 2**form.fraction_bits
+    rounded = _do("fma", x, 1 / math.log(2), rounder)
+    n = _do("subtract", rounded, rounder)
+    r = _do("fma", n, -form.ln2[1], _do("fma", n, -form.ln2[0], x))
+    p = _do("fma", _do("multiply", r, r), _polynomial(r, form.exp), r)
+    biased = _do("add", _bits(rounded, form.integer), 2 * form.bias)
     half = _do("shift_right", biased, 1)
-    a, b = (_do("shift_left", k, 23) for k in (half, _do("subtract", biased, half)))
-    return p, _bits(a, FLOAT32), _bits(b, FLOAT32)
+    a, b = (_do("shift_left", k, form.fraction_bits) for k in (half, _do("subtract", biased, half)))
+    return p, _bits(a, x.dtype), _bits(b, x.dtype)
 
 
 def _exp(x: Expr) -> Expr:
     # Masked scores are common, and an underflow is slow, so those lanes compute exp(0) instead.
-    vanishes = _do("less", x, -104)
-    p, a, b = _exp_parts(_do("where", vanishes, 0, _do("minimum", x, 89)))
+    form = _FORMATS[x.dtype]
+    vanishes = _do("less", x, form.least)
+    p, a, b = _exp_parts(_do("where", vanishes, 0, _do("minimum", x, form.greatest)))
     return _do("where", vanishes, 0, _do("multiply", _do("fma", p, a, a), b))
 
 
 def _expm1(x: Expr) -> Expr:
-    p, a, b = _exp_parts(_do("maximum", _do("minimum", x, 89), -20))
+    p, a, b = _exp_parts(_do("maximum", _do("minimum", x, _FORMATS[x.dtype].greatest), -40))
     scale = _do("multiply", a, b)
     small = _do("where", _do("equal", x, 0), x, _do("fma", p, scale, _do("subtract", scale, 1)))
-    return _do("where", _do("less", 20, x), _do("multiply", _do("fma", p, a, a), b), small)
+    return _do("where", _do("less", 40, x), _do("multiply", _do("fma", p, a, a), b), small)
 
 
 def _log(x: Expr) -> Expr:
-    tiny = _do("less", x, 2.0**-126)
-    bits = _bits(_do("where", tiny, _do("multiply", x, 2.0**23), x), INT32)
-    exponent = _do("shift_right", _do("subtract", bits, 0x3F3504F3), 23)
-    r = _do("subtract", _bits(_do("subtract", bits, _do("shift_left", exponent, 23)), FLOAT32), 1)
-    n = _do("subtract", cast(exponent, FLOAT32), _do("where", tiny, 23, 0))
-    rest = _do("fma", _do("multiply", r, r), _polynomial(r, _LOG), _do("fma", n, _LN2_LOW, r))
-    regular = _do("where", _do("less", x, math.inf), _do("fma", n, _LN2_HIGH, rest), x)
-    irregular = _do("where", _do("equal", x, 0), -math.inf, math.nan)
+    form = _FORMATS[x.dtype]
+    shift, zero = form.fraction_bits, Const(0.0, x.dtype)
+    tiny = _do("less", x, 2.0 ** (1 - form.bias))
+    bits = _bits(_do("where", tiny, _do("multiply", x, 2.0**shift), x), form.integer)
+    exponent = _do("shift_right", _do("subtract", bits, form.root), shift)
+    near_one = _bits(_do("subtract", bits, _do("shift_left", exponent, shift)), x.dtype)
+    r = _do("subtract", near_one, 1)
+    n = _do("subtract", cast(cast(exponent, INT32), x.dtype), _do("where", tiny, shift, zero))
+    if x.dtype == FLOAT32:
+        factors = _do("multiply", r, r), _polynomial(r, _LOG)
+    else:
+        s = _do("divide", r, _do("add", r, 2))
+        square = _do("multiply", s, s)
+        factors = s, _do("fma", square, _polynomial(square, _ATANH), _do("negative", r))
+    rest = _do("fma", *factors, _do("fma", n, form.ln2[1], r))
+    regular = _do("where", _do("less", x, math.inf), _do("fma", n, form.ln2[0], rest), x)
+    irregular = _do("where", _do("equal", x, 0), -math.inf, Const(math.nan, x.dtype))
     return _do("where", _do("less_equal", x, 0), irregular, regular)
 
 
@@ -121,6 +174,39 @@ def _saturating(
         return _do("maximum", _do("minimum", unclamped, 1), -1)
 
     return function
+
+
+def _with_sign(x: Expr, size: Expr) -> Expr:
+    signed = _do("where", _do("less", x, 0), _do("negative", size), size)
+    return _do("where", _do("equal", x, 0), x, signed)
+
+
+def _wide_tanh(x: Expr) -> Expr:
+    below = _expm1(_do("multiply", _do("abs", x), -2))
+    return _with_sign(x, _do("divide", below, _do("subtract", -2, below)))
+
+
+def _wide_erf(x: Expr) -> Expr:
+    size = _do("minimum", _do("abs", x), 6)
+    square = _do("multiply", size, size)
+    near = _do("multiply", size, _polynomial(square, _ERF_NEAR))
+    ratio = _do("divide", _do("subtract", size, 2.5), _do("add", size, 2.5))
+    tail = _do("multiply", _exp(_do("negative", square)), _polynomial(ratio, _ERF_FAR))
+    return _with_sign(x, _do("where", _do("less", size, 1), near, _do("subtract", 1, tail)))
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    """In float64, which has digits enough for the product of `y` and the logarithm."""
+    size = _do("abs", x)
+    wide = _exp(_do("multiply", cast(y, FLOAT64), _log(cast(size, FLOAT64))))
+    is_one = _do("bitwise_or", _do("equal", size, 1), _do("equal", y, 0))
+    result, half = _do("where", is_one, 1, cast(wide, FLOAT32)), _do("multiply", y, 0.5)
+    is_whole = _do("equal", _do("floor", y), y)
+    is_odd = _do("bitwise_and", is_whole, _do("not_equal", _do("floor", half), half))
+    flips = _do("bitwise_and", is_odd, _do("less", _bits(x, INT32), 0))
+    is_negative = _do("bitwise_and", _do("less", x, 0), _do("less", size, math.inf))
+    signed = _do("where", flips, _do("negative", result), result)
+    return _do("where", is_whole, signed, _do("where", is_negative, math.nan, result))
 
 
 def _turns(x: Expr) -> Expr:
@@ -154,13 +240,20 @@ def _cos(x: Expr) -> Expr:
     return _sine_of_turns(_do("subtract", 0.25, _do("abs", _turns(x))))
 
 
-_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+_SHARED: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
-    "sin": _sin,
-    "cos": _cos,
-    "erf": _saturating(*_ERF),
-    "tanh": _saturating(*_TANH),
+}
+_FUNCTIONS: dict[DType, dict[str, Callable[..., Expr]]] = {
+    FLOAT32: {
+        **_SHARED,
+        "sin": _sin,
+        "cos": _cos,
+        "erf": _saturating(*_ERF),
+        "tanh": _saturating(*_TANH),
+        "power": _power,
+    },
+    FLOAT64: {**_SHARED, "erf": _wide_erf, "tanh": _wide_tanh},
 }

@@ -53,7 +53,7 @@ class Nest:
 class Kernel:
     """Each point of `grid` is a task for any thread. A task runs `nests` in order for each tile.
 
-    `private` buffers live for one tile, at the given byte offsets in the thread's own row of
+    `private` buffers live for one task, at the given byte offsets in the thread's own row of
     `scratch`. `cycles` is a rough cost, and `nodes` are the primitives that the kernel computes.
     """
 

@@ -147,7 +147,7 @@ class Load(Expr):
     def address(self) -> Size:
         return self.buffer.address(self.index)
 
-    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Load:
         return Load(self.buffer, tuple(map(size, self.index)))
 
 

@@ -56,7 +56,10 @@ class Normalize(Op):
             variance = _sum(wide * wide, self.axes) / count_along(x, self.axes)
             mean = zeros_like(variance)
         else:
-            mean, variance = moments(wide, self.axes)
+            # A group's channels are summed last, so that in either layout they can fill vectors.
+            kept = [axis for axis in range(x.ndim) if axis not in self.axes]
+            late = [kept[-1] + 1] if self.norm == "group_norm" else []
+            mean, variance = moments(wide, self.axes, late)
         inverse_std = 1 / sqrt(variance + self.eps)
         normalised = _centre(self.norm, wide, mean) * inverse_std
         output = _affine(self, normalised, [cast(a, wide.dtype) for a in affine])
@@ -172,8 +175,8 @@ def count_along(x: Value, axes: Sequence[int]) -> Size:
     return sizes.product(x.shape[axis] for axis in axes)
 
 
-def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the biased variance, with the reduced axes kept."""
+def moments(x: Value, axes: Sequence[int], late: Sequence[int] = ()) -> tuple[Value, Value]:
+    """The mean and the biased variance, with the reduced axes kept. `late` ones go last."""
     # Distances from the first element stay small where the mean dwarfs the spread, and are
     # exactly zero in a constant row. The sum supplies a zero where an axis is empty.
     first = x
@@ -181,8 +184,12 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
         first = narrow(first, axis, 0, sizes.minimum(1, x.shape[axis]))
     first = _sum(first, [axis for axis in axes if first.shape[axis] != 1])
     distance, count = x - first, count_along(x, axes)
-    deviation = reduce(distance, "deviation", axes, keepdims=True)
-    return first + _sum(distance, axes) / count, deviation / count
+    early = [axis for axis in axes if axis not in late] or axes
+    total, deviation = _sum(distance, early), reduce(distance, "deviation", early, keepdims=True)
+    if rest := [axis for axis in axes if axis not in early]:
+        between = reduce(total, "deviation", rest, keepdims=True) / count_along(x, early)
+        total, deviation = _sum(total, rest), _sum(deviation, rest) + between
+    return first + total / count, deviation / count
 
 
 def _sum(x: Value, axes: Sequence[int]) -> Value:

@@ -7,7 +7,7 @@ import numpy as np
 from opweld.ir import dtypes
 from opweld.ir.dtypes import BOOL, INT64
 from opweld.ir.graph import Form, Node, Op, Type, Value, reject
-from opweld.ir.sizes import Size
+from opweld.ir.sizes import Size, minimum
 from opweld.ops.indexing import ScatterReduce, along_axis
 from opweld.ops.pointwise import cast, equal, not_equal, where
 from opweld.ops.reductions import UFUNCS
@@ -59,21 +59,31 @@ def running_winner(x: Value, running: Value) -> Value:
 
 @dataclass(frozen=True)
 class Argsort(Op):
-    """The stable order of each row of [rows, length]. NaN counts as the largest value."""
+    """The stable order of each row of [rows, length], or only the first `keep` places of it.
+
+    NaN counts as the largest value.
+    """
 
     descending: bool
+    keep: int | None = None
     name = "argsort"
     form = Form.ROUTINE
 
     def infer(self, x: Type) -> Type:
         if len(x.shape) != 2 or x.dtype == BOOL or x.dtype in dtypes.HALVES:
             reject("argsort", "two axes of integers, float32 or float64", x)
-        return Type(x.shape, INT64)
+        if self.keep is None:
+            return Type(x.shape, INT64)
+        if self.keep < 1:
+            reject("argsort", "at least one place to keep", self.keep)
+        return Type((x.shape[0], minimum(self.keep, x.shape[1])), INT64)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         if self.descending:
-            return x.shape[1] - 1 - np.argsort(x[:, ::-1], 1, stable=True)[:, ::-1]
-        return np.argsort(x, 1, stable=True)
+            order = x.shape[1] - 1 - np.argsort(x[:, ::-1], 1, stable=True)[:, ::-1]
+        else:
+            order = np.argsort(x, 1, stable=True)
+        return order[:, : self.keep]
 
 
 @dataclass(frozen=True)

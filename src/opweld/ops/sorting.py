@@ -26,7 +26,9 @@ def _first_in_order(op: str, x: Value, axis: int, count: Size | None, descending
         reject(op, f"k in [0, {length}]", count)
     moved = swap_axes(lined, axis, -1)
     rows = reshape(for_routine(moved), (sizes.product(moved.shape[:-1]), length))
-    order = swap_axes(reshape(Argsort(descending)(rows), moved.shape), axis, -1)
+    keep = count if isinstance(count, int) and count not in (0, length) else None
+    order = Argsort(descending, keep)(rows)
+    order = swap_axes(reshape(order, (*moved.shape[:-1], order.shape[1])), axis, -1)
     order = prefix(op, order, axis, count)
     values = Take(axis)(lined, order)
     return Sorted(values, order) if x.ndim else Sorted(reshape(values, ()), reshape(order, ()))

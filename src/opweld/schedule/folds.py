@@ -11,6 +11,7 @@ from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.graph import Node
 from opweld.ir.scalar import Buffer, Expr, Fold, Index, Load, Loop, Rewriter, Write, apply, walk
 from opweld.ir.sizes import Size, Variable
+from opweld.schedule.machine import Machine
 from opweld.schedule.packing import Packer
 from opweld.schedule.reshaping import (
     Values,
@@ -24,6 +25,8 @@ from opweld.schedule.stages import Stage, places
 
 # One set of vector accumulators takes this many terms, which bounds the rounding error.
 LANE_RUN = 16384
+# The same for terms that are added one after another.
+SERIAL_RUN = 256
 
 
 def fold_stages(
@@ -36,6 +39,9 @@ def fold_stages(
     order = [*free, *fold.loops]
     if is_plain:
         order = memory_order(order, walk([fold.body]))
+        if order and order[0] in free:
+            # A window's taps and positions take equal steps. Here the positions fill the lanes.
+            order = memory_order(order, walk([fold.body]), last=free)
     reduced = [loop for loop in order if loop not in free]
     buffer.layout = layout_from([loop for loop in order if loop in free], write.index)
     leads, trails = bool(reduced) and order[0] in reduced, bool(reduced) and order[-1] in reduced
@@ -47,12 +53,20 @@ def fold_stages(
     if fold.kind == "dot":
         chunk = _matmul_chunk(stage, fold)
         stages = [stage] if chunk is None else _chunked(stage, fold, chunk, False)
-        return [*packer.pack(stages[0]), *stages[1:]]
-    if not is_plain:
-        return [stage]
+    elif is_plain:
+        stages = _plain_stages(stage, fold, leads, trails, packer.machine)
+    else:
+        stages = [stage]
+    return [packed for stage in stages for packed in packer.pack(stage)]
+
+
+def _plain_stages(
+    stage: Stage, fold: Fold, leads: bool, trails: bool, machine: Machine
+) -> list[Stage]:
+    """`leads` and `trails` say whether the outermost and innermost steps in memory are reduced."""
     if leads:
         is_run = trails and len(fold.loops) == 1
-        chunk = LANE_RUN if is_run else _chunk_length(fold.loops, 0, packer.machine.chunks)
+        chunk = LANE_RUN if is_run else _chunk_length(fold.loops, 0, machine.chunks)
         if not sizes.known_at_most(fold.loops[0].count, chunk):
             return _chunked(stage, fold, chunk, trails)
     value = _ordered(fold.kind, fold.loops, fold.body, trails)
@@ -123,14 +137,28 @@ def _ordered(kind: str, loops: Sequence[Loop], body: Expr, in_lanes: bool) -> Ex
         mean = _per(_ordered("sum", loops, body, in_lanes), sizes.product(x.count for x in loops))
         return _ordered("sum", loops, _squared_gap(body, mean), in_lanes)
     if not in_lanes:
-        return scalar.fold(kind, loops, body)
+        return _in_runs(kind, loops, body)
     *outer, last = loops
     if not sizes.known_at_most(last.count, LANE_RUN):
         run, last = _cut(last, LANE_RUN, "run")
         body = scalar.fold(kind, [run], scalar.fold(kind, [last], body, True))
     else:
         body = scalar.fold(kind, [last], body, True)
-    return scalar.fold(kind, outer, body) if outer else body
+    return _in_runs(kind, outer, body) if outer else body
+
+
+def _in_runs(kind: str, loops: Sequence[Loop], body: Expr) -> Expr:
+    """Terms in order. A long sum starts afresh after each run, or small terms would be lost."""
+    # A chunk is short already.
+    if kind != "sum" or not loops or loops[0] != Loop.over(loops[0].variable):
+        return scalar.fold(kind, loops, body)
+    first, *inner = loops
+    terms = sizes.maximum(sizes.product(loop.count for loop in inner), 1)
+    length = sizes.ceil_divide(SERIAL_RUN, terms)
+    if sizes.known_at_most(first.count, length):
+        return scalar.fold(kind, loops, body)
+    runs, within = _cut(first, length, f"{first.variable.name}run")
+    return scalar.fold(kind, [runs], scalar.fold(kind, [within, *inner], body))
 
 
 def _cut(loop: Loop, length: Size, name: str) -> tuple[Loop, Loop]:
@@ -162,12 +190,12 @@ def _chunked(stage: Stage, fold: Fold, length: Size, in_lanes: bool) -> list[Sta
     if fold.kind == "deviation":
         sums, terms = partial("sum", fold.body), sizes.product(loop.count for loop in loops)
         own = partial("sum", _squared_gap(fold.body, _per(sums, terms)))
-        mean = _per(scalar.fold("sum", [chunks], sums), sizes.product(x.count for x in fold.loops))
+        mean = _per(_in_runs("sum", [chunks], sums), sizes.product(x.count for x in fold.loops))
         between = apply("multiply", _squared_gap(_per(sums, terms), mean), _number(terms, mean))
-        total = scalar.fold("sum", [chunks], apply("add", own, between))
+        total = _in_runs("sum", [chunks], apply("add", own, between))
     else:
         kind = "sum" if fold.kind == "dot" else fold.kind
-        total = scalar.fold(kind, [chunks], partial(fold.kind, fold.body))
+        total = _in_runs(kind, [chunks], partial(fold.kind, fold.body))
     return [*stages, Stage(result, stage.loops, stage.index, total, stage.nodes[-1:])]
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer
 from opweld.schedule.dependencies import Dependency, dependencies
+from opweld.schedule.folds import LANE_RUN
 from opweld.schedule.machine import Machine
 from opweld.schedule.rows import Cut, combine, cuts_of, whole
 from opweld.schedule.stages import Stage, Unit, estimated_bytes
@@ -46,7 +47,7 @@ class Fusion:
         self.refusals: list[str] = []
         self.group_of: dict[Unit, Group] = {}
         for number, unit in enumerate(units):
-            cuts = list(cuts_of(unit, machine)) if isinstance(unit, Stage) else []
+            cuts = cuts_of(unit, machine) if isinstance(unit, Stage) else []
             cycles = unit.cycles if isinstance(unit, Stage) else 0
             self.group_of[unit] = Group([unit], cuts, cycles, 1 << number)
         self.reset(units)
@@ -123,6 +124,7 @@ class Fusion:
             key=lambda cut: (
                 min(_tasks(cut), self._wanted_tasks(group.cycles)),
                 -cut.alignment,
+                cut.fits(self.machine),
                 cut.chunk is not None,
                 cut.is_flat,
                 sizes.estimate(cut.extent),
@@ -213,6 +215,10 @@ class Fusion:
         cuts = [cut for x in a.cuts for y in b.cuts if (cut := combine(x, y, accesses))]
         if not cuts:
             return "one reads rows that other threads write"
+        if all(not all(map(self._is_wasteful, group.cuts)) for group in (a, b)):
+            cuts = [cut for cut in cuts if not self._is_wasteful(cut)]
+            if not cuts:
+                return "their tile would not suit the cache"
         alone = max(min(self._wanted_tasks(g.cycles), max(map(_tasks, g.cuts))) for g in (a, b))
         cuts = [cut for cut in cuts if _tasks(cut) >= alone]
         if any(writer.packs for writer, _, _ in accesses):
@@ -221,6 +227,16 @@ class Fusion:
             most = max(self.machine.level2_bytes, 4 * finest)
             cuts = [cut for cut in cuts if _row_bytes(cut) <= most]
         return cuts[:8] or "too few rows would be left for the threads"
+
+    def _is_wasteful(self, cut: Cut) -> bool:
+        # A chunk that is summed in lanes is long, so it suits only rows of single numbers.
+        if cut.whole_chunks and cut.chunk == LANE_RUN and cut.row_bytes > 8:
+            return True
+        # A short chunk gives a matmul too few rows for each pass over a large operand.
+        is_short = cut.chunk is not None and sizes.estimate(cut.chunk) < 2 * cut.matmul_rows
+        if is_short and cut.shared_bytes > self.machine.level2_bytes:
+            return True
+        return cut.is_choppy(self.machine)
 
     def _wanted_tasks(self, cycles: sizes.Size) -> int:
         most = 4 * self.machine.cores

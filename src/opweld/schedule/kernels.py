@@ -13,12 +13,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from opweld.ir import scalar, sizes
-from opweld.ir.dtypes import INT64, UINT8
+from opweld.ir.dtypes import INT64
 from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
 from opweld.ir.sizes import Shape, Size, Variable
-from opweld.schedule.machine import THREADS, Machine
-from opweld.schedule.memory import ALIGNMENT, share_slots
+from opweld.schedule.machine import Machine
+from opweld.schedule.memory import private_memory
 from opweld.schedule.nests import merge_nests
 from opweld.schedule.reshaping import Values, join
 from opweld.schedule.rows import Cut
@@ -41,13 +41,7 @@ def build_kernel(
         [b for b in (*_loaded(nest), *(store.buffer for store in nest.stores)) if b in small]
         for nest in nests
     ]
-    private: dict[Buffer, Size] = {}
-    end: Size = 0
-    for slot in share_slots(uses):
-        private.update(dict.fromkeys(slot.buffers, end))
-        end += (sizes.ceil_divide(slot.bytes, ALIGNMENT) + 1) * ALIGNMENT
-    threads = sizes.minimum(THREADS, sizes.product(loop.count for loop in tiling.grid))
-    scratch = Buffer("scratch", (threads, end), UINT8) if private else None
+    private, scratch = private_memory(uses, sizes.product(loop.count for loop in tiling.grid))
     nodes = tuple(dict.fromkeys(node for stage in stages for node in stage.nodes))
     cycles = sum(stage.cycles for stage in stages)
     return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch)

@@ -93,7 +93,8 @@ class Lowering:
             self.units += fold_stages(buffer, writes[0], nodes, self._packer)
         else:
             buffer.layout = _layout_for(writes)
-            self.units += [_plain_stage(buffer, write, nodes) for write in writes]
+            for write in writes:
+                self.units += self._packer.pack(_plain_stage(buffer, write, nodes))
         return buffer
 
     def _copy(self, value: Value, buffer: Buffer | None = None) -> Buffer:
@@ -102,7 +103,7 @@ class Lowering:
         loops, index = loops_over(value.shape)
         if 0 not in value.shape:
             write = Write(loops, index, self._element(value, index))
-            self.units.append(_plain_stage(buffer, write, self._inlined([value])))
+            self.units += self._packer.pack(_plain_stage(buffer, write, self._inlined([value])))
         return buffer
 
     def _commit(self, buffer: Buffer, value: Value, in_place: bool) -> Stage:
@@ -119,8 +120,8 @@ class Lowering:
             row = self._element(index, (write.loops[0].variable.size, *[0] * (index.ndim - 1)))
             place = (as_size(row), *write.index[1:])
             return Stage(buffer, write.loops, place, write.value, (value.node,), row_list=listed)
-        loops, index = loops_over(value.shape)
-        return _plain_stage(buffer, Write(loops, index, Load(self._copy(value), index)), ())
+        loops, at = loops_over(value.shape)
+        return _plain_stage(buffer, Write(loops, at, Load(self._copy(value), at)), ())
 
     def _row_list(self, scatter: Value) -> Buffer | None:
         """The buffer that lists a scatter's rows one after another, if it knows them distinct."""

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opweld.ir import sizes
+from opweld.ir.dtypes import UINT8
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Size
+from opweld.schedule.machine import THREADS
 
 ALIGNMENT = 64
 
@@ -43,3 +45,16 @@ def share_slots(uses: Sequence[Sequence[Buffer]]) -> list[Slot]:
             slot_of[buffer] = slot
         free += [slot_of[buffer] for buffer in dict.fromkeys(buffers) if last[buffer] == step]
     return slots
+
+
+def private_memory(
+    uses: Sequence[Sequence[Buffer]], tasks: Size
+) -> tuple[dict[Buffer, Size], Buffer | None]:
+    """Each buffer's offset in a thread's row of a kernel's scratch, and that scratch."""
+    offsets: dict[Buffer, Size] = {}
+    end: Size = 0
+    for slot in share_slots(uses):
+        offsets.update(dict.fromkeys(slot.buffers, end))
+        end += (sizes.ceil_divide(slot.bytes, ALIGNMENT) + 1) * ALIGNMENT
+    shape = sizes.minimum(THREADS, tasks), end
+    return offsets, Buffer("scratch", shape, UINT8) if offsets else None

@@ -1,6 +1,7 @@
-"""Copies a matmul's right operand into panels as wide as the register tile."""
+"""Copies an operand that is read many times into the order in which it is read."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter
@@ -8,59 +9,127 @@ from opweld.ir.sizes import Shape, Variable
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage
 
-# With fewer rows to use it, a panel that is contiguous already is not worth a copy.
+# An operand that is read fewer times than this is not worth a copy.
 REUSE = 48
+# Terms that lie this many bytes apart crowd into a few sets of the cache.
+FAR_APART = 2048
 
 
 class Packer:
-    """Packs each operand once, however many products use it."""
+    """Packs each operand once, however many stages use it."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._buffers: dict[tuple[Expr, Shape], Buffer] = {}
+        self._new: list[Stage] = []
 
     def pack(self, stage: Stage) -> list[Stage]:
-        """The matmul's stage, after a stage that packs its operand if that pays."""
-        fold, lane, packs = stage.value, stage.lane, []
-        assert isinstance(fold, Fold)
+        """The stage, after a stage for each of its operands that pays to be packed."""
+        self._new, value = [], stage.value
+        if not stage.lane or stage.combine or self.machine.is_gpu and not stage.is_matmul:
+            return [stage]
+        if isinstance(value, Fold) and value.kind == "dot":
+            body = value.body.rebuild(lambda x: self._factor(x, stage), lambda size: size)
+            value = Fold(value.kind, value.loops, body, value.initial, False)
+        else:
+            span = _vector_loops(stage, self.machine)
+            packed: dict[Expr, Expr] = {x: self._along(x, stage, span) for x in stage.loads}
+            if any(old is not new for old, new in packed.items()):
+                value = Rewriter(rule=lambda x: packed.get(x, x)).expr(value)
+        return [
+            *self._new,
+            stage if value is stage.value else dataclasses.replace(stage, value=value),
+        ]
 
-        def packed(operand: Expr) -> Expr:
-            if (
-                not lane
-                or lane not in operand.leaves
-                or not _needs_packing(operand, stage, self.machine)
-            ):
-                return operand
-            batch = [v for v in stage.variables[:-1] if v in operand.leaves]
-            # A chunked product packs all its chunks at once.
-            terms = [loop.variable for loop in fold.loops]
-            width = self.machine.panel(operand.dtype)
-            width = min(width, lane.extent) if isinstance(lane.extent, int) else width
-            panels = sizes.ceil_divide(lane.extent, width)
-            shape = (*(v.extent for v in batch), panels, *(v.extent for v in terms), width)
-            index: Shape = (
-                *(v.size for v in batch),
-                lane.size // width,
-                *(v.size for v in terms),
-                lane.size % width,
-            )
-            variables = (*batch, *terms, lane)
-            anonymous = {v: Variable(f"p{at}", v.extent).size for at, v in enumerate(variables)}
-            key = Rewriter(anonymous).expr(operand), shape
-            if key not in self._buffers:
-                self._buffers[key] = buffer = Buffer(f"{stage.buffer.name}k", shape, operand.dtype)
-                loops = tuple(map(Loop.over, variables))
-                packs.append(
-                    Stage(buffer, loops, index, operand, stage.nodes[-1:], panel_axis=len(batch))
-                )
-            return Load(self._buffers[key], index)
+    def _factor(self, operand: Expr, stage: Stage) -> Expr:
+        """A matmul's right operand goes into panels as wide as the register tile."""
+        lane, terms = stage.lane, [loop.variable for loop in stage.folds[-1].loops]
+        batch = [v for v in stage.variables[:-1] if v in operand.leaves]
+        assert lane
+        if lane not in operand.leaves:
+            turns = _needs_turning(operand, stage, (*batch, *terms), self.machine)
+            return self._dense(operand, stage, (*batch, *terms)) if turns else operand
+        if not _needs_panels(operand, stage, self.machine):
+            return operand
+        width = self.machine.panel(operand.dtype)
+        width = min(width, lane.extent) if isinstance(lane.extent, int) else width
+        # A chunked product packs all its chunks at once.
+        panels = sizes.ceil_divide(lane.extent, width)
+        shape = (*(v.extent for v in batch), panels, *(v.extent for v in terms), width)
+        index = (*(v.size for v in batch), lane.size // width, *(v.size for v in terms))
+        variables = (*batch, *terms, lane)
+        return self._copy(operand, stage, variables, shape, (*index, lane.size % width), len(batch))
 
-        body = fold.body.rebuild(packed, lambda size: size)
-        value = Fold(fold.kind, fold.loops, body, fold.initial, False)
-        return [*packs, dataclasses.replace(stage, value=value)]
+    def _along(self, load: Load, stage: Stage, span: Sequence[Variable]) -> Expr:
+        """A small operand that would be gathered is laid along the loops that fill a vector."""
+        if load.children or load.leaves.isdisjoint(span) or _is_dense(load, span):
+            return load
+        inner = [loop for fold in stage.folds for loop in fold.loops]
+        if any(loop.typical is not None for loop in inner):
+            return load
+        variables = dict.fromkeys(loop.variable for loop in (*stage.loops, *inner))
+        own = [*(v for v in variables if v in load.leaves and v not in span), *span]
+        count = sizes.estimate(sizes.product(v.extent for v in own))
+        pays = 0 < REUSE * count <= sizes.estimate(stage.points)
+        return self._dense(load, stage, own) if pays else load
+
+    def _dense(self, operand: Expr, stage: Stage, variables: Sequence[Variable]) -> Load:
+        shape, index = zip(*((v.extent, v.size) for v in variables), strict=True)
+        return self._copy(operand, stage, variables, shape, index, None)
+
+    def _copy(
+        self,
+        operand: Expr,
+        stage: Stage,
+        variables: Sequence[Variable],
+        shape: Shape,
+        index: Shape,
+        panel_axis: int | None,
+    ) -> Load:
+        anonymous = {v: Variable(f"p{at}", v.extent).size for at, v in enumerate(variables)}
+        key = Rewriter(anonymous).expr(operand), shape
+        if key not in self._buffers:
+            self._buffers[key] = buffer = Buffer(f"k{len(self._buffers)}", shape, operand.dtype)
+            loops, nodes = tuple(map(Loop.over, variables)), stage.nodes[-1:]
+            copy = Stage(buffer, loops, index, operand, nodes, packs=True, panel_axis=panel_axis)
+            self._new.append(copy)
+        return Load(self._buffers[key], index)
 
 
-def _needs_packing(operand: Expr, stage: Stage, machine: Machine) -> bool:
+def _vector_loops(stage: Stage, machine: Machine) -> list[Variable]:
+    """The last loop, and the one before it too if it takes both to fill a vector."""
+    last = stage.variables[-2:]
+    is_short = sizes.known_at_most(last[-1].extent, machine.lanes(stage.buffer.dtype) - 1)
+    largest = max(stage.loads, key=lambda load: len(load.leaves), default=stage.target)
+    joins = is_short and all(_is_dense(x, last) for x in (stage.target, largest))
+    return last if joins else last[-1:]
+
+
+def _is_dense(access: Load, variables: Sequence[Variable]) -> bool:
+    """Whether the variables, taken as one loop, step through memory an element at a time."""
+    return all(
+        sizes.stride(access.address, v) == sizes.product(x.extent for x in variables[at + 1 :])
+        for at, v in enumerate(variables)
+    )
+
+
+def _needs_turning(
+    operand: Expr, stage: Stage, variables: Sequence[Variable], machine: Machine
+) -> bool:
+    """Whether a matmul's left operand is stored transposed, and is read for several panels."""
+    assert stage.lane and isinstance(stage.value, Fold)
+    if not isinstance(operand, Load) or stage.chunk is not None or not stage.value.loops:
+        return False
+    step = sizes.stride(operand.address, variables[-1]) or 0
+    count = sizes.estimate(sizes.product(v.extent for v in variables))
+    return (
+        sizes.estimate(step) * operand.dtype.itemsize >= FAR_APART
+        and sizes.estimate(stage.lane.extent) > 2 * machine.panel(operand.dtype)
+        and count <= sizes.estimate(sizes.product(operand.buffer.shape))
+    )
+
+
+def _needs_panels(operand: Expr, stage: Stage, machine: Machine) -> bool:
     assert stage.lane and isinstance(stage.value, Fold)
     if not isinstance(operand, Load) or sizes.stride(operand.address, stage.lane) != 1:
         return True

@@ -1,6 +1,6 @@
 """Reorders, splits and joins loops, so that addresses move by fixed steps, the last one by 1."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Computed, Expr, Load, Loop
@@ -9,18 +9,23 @@ from opweld.ir.sizes import Atom, Binary, Poly, Shape, Size, Variable
 Values = dict[Atom, Size]
 
 
-def memory_order(loops: Sequence[Loop], exprs: Iterable[Expr]) -> list[Loop]:
+def memory_order(
+    loops: Sequence[Loop], exprs: Iterable[Expr], last: Collection[Loop] = ()
+) -> list[Loop]:
     """`loops` in the order in which they step through the load that most of them move."""
     variables = {loop.variable for loop in loops}
     loads = [expr for expr in exprs if isinstance(expr, Load)]
     main = max(loads, key=lambda load: len(load.leaves & variables), default=None)
-    return order_by(loops, main.address) if main else list(loops)
+    return order_by(loops, main.address, last) if main else list(loops)
 
 
-def order_by(loops: Sequence[Loop], address: Size) -> list[Loop]:
-    """Sorts the loops that move `address`, longest step first. The others keep their places."""
+def order_by(loops: Sequence[Loop], address: Size, last: Collection[Loop] = ()) -> list[Loop]:
+    """Sorts the loops that move `address`, longest step first. The others keep their places.
+
+    Among equal steps, those in `last` come last.
+    """
     moving = [loop for loop in loops if loop.variable in sizes.leaves(address)]
-    ordered = iter(sorted(moving, key=lambda loop: -step_length(address, loop.variable)))
+    ordered = iter(sorted(moving, key=lambda x: (-step_length(address, x.variable), x in last)))
     return [next(ordered) if loop in moving else loop for loop in loops]
 
 

@@ -13,11 +13,14 @@ from opweld.ir import sizes
 from opweld.ir.scalar import Fold, Load
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.machine import Machine
-from opweld.schedule.reshaping import join
-from opweld.schedule.stages import Stage, places, reuse_loops
+from opweld.schedule.reshaping import join, own_stride, step_length
+from opweld.schedule.stages import Stage, estimated_bytes, places, reuse_loops
 
 # Fewer rows than this do not pay for streaming a matmul's other operand.
 MATMUL_ROWS = 24
+# A tile takes at least this much of each piece of memory that it touches. Pieces shorter than a
+# stream are slow to fetch, because the hardware cannot prefetch them. Both are in bytes.
+PIECE, STREAM = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,10 @@ class Cut:
 
     Each stage's row is the flattened value of its `variables`. Blocks of rows may not cross a
     multiple of `period`. A stage with partial results makes each task one `chunk`, and if they are
-    read in the same kernel, `whole_chunks` forbids tiles within it. A matmul needs tiles
-    of `matmul_rows`. Of the `cycles` of work, `lane_cycles` have their vectors along the rows, so want tiles that are `width` rows high.
+    read in the same kernel, `whole_chunks` forbids tiles within it. A matmul needs tiles of
+    `matmul_rows`. Of the `cycles` of work, `lane_cycles` have their vectors along the rows, so want
+    tiles that are `width` rows high. A row takes at most `row_bytes` of any one buffer, in pieces
+    of at least `piece_bytes`. Every tile reads the whole of a buffer of `shared_bytes`.
     """
 
     extent: Size
@@ -44,6 +49,9 @@ class Cut:
     # Whether a GPU's rows have loops of loaded length. They wait on memory, so a chunk of them, one
     # after another, would be slow.
     is_ragged: bool = False
+    row_bytes: int = 0
+    piece_bytes: int = STREAM
+    shared_bytes: int = 0
 
     @property
     def alignment(self) -> int:
@@ -52,7 +60,16 @@ class Cut:
 
     @property
     def least_tile(self) -> int:
-        return max(self.alignment, self.matmul_rows)
+        return max(self.alignment, self.matmul_rows, -(-PIECE // self.piece_bytes))
+
+    def fits(self, machine: Machine) -> bool:
+        """Whether a tile stays in cache from one stage to the next."""
+        rows = sizes.estimate(self.chunk) if self.whole_chunks and self.chunk else self.least_tile
+        return rows * self.row_bytes <= machine.level2_bytes // 2
+
+    def is_choppy(self, machine: Machine) -> bool:
+        """Whether every stage would fetch its tile from memory again, in short pieces."""
+        return self.least_tile * self.piece_bytes < STREAM and not self.fits(machine)
 
     def row(self, stage: Stage, at: Mapping[Variable, Size] | None = None) -> Size:
         variables = self.variables[stage]
@@ -69,7 +86,29 @@ def whole(stages: Iterable[Stage]) -> Cut:
     return Cut(1, dict.fromkeys(stages, ()))
 
 
-def cuts_of(stage: Stage, machine: Machine) -> Iterator[Cut]:
+def cuts_of(stage: Stage, machine: Machine) -> list[Cut]:
+    return [_with_footprint(cut, stage, machine) for cut in _legal_cuts(stage, machine)]
+
+
+def _with_footprint(cut: Cut, stage: Stage, machine: Machine) -> Cut:
+    rows, count = cut.variables[stage], max(1, sizes.estimate(cut.extent))
+    moving = [x for x in (stage.target, *stage.loads) if not x.leaves.isdisjoint(rows)]
+    loops = [*stage.loops, *(loop for fold in stage.folds for loop in fold.loops)]
+    largest = max((estimated_bytes(access.buffer) for access in moving), default=0)
+    pieces = [STREAM]
+    for access in moving if not stage.is_matmul and not machine.is_gpu else ():
+        step = own_stride(access.address, rows[-1])
+        if step and estimated_bytes(access.buffer) > max(machine.level1_bytes, largest // 4):
+            others = (x.variable for x in loops if x.variable not in rows)
+            if any(step_length(access.address, x) > abs(sizes.estimate(step)) for x in others):
+                pieces.append(max(1, abs(sizes.estimate(step))) * access.dtype.itemsize)
+    shared = max((estimated_bytes(x.buffer) for x in stage.loads if x not in moving), default=0)
+    return dataclasses.replace(
+        cut, row_bytes=largest // count, piece_bytes=min(pieces), shared_bytes=shared
+    )
+
+
+def _legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
     """Every run of adjacent loops can be the rows, as long as no two rows write one element."""
     cycles = sizes.estimate(stage.cycles) + 1
     if stage.chunk is not None:
@@ -143,4 +182,7 @@ def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cu
         max(a.width, b.width),
         a.is_flat and b.is_flat,
         is_ragged,
+        max(a.row_bytes, b.row_bytes),
+        min(a.piece_bytes, b.piece_bytes),
+        max(a.shared_bytes, b.shared_bytes),
     )

@@ -33,8 +33,9 @@ class Stage:
     """For every point of `loops`, puts `value` at `index`, or combines it with what is there.
 
     A stage with a `chunk` length holds partial results: its first loop counts chunks, and its
-    value is a fold whose first loop runs over one chunk. A stage with a `panel_axis` packs
-    the operand of a matmul: its last loop runs along that axis and the last one. One with a
+    value is a fold whose first loop runs over one chunk. A stage that `packs` copies an
+    operand into the order in which it is read. For a matmul's panels, its last loop runs along
+    `panel_axis` and the last axis. One with a
     `row_list` writes the distinct rows that this buffer lists, which its first loop runs over.
     """
 
@@ -45,6 +46,7 @@ class Stage:
     nodes: tuple[Node, ...]
     combine: str | None = None
     chunk: Size | None = None
+    packs: bool = False
     panel_axis: int | None = None
     row_list: Buffer | None = None
 
@@ -81,10 +83,6 @@ class Stage:
     @cached_property
     def folds(self) -> list[Fold]:
         return [expr for expr in self.exprs if isinstance(expr, Fold)]
-
-    @property
-    def packs(self) -> bool:
-        return self.panel_axis is not None
 
     @property
     def is_matmul(self) -> bool:

@@ -20,7 +20,7 @@ def prefetch_next_tile(
 ) -> list[Nest]:
     """Gives each large input's prefetches to a busy nest that has one point for each element."""
     result, written = list(nests), {stage.buffer for stage in stages}
-    if len(nests) == 1 or cut.matmul_rows:
+    if len(nests) == 1:
         return result
     streams: dict[Buffer, sizes.Size] = {}
     for stage in stages:
@@ -40,7 +40,7 @@ def prefetch_next_tile(
             for at, nest in enumerate(result)
             if nest.lanes
             and sizes.product(loop.count for loop in nest.loops) == tiling.rows.count * width
-            and not any(isinstance(expr, Fold) and expr.loops for expr in nest.exprs)
+            and (cut.matmul_rows or not any(isinstance(x, Fold) and x.loops for x in nest.exprs))
         ]
         if hosts:
             at = max(

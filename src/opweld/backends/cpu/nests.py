@@ -38,6 +38,8 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     evaluator, expand = Evaluator(environment, scope), Rewriter(rule=maths.expand)
     stores = [(store.target, expand.expr(_new_value(store))) for store in nest.stores]
     levels, turned = _plan(nest, environment.target.machine)
+    if nest.ordered and len(levels) == 1 and not nest.lanes:
+        return _emit_in_order(evaluator, scope, nest.loops[0], stores)
     shallow = [e for e in outside_folds(value for _, value in stores) if not isinstance(e, Fold)]
 
     def enter(scope: Scope, depth: int, tile: list[dict[Atom, Size]]) -> None:
@@ -77,9 +79,32 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
             for copy in woven:
                 values = evaluate_all(evaluator, [copy.expr(value) for _, value in stores])
                 for (target, _), value in zip(stores, values, strict=True):
-                    evaluator.store(scope, copy.expr(target), value)  # type: ignore[arg-type]
+                    evaluator.store(scope, target.rebuild(copy.expr, copy.size), value)
 
     enter(scope, 0, [{}])
+
+
+def _emit_in_order(
+    evaluator: Evaluator, scope: Scope, loop: Loop, stores: Sequence[tuple[Load, Expr]]
+) -> None:
+    """One point after another. A buffer of one number stays in a register meanwhile."""
+    counters = [target for target, _ in stores if not target.buffer.shape]
+
+    def visit(inner: Scope, points: list[Size], state: list[Register]) -> list[Register]:
+        change = Rewriter({loop.variable: points[0]})
+        evaluator.pinned = {target.buffer: inner for target, _ in stores}
+        evaluator.values.update(zip(counters, state, strict=True))
+        values = {target: evaluator.value(change.expr(value)) for target, value in stores}
+        for target, value in values.items():
+            if target not in counters:
+                evaluator.store(inner, target.rebuild(change.expr, change.size), value)
+        return [values[target] for target in counters]
+
+    start = [evaluator.load_at(target.buffer, 0) for target in counters]
+    for target, end in zip(
+        counters, step_through(evaluator, scope, loop, visit, start), strict=True
+    ):
+        evaluator.store(scope, target, end)
 
 
 def _new_value(store: Store) -> Expr:
@@ -123,8 +148,8 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
         panel, rows = across(machine.tile_vectors), reuse_loops(nest.loops, folds[0])
         batch = [level for level in outer if level.loop not in rows]
         return [*batch, panel, *_stack(rows, machine.tile_rows(panel.copies))], ()
-    accumulators = max(1, min(4, machine.registers // 2 // len(folds)))
-    row = across(accumulators)
+    accumulators = max(1, min(8, machine.registers // 2 // len(folds)))
+    row = across(min(4, accumulators))
     bounds = [size for fold in folds for x in fold.loops for size in (x.start, x.count)]
     if not outer or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
         return [*outer, row], ()

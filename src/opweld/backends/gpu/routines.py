@@ -105,7 +105,7 @@ _ROUTINES: dict[type, Callable[..., Any]] = {
     Matmul: lambda op, a, b: a @ b,
     Attention: _attend,
     Scan: _scan,
-    Argsort: lambda op, x: x.argsort(dim=1, descending=op.descending, stable=True),
+    Argsort: lambda op, x: x.argsort(dim=1, descending=op.descending, stable=True)[:, : op.keep],
     # A plain `nonzero` would wait for the device to count them again.
     Nonzero: lambda op, mask: mask.nonzero_static(size=op.count),
     GroupBy: _group_by,
