@@ -93,7 +93,8 @@ class Ranks:
         own += [id(x) in changed for x in buffers]
         with self._meeting("the gradients", about=(len(weights), len(buffers), settings)):
             held = list(zip(*self._gather(torch.tensor(own)).tolist(), strict=True))
-            dense, totals = {}, {}
+            dense: dict[int, Tensor] = {}
+            totals: Gradients = {}
             for member, (weight, kinds) in enumerate(zip(weights, held, strict=False)):
                 if _DENSE in kinds:
                     dense[member] = _as_dense(grads.get(member), weight)
@@ -148,14 +149,15 @@ class Ranks:
 
     def _reduce_in_buckets(self, dense: dict[int, Tensor]) -> Gradients:
         """A bucket travels while the next is packed."""
-        started, totals = [], {}
+        started = []
+        totals: Gradients = {}
         for bucket in _buckets(dense):
             flat = _flatten(bucket).to(self._device)
             started.append((dist.all_reduce(flat, group=self._group, async_op=True), flat, bucket))
         for work, flat, bucket in started:
             work.wait()
             totals |= _unflatten(flat, bucket)
-        return dict(totals)
+        return totals
 
     def _exchange_rows(self, own: Any, weight: Tensor, counts: Sequence[int]) -> RowTensors:
         """Every rank's rows, in the order of the ranks."""
@@ -175,7 +177,7 @@ def find_ranks(modules: Sequence[nn.Module]) -> Ranks | None:
     if not dist.is_available() or not dist.is_initialized():
         return None
     wrappers = [x for x in modules if isinstance(x, DistributedDataParallel)]
-    groups = {x.process_group for x in wrappers} or {dist.group.WORLD}
+    groups: set[Any] = {x.process_group for x in wrappers} or {dist.group.WORLD}
     if len(groups) > 1 or any(map(private.customizes_reduction, wrappers)):
         raise Unsupported(
             "training_model needs DistributedDataParallel with one process group, and without "

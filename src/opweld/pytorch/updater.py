@@ -82,8 +82,8 @@ class Updater:
         for member, parameter in self._parameters(grads).items():
             names = parameter.rule.state if member in grads else ()
             state = {name: self._state(member, name, parameter) for name in names}
-            weight, state = parameter.updated(grads.get(member), state, self._applies)
-            for name, new in {_WEIGHT: weight, **state}.items():
+            weight, new_state = parameter.updated(grads.get(member), state, self._applies)
+            for name, new in {_WEIGHT: weight, **new_state}.items():
                 self._write((member, name), new)
         if (taken := self._steps_taken) is not None:
             counted = taken + 1 if self._applies is None else where(self._applies, taken + 1, taken)
