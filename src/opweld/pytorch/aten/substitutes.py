@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.pytorch.aten import packed, recurrent
+from opweld.pytorch.aten import cells, packed, recurrent
 from opweld.pytorch.private import assert_all, is_all_true
 
 
@@ -140,18 +140,14 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
 SUBSTITUTES[is_all_true] = _validated
-SUBSTITUTES |= recurrent.SUBSTITUTES | packed.SUBSTITUTES
+SUBSTITUTES |= cells.SUBSTITUTES | recurrent.SUBSTITUTES | packed.SUBSTITUTES
 SUBSTITUTES[Tensor.__getitem__] = _with_flat_masks(_getitem)
 SUBSTITUTES[Tensor.__setitem__] = _with_flat_masks(Tensor.__setitem__)
 SUBSTITUTES.update(dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d))
 SUBSTITUTES |= {
-    function: _with_dim_from_start(function)
-    for function in (
-        torch.unique,
-        torch.unique_consecutive,
-        Tensor.unique,
-        Tensor.unique_consecutive,
-    )
+    getattr(owner, name): _with_dim_from_start(getattr(owner, name))
+    for name in ("unique", "unique_consecutive")
+    for owner in (torch, Tensor)
 }
 
 
