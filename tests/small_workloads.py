@@ -86,24 +86,25 @@ def einsum_infer():
     return Calls(lambda_layer), tuple(map(torch.randn, shapes)), None
 
 
-def _graph_network(name, **options):
+def _graph_network(name, layers, **options):
     from torch_geometric.nn import models
 
-    network = getattr(models, name)(8, 8, num_layers=2, out_channels=4, **options)
+    network = getattr(models, name)(8, 8, num_layers=layers, out_channels=4, **options)
     inputs = torch.randn(30, 8), skewed_edges(30, 100), torch.randint(4, (30,))
     return scored(network, F.cross_entropy), inputs, ADAMW
 
 
 def gcn_train():
-    return _graph_network("GCN")
+    return _graph_network("GCN", 1)
 
 
 def sage_train():
-    return _graph_network("GraphSAGE")
+    # Only from its second layer on does a gradient pass through the edges.
+    return _graph_network("GraphSAGE", 2)
 
 
 def gat_train():
-    return _graph_network("GAT", heads=2)
+    return _graph_network("GAT", 1, heads=2)
 
 
 def recommender_train():

@@ -164,6 +164,26 @@ def test_each_segment_has_a_warp_of_its_own():
     assert (5000, 1) in [(launch.tasks, launch.source.warps) for launch in found]
 
 
+@pytest.mark.parametrize(
+    ("image", "settings"),
+    [
+        ((8, 8), {"stride": 2, "padding": 1}),
+        ((9,), {"stride": 3, "dilation": 2, "groups": 2}),
+        ((4, 5, 4), {"padding": "same"}),
+    ],
+)
+def test_a_convolution_and_its_gradients_go_to_the_library(device, image, settings):
+    weight = floats(6, 4 // settings.get("groups", 1), *[3] * len(image))
+    arrays = [floats(2, 4, *image), weight]
+    forward = opweld.trace(functools.partial(ops.conv, **settings), *arrays)
+    seed, steps = opweld.interpret(forward)(*arrays), set()
+    for graph, given in (forward, arrays), (opweld.vjp(forward), [*arrays, seed]):
+        run = builder_for(device)(graph)
+        testing.assert_close(run(*given), opweld.interpret(graph)(*given))
+        steps |= {x.ops for x in run.__self__.report().kernels if x.name.startswith("library")}
+    assert steps == {("conv",), ("conv_transpose",), ("conv_weight_grad",)}
+
+
 def test_one_version_serves_every_size(device):
     def function(x):
         return ops.softmax(x, 1), ops.sum(x, 0), ops.nonzero(x[:, 0] > 0), x @ ops.transpose(x)
@@ -216,6 +236,19 @@ def test_a_bad_index_raises_and_changes_nothing(device):
     np.testing.assert_array_equal(table, before)
     run_in_place(device, graph, [table, index], (), updates={0: 0})
     testing.assert_close(table, before + before[index].sum(0))
+
+
+def test_memory_that_is_not_aligned_is_read_and_updated(device):
+    opened, start = open_device(name := device_name(device)), single(floats(601))
+    graph = opweld.trace(lambda w, x: (w + x, ops.sum(w * x)), start[1:], start[1:])
+    executable, (w, x) = (
+        executable_for(name, graph, updates={0: 0}),
+        map(opened.upload, [start] * 2),
+    )
+    for calls in 1, 2, 3:
+        (total,) = executable.run([w[1:].data_ptr(), x[1:].data_ptr()])
+        testing.assert_close(opened.download(total), calls * (start[1:] ** 2).sum())
+    testing.assert_close(opened.download(w), np.r_[start[:1], 4 * start[1:]])
 
 
 def test_other_checks_raise_too(device):

@@ -114,12 +114,46 @@ def test_attention_gives_zeros_where_no_key_may_be_seen(on_device):
     assert ("attention",) in [kernel.ops for kernel in step.report().kernels]
 
 
+def test_recurrent_cells_and_batch_norms_need_no_fallback(on_device):
+    def function(gru, lstm, norm, x):
+        return lstm(norm(x), (gru(x), x))
+
+    model, x = (
+        Calls(function, nn.GRUCell(3, 3), nn.LSTMCell(3, 3), nn.BatchNorm1d(3)),
+        torch.randn(4, 3),
+    )
+    expected = copy.deepcopy(model)(x)
+    assert_close(opweld.inference_model(on_device(model), options=STRICT)(on_device(x)), expected)
+    with pytest.raises(opweld.Error, match="a state for each input row"):
+        opweld.inference_model(model.parts[0])(on_device(x), on_device(x[:1]))
+
+
 def test_the_layer_norm_op(on_device):
     x, weight = (on_device(torch.randn(shape)).requires_grad_() for shape in ((5, 12), (12,)))
     found, expected = torch.ops.opweld.layer_norm(x, weight)[0], F.layer_norm(x, (12,), weight)
     assert found.device == x.device
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(y.sin().sum(), (x, weight)) for y in (found, expected)))
+
+
+def test_a_step_runs_under_the_profiler_autocast_and_inference_mode(on_device):
+    layers = on_device(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
+    predict, x = opweld.inference_model(layers), on_device(torch.randn(2, 4))
+    expected = layers(x).detach()
+    with torch.inference_mode():
+        found = [predict(x.clone()) for _ in range(3)]
+    with torch.profiler.profile():
+        found.append(predict(x))
+    assert_close(found, [expected] * 4)
+    assert executable_of(predict).replay.recordings
+
+    product = opweld.trace(lambda a: a @ a, opweld.Spec((4, 4), "float32"))
+    weight = layers[0].weight.detach()
+    run = opweld.build(product, device=devices.common_device([x]))
+    with torch.autocast(x.device.type, torch.bfloat16):
+        found = run(weight)
+        assert torch.is_autocast_enabled(x.device.type)
+    assert_close(found, weight @ weight)
 
 
 def test_mixed_devices_get_a_clear_error():

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -37,6 +38,18 @@ def find_card(name: str) -> str:
         message = f"running on {name} needs that NVIDIA GPU, and PyTorch sees {count}"
         raise Unsupported(message, current_source())
     return f"cuda:{int(number or torch.cuda.current_device())}"
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The collector might destroy an old graph, and that would spoil a recording in progress."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Device:
@@ -103,6 +116,10 @@ class Device:
         """Does not do `work`, but gives a function that does it, on the same memory each time."""
         raise NotImplementedError
 
+    def wait(self) -> None:
+        """Returns once the current stream has done its work."""
+        raise NotImplementedError
+
     def follow(self, stream: Any) -> Any:
         """Makes the current stream wait for `stream`, if that is another. Gives the current one."""
         raise NotImplementedError
@@ -127,9 +144,13 @@ class Cuda(Device):
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.place)
         # A data loader's thread may use CUDA meanwhile.
-        with _recording, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with _recording, _collector_paused(), capture:
             work()
         return graph.replay
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.place).synchronize()
 
     def follow(self, stream: Any) -> Any:
         current = torch.cuda.current_stream(self.place)
@@ -161,6 +182,9 @@ class Interpreter(Device):
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
+
+    def wait(self) -> None:
+        pass
 
     def follow(self, stream: Any) -> Any:
         return None

@@ -66,14 +66,17 @@ def hand_over_product(node: Node) -> Value | None:
 
 
 def _is_regular(op: Convolution) -> bool:
-    """Whether PyTorch's padding, which is the same on both sides, gives these positions."""
+    """Whether PyTorch's padding, which is the same on both sides, gives these positions.
+
+    The margin after the image may differ from it by a part that no position reaches.
+    """
     axes = zip(op.image, op.kernel, op.stride, op.dilation, op.before, strict=True)
     usual = tuple(
         (size + 2 * margin - gap * (taps - 1) - 1) // step + 1
         for size, taps, step, gap, margin in axes
     )
     fixed = all(isinstance(margin, int) and margin >= 0 for margin in op.before)
-    return fixed and op.before == op.after and op.positions == usual and op.rank <= 3
+    return fixed and op.positions == usual and op.rank <= 3
 
 
 def _attend(node: Node, op: Attention) -> Value:

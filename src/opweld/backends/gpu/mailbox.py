@@ -30,7 +30,7 @@ class Mailbox:
         failures: Sequence[Failure],
     ) -> None:
         self._failures, self._spans = failures, {}
-        end = header = STATUS_WORDS * INT64.itemsize
+        end = header = STATUS_WORDS * INT64.itemsize if inputs or failures else 0
         for position, buffer in inputs.items():
             count = sizes.evaluate(buffer.bytes, known)
             self._spans[position] = end, count

@@ -69,7 +69,7 @@ class Replay:
         if self._recorded:
             # Its memory goes back to the allocator, so its last replay must have ended.
             self._stream = self.runner.device.follow(self._stream)
-            self._recorded[0].mailbox.status.cpu()
+            self.runner.device.wait()
         self._recorded = None
 
     def _own(self) -> list[Buffer]:

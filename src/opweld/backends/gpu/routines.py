@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch.nn import functional, grad
 
 from opweld.backends.gpu.library import Library
 from opweld.backends.gpu.scatters import LastEqual
-from opweld.ir import sizes
 from opweld.ir.graph import Op, as_tuple
 from opweld.ops.convolutions import Convolution
 from opweld.ops.dot_attention import Attention
@@ -28,9 +27,7 @@ def run_routine(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _library(op: Library, *inputs: Tensor) -> Tensor:
     views = zip(inputs, op.orders, op.operands, strict=True)
-    operands = [
-        x.permute(order).expand(list(map(sizes.estimate, type.shape))) for x, order, type in views
-    ]
+    operands = [x.permute(order).expand(cast(torch.Size, to.shape)) for x, order, to in views]
     if isinstance(op.inner, Convolution):
         shape = [op.result.shape[op.result_order.index(axis)] for axis in sorted(op.result_order)]
         return _convolve(op.inner, shape, *operands).permute(op.result_order)
@@ -91,7 +88,7 @@ def _scan(op: Scan, x: Tensor) -> Tensor:
 
 def _group_by(op: GroupBy, keys: Tensor) -> tuple[Tensor, Tensor]:
     ordered, order = keys.sort(stable=True)
-    every = torch.arange(sizes.estimate(op.count) + 1, dtype=keys.dtype, device=keys.device)
+    every = torch.arange(cast(int, op.count) + 1, dtype=keys.dtype, device=keys.device)
     return order, torch.searchsorted(ordered, every, out_int32=True)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -82,6 +82,7 @@ class Runner:
         self.used = {at: buffer for at, buffer in enumerate(program.inputs) if buffer in used}
         self.scratch_bytes = 0
         self._positions = {program.outputs[at]: at for at in results}
+        self._elements = cache(lambda buffer: sizes.product(buffer.shape))
         self._silent = Mailbox(device, {}, {}, ())
         self._held: dict[Buffer, Tensor] = {}
         self._settled: dict[Atom, int] = {}
@@ -103,7 +104,7 @@ class Runner:
         self.execute(self.setup, frame)
         frame.mailbox.receive()
         # The next call may come on another stream.
-        frame.mailbox.status.cpu()
+        self.device.wait()
         self._held |= {buffer: frame.tensors[buffer] for buffer in self.program.kept}
         self._settled = frame.known
 
@@ -143,13 +144,15 @@ class Runner:
         return frame
 
     def borrow(self, frame: Frame, buffer: Buffer, address: int) -> Tensor:
-        if 0 in (shape := frame.shape(buffer.shape)):
-            return self.new(frame, buffer)
-        return self.device.borrow(address, math.prod(shape), buffer.dtype)
+        if count := frame.size(self._elements(buffer)):
+            return self.device.borrow(address, count, buffer.dtype)
+        return self.new(frame, buffer)
 
     def new(self, frame: Frame, buffer: Buffer) -> Tensor:
         """Even an empty buffer is read at 0, for an index that has failed its check."""
-        return self.device.empty(math.prod(n or 1 for n in frame.shape(buffer.shape)), buffer.dtype)
+        count = frame.size(self._elements(buffer))
+        count = count or math.prod(n or 1 for n in frame.shape(buffer.shape))
+        return self.device.empty(count, buffer.dtype)
 
     def execute(
         self,
@@ -223,7 +226,7 @@ class Runner:
             with at_source(node.source):
                 arrays = run_reference(node, list(map(device.download, inputs)), frame.known)
             results: Sequence[Tensor] = list(map(device.upload, arrays))
-        elif any(0 not in frame.shape(buffer.shape) for buffer in call.writes):
+        elif any(frame.size(self._elements(buffer)) for buffer in call.writes):
             results = run_routine(node.op.with_sizes(frame.known), inputs)
         else:
             results = [torch.empty(0)] * len(call.writes)
