@@ -17,6 +17,7 @@ from opweld.ir.spec import Spec
 from opweld.ops.custom import define_op
 from opweld.options import Options
 from opweld.runtime.archives.loaded import load
+from opweld.runtime.compilation import compiler_settings
 from opweld.runtime.functions import build, interpret
 from opweld.training import initializers
 from opweld.training.model import Model
@@ -86,4 +87,6 @@ def __getattr__(name: str) -> Any:
     if not importlib.util.find_spec("torch"):
         message = f"opweld.{name} needs PyTorch: pip install 'opweld[torch]'"
         raise ModuleNotFoundError(message, name="torch")
-    return getattr(importlib.import_module(f"opweld.pytorch.{_PYTORCH_MODULES[name]}"), name)
+    with compiler_settings():
+        module = importlib.import_module(f"opweld.pytorch.{_PYTORCH_MODULES[name]}")
+    return globals().setdefault(name, getattr(module, name))

@@ -85,12 +85,13 @@ class Reshape(View):
 
     def shorten(self, x: Value) -> Value | None:
         if isinstance(x.op, Reshape):
-            return self(x.operands[0])
+            return _view(self, x.operands[0])
         return x if x.shape == self.shape else None
 
     def element(self, node: Node, index: Shape, x: Reader) -> Expr:
         # Each run of axes with the same number of elements on both sides is reshaped alone.
-        old, result = node.inputs[0].shape, []
+        old = node.inputs[0].shape
+        result: list[Size] = []
         first_old = first_new = 0
         for last_old in range(1, len(old) + 1):
             count = sizes.product(old[first_old:last_old])
@@ -149,7 +150,8 @@ class Slice(View):
         return Type(replace_axis(x.shape, self.axis, self.length), x.dtype)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        return x.take(self.start + self.step * np.arange(self.length), self.axis)  # type: ignore[call-overload]
+        start, length = (sizes.evaluate(size, {}) for size in (self.start, self.length))
+        return x.take(start + self.step * np.arange(length), self.axis)
 
     def gradient(self, node: Node, grad: Value) -> list[Value]:
         axis, extent, step = self.axis, node.inputs[0].shape[self.axis], abs(self.step)

@@ -7,8 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from llvmlite.binding import ffi
-
+from opweld.backends.cpu.jit import LLVM_LOCK
 from opweld.backends.cpu.target import Target
 from opweld.ir.graph import Graph, Type
 from opweld.ir.loops import Program
@@ -21,8 +20,7 @@ from opweld.transforms.norm_folding import fold_batch_norms
 from opweld.transforms.pipeline import optimize, prepare_loops
 
 _compiling = threading.RLock()
-# Any thread takes LLVM's own lock when it frees compiled code.
-wait_at_forks(ffi.lib._lock)
+wait_at_forks(LLVM_LOCK)
 wait_at_forks(_compiling)
 
 

@@ -76,9 +76,9 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
-    """`code` is an object file. `setup` runs once, and `phases` on every call."""
+    """`code` holds object files. `setup` runs once, and `phases` on every call."""
 
-    code: bytes
+    code: Sequence[bytes]
     constants: Mapping[int, np.ndarray]
     frame_length: int
     input_count: int
@@ -101,14 +101,15 @@ def to_bytes(plan: Plan) -> bytes:
 
     fields = encode(plan)
     parts = {str(word): x.tobytes() for word, x in fields.pop("constants").items()}
-    parts |= {"code": fields.pop("code")}
+    parts |= {f"code{at}": part for at, part in enumerate(fields.pop("code"))}
     parts |= {"plan": json.dumps(fields, default=encode).encode()}
     return safetensors.numpy.save({name: np.frombuffer(x, np.uint8) for name, x in parts.items()})
 
 
 def from_bytes(content: bytes) -> Plan:
     parts = safetensors.numpy.load(content)
-    code, fields = parts.pop("code").tobytes(), json.loads(parts.pop("plan").tobytes())
+    code = [parts.pop(name).tobytes() for name in sorted(parts) if name.startswith("code")]
+    fields = json.loads(parts.pop("plan").tobytes())
 
     def source(record: Any) -> Any:
         return record and Source(**record)

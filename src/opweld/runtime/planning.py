@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld.backends.cpu.frame import FrameLayout
-from opweld.backends.cpu.jit import generate_object
+from opweld.backends.cpu.jit import generate_objects
 from opweld.backends.cpu.module import Module
 from opweld.ir import sizes
 from opweld.ir.loops import Call, Kernel, ReadSize, Step
@@ -50,7 +50,7 @@ class Planner:
     def plan(self) -> Plan:
         program, words = self._compilation.program, self.layout.words
         with compiler_settings():
-            code = generate_object(self.module.text(), self._job.target)
+            code = generate_objects(self.module.texts(), self._job.target)
         return Plan(
             code=code,
             constants={words[buffer]: array for buffer, array in program.constants.items()},

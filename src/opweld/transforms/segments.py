@@ -21,7 +21,7 @@ from opweld.transforms.rewriting import rewrite_nodes
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
 RUN, GPU_RUN = 1024, 256
-# Narrower rows are scattered directly unless their index is sorted anyway.
+# An index that moves fewer elements than this, in all its scatters, is not worth sorting.
 WIDE_ROW = 8
 # The sorted order, the sorted keys, and the index that messages are gathered by.
 BYTES_PER_EDGE = 24
@@ -38,7 +38,7 @@ def sort_scatters(graph: Graph, scratch_limit: int | None, *, for_gpu: bool = Fa
     wanted = [
         node
         for nodes in users.values()
-        if for_gpu or any(not sizes.known_at_most(_row_width(x), WIDE_ROW - 1) for x in nodes)
+        if for_gpu or not sizes.known_at_most(sum(map(_row_width, nodes)), WIDE_ROW - 1)
         for node in nodes
     ]
     return rewrite_nodes(graph, set(wanted), functools.partial(_by_segments, EdgeOrders(), for_gpu))

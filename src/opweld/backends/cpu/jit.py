@@ -1,27 +1,49 @@
 """Turns LLVM IR into machine code, and loads that into this process."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from opweld.backends.cpu.target import Target
+from opweld.errors import InternalError
+
+# llvmlite holds this during every call, also when any thread frees compiled code.
+LLVM_LOCK = ffi.lib._lock
 
 
-def generate_object(text: str, target: Target) -> bytes:
+def generate_objects(texts: Sequence[str], target: Target) -> list[bytes]:
+    """An object file for each module, each made by a thread of its own."""
+    with ThreadPoolExecutor(len(texts)) as pool:
+        others = pool.map(_generate_object, texts[1:], [target] * (len(texts) - 1))
+        return [_generate_object(texts[0], target), *others]
+
+
+def _generate_object(text: str, target: Target) -> bytes:
     """The emitter has placed and vectorised everything, so only code generation runs."""
     with _machine(target) as machine, llvm.parse_assembly(text, llvm.create_context()) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        return machine.emit_object(module)
+        # The module has a context and a machine to itself, so this needs no lock.
+        with ffi.OutputString() as problem:
+            output = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, problem)
+            if not output:
+                raise InternalError(f"LLVM made no code: {problem}")
+    start, length = ffi.lib.LLVMPY_GetBufferStart(output), ffi.lib.LLVMPY_GetBufferSize(output)
+    code = ctypes.string_at(start, length)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(output)
+    return code
 
 
 class NativeCode:
-    """An object file in memory. Its functions are valid for as long as this lives."""
+    """Object files, linked in memory. Their functions are valid for as long as this lives."""
 
-    def __init__(self, code: bytes, target: Target) -> None:
+    def __init__(self, code: Sequence[bytes], target: Target) -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for part in code:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(part))
         self._engine.finalize_object()
 
     def function(self, name: str) -> Callable[[int], None]:

@@ -14,6 +14,8 @@ from opweld.ir.loops import Kernel
 from opweld.ir.scalar import Buffer
 from opweld.schedule.machine import GRAIN
 
+# Less text than this is not worth a thread, in characters.
+_SHORTEST_MODULE = 60_000
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 _SUPPORT = f"""
@@ -76,14 +78,25 @@ class Module:
         self._declarations: dict[str, None] = {}
         self._stand_ins: dict[Hashable, Buffer] = {}
         self._kernels: dict[Hashable, tuple[str, list[Hashable]]] = {}
-        self._functions: list[str] = []
+        self._functions: dict[str, str] = {}
 
-    def text(self) -> str:
-        return "\n\n".join([*self._declarations, _SUPPORT, *self._functions])
+    def texts(self) -> list[str]:
+        """The functions, dealt out to modules of like length, one for each core to compile."""
+        lengths = {name: len(text) for name, text in self._functions.items()}
+        count = min(self.target.machine.cores, sum(lengths.values()) // _SHORTEST_MODULE + 1)
+        parts: list[list[str]] = [[] for _ in range(count)]
+        for name in sorted(lengths, key=lengths.__getitem__, reverse=True):
+            min(parts, key=lambda part: sum(map(lengths.__getitem__, part))).append(name)
+
+        def text(part: list[str]) -> str:
+            others = (f"declare void @{name}(ptr)" for name in lengths if name not in part)
+            own = map(self._functions.__getitem__, part)
+            return "\n\n".join([*self._declarations, *others, _SUPPORT, *own])
+
+        return list(map(text, parts))
 
     def code_of(self, kernel: Kernel) -> str:
-        start = f"define void @{self._kernel(kernel)[0]}("
-        return next(text for text in self._functions if text.startswith(start))
+        return self._functions[self._kernel(kernel)[0]]
 
     def add_segment(self, kernels: Sequence[Kernel]) -> str:
         """A function of the frame that runs `kernels` in order, until a check has failed."""
@@ -114,7 +127,7 @@ class Module:
                 f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
         lines.append("ret void")
         name = f"segment{len(self._functions)}"
-        self._functions.append(f.text(f"define void @{name}(ptr %frame) noinline optnone"))
+        self._functions[name] = f.text(f"define void @{name}(ptr %frame) noinline optnone")
         return name
 
     def _kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
@@ -130,7 +143,7 @@ class Module:
         if key not in self._kernels:
             f, name = Function(self._declarations), f"kernel{len(self._kernels)}"
             self._kernels[key] = name, write_kernel(f, like, self.target, self.layout.failures)
-            self._functions.append(f.text(f"define void @{name}(ptr %arguments) {_ATTRIBUTES}"))
+            self._functions[name] = f.text(f"define void @{name}(ptr %arguments) {_ATTRIBUTES}")
         name, operands = self._kernels[key]
         actual: dict[Hashable, Buffer] = {new: old for old, new in stand_ins.items()}
         return name, [actual.get(operand, operand) for operand in operands]
