@@ -91,7 +91,7 @@ def test_an_exported_program():
         Model(2, 1),
         torch.randn(7, 2),
         torch.randn(7, 1),
-        torch.export.Dim("n"),
+        torch.export.Dim("n", max=9),
     )
     shapes = {"x": {0: rows}, "scale": None, "target": {0: rows}}
     program = torch.export.export(model, (x, 3), {"target": target}, dynamic_shapes=shapes)
@@ -102,7 +102,17 @@ def test_an_exported_program():
     line = Model.forward.__code__.co_firstlineno + 1
     assert f"test_cli.py:{line}" in invoke("profile", "model.pt2", "x.npy", "y.npy")
     assert "got float64" in invoke("run", "model.pt2", "wide.npy", "y.npy", code=1)
+    np.savez("long.npz", np.ones((10, 2), "float32"), np.ones((10, 1), "float32"))
+    assert "do not fit what was exported" in invoke("run", "model.pt2", "long.npz", code=1)
     assert "trust" in invoke("run", "--help")
+
+
+def test_an_exported_program_with_no_lines_of_the_users():
+    lookup = torch.export.export(torch.nn.Embedding(3, 2), (torch.zeros(4, dtype=torch.int64),))
+    torch.export.save(lookup, "lookup.pt2")
+    np.save("ids.npy", np.arange(4))
+    printed = invoke("run", "lookup.pt2", "ids.npy", code=1)
+    assert "[0, 3), got 3" in printed and "<exported graph>" in printed
 
 
 def test_info_and_clearing_the_cache(tmp_path, monkeypatch):

@@ -107,6 +107,39 @@ def test_bad_branches_are_refused(branch, message):
         opweld.compile(lambda x: torch.cond(x[0] > 0, branch, torch.sin, (x,)))(torch.ones(3))
 
 
+def test_a_branch_that_only_raises_is_checked_in_each_call():
+    class Checked(nn.Linear):
+        def forward(self, x):
+            if x.max() > 9 or not x.isfinite().all():
+                raise ValueError(f"{x} is out of range")
+            return super().forward(x).sum()
+
+    model = Checked(2, 1)
+    step = opweld.training_model(model, options=STRICT)
+    expected = model(torch.ones(2)).detach()
+    for bad in (10.0, torch.nan):
+        with pytest.raises(opweld.Error, match=r"(?s)check in forward.*x\.max\(\) > 9"):
+            step(torch.tensor([1, bad]))
+    assert_same(step(torch.ones(2)), expected)
+
+
+def test_an_assertion_is_checked_and_another_branch_is_refused():
+    def other(x):
+        if x.sum() > 0:
+            x = -x
+        if len(x) > 5:
+            raise ValueError
+        return x
+
+    scope = {}  # pytest would rewrite an assertion in this file.
+    exec("def checked(x):\n assert (x > 0).all(), 'no'\n return x.log()", scope)  # noqa: S102
+    compiled = assert_like_eager(scope["checked"], (torch.ones(2),))
+    with pytest.raises(opweld.Error, match="check in checked"):
+        compiled(torch.zeros(2))
+    with pytest.raises(opweld.Unsupported, match="depends on a tensor's values"):
+        opweld.compile(other)(torch.ones(2))
+
+
 class Deep(nn.Module):
     def __init__(self, reentrant):
         super().__init__()

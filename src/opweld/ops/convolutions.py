@@ -172,7 +172,7 @@ def conv(
     image, kernel = x.shape[2:], weight.shape[2:]
     before, after = _margins(padding, image, kernel, stride, dilation)
     sliding = slide("conv", image, kernel, stride, dilation, before, after)
-    op = Convolution(*sliding.geometry, groups, "output")
+    op = Convolution(*sliding.geometry + (groups, "output"))
     return _with_bias("conv", op(channels_last(x), kernel_first(weight)), bias)
 
 

@@ -53,6 +53,14 @@ def _flat(g: Value, *_: Value) -> list[Value]:
     return [zeros_like(g)]
 
 
+# The gradients below use these, which are made at the end of the file.
+exp: Callable[..., Value]
+sin: Callable[..., Value]
+cos: Callable[..., Value]
+equal: Callable[..., Value]
+where: Callable[..., Value]
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+
 TABLE = {
     "negative": Row(NUMBERS, np.negative, lambda g, y, x: [-g]),
     "abs": Row(NUMBERS, np.abs, lambda g, y, x: [g * sign(x)]),
@@ -104,7 +112,6 @@ TABLE = {
     "shift_right": Row(INTEGERS, np.right_shift),
     "where": Row(ANY, np.where, lambda g, y, c, a, b: [None, where(c, g, 0), where(c, 0, g)]),
 }
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 @dataclass(frozen=True)
@@ -221,7 +228,7 @@ def as_value(x: Operand) -> Value:
     return full((), x, _number_dtype(x))
 
 
-def _number_dtype(x: int | float | Poly) -> DType:
+def _number_dtype(x: float | Poly) -> DType:
     return BOOL if isinstance(x, bool) else FLOAT32 if isinstance(x, float) else INT64
 
 

@@ -58,7 +58,7 @@ class Pool(Sliding):
 
     def tap_numbers(self) -> Value:
         count = sizes.product(self.kernel)
-        narrow = sizes.known_at_most(count, dtypes.limits(INT32)[1])
+        narrow = sizes.known_at_most(count, int(dtypes.limits(INT32)[1]))
         return reshape(cast(iota(count), INT32 if narrow else INT64), self.kernel)
 
 
@@ -70,7 +70,8 @@ class SumPool(Pool):
         return self.pooled(x)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        total = np.zeros((len(x), *self.positions, x.shape[-1]))  # type: ignore[arg-type]
+        positions = (sizes.evaluate(size, {}) for size in self.positions)
+        total = np.zeros((len(x), *positions, x.shape[-1]))
         for _, inside, places in self.reference_taps():
             total[inside] += x[places].astype(np.float64)
         return total

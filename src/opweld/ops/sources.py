@@ -47,7 +47,7 @@ class Iota(Op):
         return Type((self.length,), INT64)
 
     def reference(self) -> np.ndarray:
-        return np.arange(self.length)  # type: ignore[call-overload]
+        return np.arange(sizes.evaluate(self.length, {}))
 
     def element(self, node: Node, index: Shape) -> Expr:
         return scalar.Index(index[0])

@@ -166,10 +166,10 @@ def _depends_on_data(x: Any) -> bool:
 def _as_tensor(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return x
-    if isinstance(x, bool | torch.SymBool):
-        return torch.scalar_tensor(x, dtype=torch.bool)
-    is_integer = isinstance(x, int | torch.SymInt)
-    return torch.scalar_tensor(x, dtype=torch.int64 if is_integer else torch.float64)
+    dtype = torch.int64 if isinstance(x, int | torch.SymInt) else torch.float64
+    return torch.scalar_tensor(
+        x, dtype=torch.bool if isinstance(x, bool | torch.SymBool) else dtype
+    )
 
 
 def _like(originals: Sequence[Any], tensors: Iterable[Tensor]) -> list[Any]:

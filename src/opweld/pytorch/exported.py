@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from opweld.errors import InvalidArgument
+from opweld.ir.source import Source
 from opweld.ir.spec import Spec, map_nested
 from opweld.options import Options
 from opweld.pytorch.dtypes import from_torch, to_numpy, to_tensor
@@ -24,11 +25,16 @@ class _AtOriginalLines(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         call = lambda: fx.Interpreter.run_node(self, node)  # noqa: E731  (a def takes two lines)
-        if source := user_line(node.meta.get("stack_trace")):
-            call.__code__ = call.__code__.replace(
-                co_filename=source.file, co_firstlineno=source.line, co_name=source.function
-            )
-        return call()
+        source = user_line(node.meta.get("stack_trace"))
+        if source is None or f"{os.sep}torch{os.sep}" in source.file:
+            source = Source("<exported graph>", len(self.env) + 1, node.name)
+        call.__code__ = call.__code__.replace(
+            co_filename=source.file, co_firstlineno=source.line, co_name=source.function
+        )
+        try:
+            return call()
+        except AssertionError as error:  # of a guard on sizes
+            raise InvalidArgument(f"the inputs do not fit what was exported: {error}") from None
 
 
 class ExportedStep:
@@ -56,7 +62,7 @@ class ExportedStep:
         module, structure = program.module(), program.call_spec.out_spec
 
         def forward(**tensors: Tensor) -> Any:
-            interpreter = _AtOriginalLines(module)
+            interpreter = _AtOriginalLines(module, garbage_collect_values=False)
             interpreter.extra_traceback = False
             results = interpreter.run(*(fixed | tensors).values(), enable_io_processing=False)
             return pytree.tree_unflatten(results, structure)

@@ -98,7 +98,7 @@ def grad(
 def _reached(outputs: Sequence[Tensor]) -> set[tuple[Any, int]]:
     """The edges of autograd's own graph behind the outputs."""
     edges: set[tuple[Any, int]] = set()
-    pending = [(edge.node, edge.output_nr) for edge in map(get_gradient_edge, outputs)]
+    pending: list[tuple[Any, int]] = [x[:2] for x in map(get_gradient_edge, outputs)]
     while pending:
         if (edge := pending.pop()) not in edges and edge[0] is not None:
             edges.add(edge)

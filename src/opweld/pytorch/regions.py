@@ -132,7 +132,8 @@ class Regions:
 
     def _sources(self, begin: Node, end: Node) -> list[Node]:
         """The earlier nodes that a region reads."""
-        pending, found = [*_between(begin, end), end], []
+        pending = [*_between(begin, end), end]
+        found: list[Node] = []
         seen = set(pending)
         while pending:
             for node in pending.pop().all_input_nodes:

@@ -24,6 +24,7 @@ from opweld.pytorch import (
     markers,
     private,
 )
+from opweld.pytorch.assertions import Assertions
 from opweld.pytorch.aten import substitutes
 from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
 from opweld.pytorch.sparse_inputs import SparseInputs
@@ -88,6 +89,7 @@ class Tracer(TorchFunctionMode):
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
         self.sparse = SparseInputs(self.stand_in, refuse)
         self._control_flow = control_flow.ControlFlow(refuse)
+        self._assertions = Assertions()
         # The memory that `as_strided` has read, and whether it did so at an offset of its own.
         self.strided: list[tuple[torch.UntypedStorage, bool]] = []
 
@@ -144,8 +146,8 @@ class Tracer(TorchFunctionMode):
             with self:
                 return inner_gradients.grad(refuse, *args, **kwargs or {})
         if name == "register_hook" and self._differentiating:
+            x, hook = args[0], (kwargs or {}).get("hook", args[-1])
             with self:
-                x, hook = *args, *(kwargs or {}).values()
                 return custom_functions.attach_hook(self.stand_in(x), hook, self._graph, refuse)
         if name == "__set__" and func.__self__.__name__ != "requires_grad":
             refuse(
@@ -155,6 +157,11 @@ class Tracer(TorchFunctionMode):
             refuse(_REFUSED[name])
         if name in ("__int__", "__float__"):
             conversions.make_symbolic(name.strip("_"), sys._getframe(1).f_globals)
+        if name == "__bool__":
+            truth = self._assertions.assume(self.stand_in(args[0]), sys._getframe(1))
+            if truth is not None:
+                self._credit_new_nodes()
+                return truth
         if func is torch.nn.functional.batch_norm:
             func = conversions.batch_norm
         if args and (reason := substitutes.refusal(name, args[0])):

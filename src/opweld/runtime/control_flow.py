@@ -7,7 +7,7 @@ import numpy as np
 
 from opweld.ir.dtypes import FLOAT32, HALVES
 from opweld.ir.graph import Form, Node, Op, Type, Value, as_tuple
-from opweld.ir.sizes import Shape
+from opweld.ir.sizes import Shape, evaluate
 from opweld.runtime.subgraphs import Subgraph
 
 Arrays = Sequence[np.ndarray]
@@ -88,7 +88,7 @@ class WhileLoopGradient(ControlFlow):
         _, step, pullback = self.subgraphs
         count, carried = len(step.graph.inputs), len(self.arrives)
         incoming = iter(arrays[count:])
-        zeros = [np.zeros(x.shape, x.dtype) for x in self.types]  # type: ignore[arg-type]
+        zeros = [np.zeros([evaluate(n, {}) for n in x.shape], x.dtype) for x in self.types]
         grads = [next(incoming) if x else zeros[i] for i, x in enumerate(self.arrives)]
         totals = [x.astype(FLOAT32) if x.dtype in HALVES else x for x in zeros[carried:]]
         for state in reversed(list(_states(self, arrays[:count]))[:-1]):

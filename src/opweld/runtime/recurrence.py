@@ -36,12 +36,13 @@ class Recurrence(ControlFlow):
 
     def reference(self, *arrays: np.ndarray) -> Arrays:
         state, sequences, shared = self._split([np.asarray(x, order="C") for x in arrays])
-        length, rows = sizes.estimate(self.types[0].shape[0]), (len(state[0]),)
+        length, rows = sizes.evaluate(self.types[0].shape[0], {}), (len(state[0]),)
         results = [np.empty((length, *x.shape), x.dtype) for x in state]
         if not results[0].size:
             return results
         run, fixed = self.subgraphs[0].executable.run, [x.ctypes.data for x in shared]
-        before, places = [x.ctypes.data for x in state], []
+        before = [x.ctypes.data for x in state]
+        places: list[int] = []
 
         def allocate(position: int, *_: Any) -> tuple[np.ndarray, int]:
             return results[position][step], places[position]
@@ -60,11 +61,11 @@ class Recurrence(ControlFlow):
             message = "a recurrent layer whose length varies runs its loop in Python"
             raise Unsupported(f"{message}; wrap the model again for one length", current_source())
         state, sequences, shared = self._split(inputs)
-        rows, states = dict(zip(step.symbols, self.extents, strict=True)), []
+        states = []
         for position in range(length):
             given = *state, *(_element(x, position) for x in sequences), *shared
             pairs = dict(zip(step.graph.inputs, given, strict=True))
-            state = replay(step.graph.outputs, pairs, sizes={**rows})
+            state = replay(step.graph.outputs, pairs, sizes={step.symbols[0]: self.extents[0]})
             states.append([expand_dims(x, 0) for x in state])
         return [concat(parts) for parts in zip(*states, strict=True)]
 

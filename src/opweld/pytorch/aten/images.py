@@ -103,13 +103,14 @@ def _adaptive(pool: Callable[[Value, Sizes], Any]) -> Callable[..., Any]:
     return lambda x, size, *, site: pool(x, size)
 
 
+_POOLS: dict[str, Callable[..., Any]] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "avg_pool{}d": _avg_pool,
+    "_adaptive_avg_pool{}d": _adaptive(pooling.adaptive_avg_pool),
+    "adaptive_max_pool{}d": _adaptive(pooling.adaptive_max_pool),
+}
 for _rank in (2, 3):
-    for _name, _lowering in {
-        "max_pool{}d_with_indices": _max_pool,
-        "avg_pool{}d": _avg_pool,
-        "_adaptive_avg_pool{}d": _adaptive(pooling.adaptive_avg_pool),
-        "adaptive_max_pool{}d": _adaptive(pooling.adaptive_max_pool),
-    }.items():
+    for _name, _lowering in _POOLS.items():
         lowers(_name.format(_rank) + ".default")(_batched(_rank + 2, _lowering))
 
 
@@ -142,8 +143,8 @@ def _interpolate(
     """Serves both overloads: one has a list of scales or None, the other a scale for each axis."""
     filters, image = not mode.startswith("nearest"), x.shape[2:]
     align_corners, scales = filters and rest[0], rest[filters:]
-    scales = scales[0] if isinstance(scales[0], list) else scales
-    scales = [None] * len(image) if align_corners or len(scales) != len(image) else scales
+    scales = tuple(scales[0]) if isinstance(scales[0], list) else scales
+    scales = (None,) * len(image) if align_corners or len(scales) != len(image) else scales
     if filters and x.dtype not in FLOATS or any(map(_is_unclear, image, scales)):
         raise Decline
     options: Any = {"align_corners": align_corners, "antialias": antialias, "scales": scales}

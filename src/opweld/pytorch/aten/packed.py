@@ -1,5 +1,6 @@
 """Packed sequences. The trace remembers how each was packed, so that layers can pad it again."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,4 +57,7 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, len
     return padded.transpose(0, 1) if batch_first else padded, packing.lengths.clone()
 
 
-SUBSTITUTES = {private.pack_padded: _pack, private.pad_packed: _pad}
+SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
+    private.pack_padded: _pack,
+    private.pad_packed: _pad,
+}
