@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Times the start of a process whose cache of compiled code is warm.
 
     python startup.py                   every workload (about 5 minutes)

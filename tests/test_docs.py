@@ -28,7 +28,7 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     for block in BLOCK.finditer(text):
         # With the page's own line numbers, a traceback shows the line of the sample.
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        exec(compile(source, str(page), "exec"), vars(module))
+        exec(compile(source, str(page), "exec"), vars(module))  # noqa: S102
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -1,6 +1,7 @@
 """Triton kernels against the CPU back end, through the graph API."""
 
 import functools
+import itertools
 import re
 import sys
 
@@ -153,7 +154,9 @@ def written_for(function, *shapes):
 @pytest.mark.parametrize("axes", [(0, 2, 3), (0, 1, 2), (1,), (0,), (0, 1, 2, 3)])
 def test_no_large_reduction_takes_one_term_at_a_time(axes):
     for launch in written_for(lambda x: ops.var(x, axes), (32, 64, 56, 56)):
-        assert not re.search(r"for step.*, 1\):", launch.source.text)
+        steps = re.findall(r"^( +)for step.*, (\d+)\):", launch.source.text, re.MULTILINE)
+        for (indent, step), (following, _) in itertools.pairwise([*steps, ("", "")]):
+            assert step != "1" or len(following) > len(indent), "an innermost loop takes blocks"
 
 
 def test_each_segment_has_a_warp_of_its_own():

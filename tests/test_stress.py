@@ -228,9 +228,13 @@ def test_versions_are_bounded_and_a_warning_names_the_cause(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_VERSIONS", 4)
     monkeypatch.setattr(compiled, "MAX_BINDINGS", 4)
     predict, versions = opweld.inference_model(lambda x, scale: x * scale), []
-    with pytest.warns(RuntimeWarning, match="16 times.*the argument scale changed from 14 to 15"):
+
+    def call_with_each_scale():
         for scale in range(18):
             assert predict(torch.ones(2), scale).tolist() == [scale] * 2
             versions.append(weakref.ref(predict._latest))
+
+    with pytest.warns(RuntimeWarning, match="16 times.*the argument scale changed from 14 to 15"):
+        call_with_each_scale()
     gc.collect()
     assert sum(x() is not None for x in versions) == 4

@@ -247,13 +247,13 @@ _SHARED: dict[str, Callable[..., Expr]] = {
     "log1p": _log1p,
 }
 _FUNCTIONS: dict[DType, dict[str, Callable[..., Expr]]] = {
-    FLOAT32: {
-        **_SHARED,
+    FLOAT32: _SHARED
+    | {
         "sin": _sin,
         "cos": _cos,
         "erf": _saturating(*_ERF),
         "tanh": _saturating(*_TANH),
         "power": _power,
     },
-    FLOAT64: {**_SHARED, "erf": _wide_erf, "tanh": _wide_tanh},
+    FLOAT64: _SHARED | {"erf": _wide_erf, "tanh": _wide_tanh},
 }

@@ -24,7 +24,7 @@ class _AtOriginalLines(fx.Interpreter):
     """Runs each op in a frame that has the file and line from which it was exported."""
 
     def run_node(self, node: fx.Node) -> Any:
-        call = lambda: fx.Interpreter.run_node(self, node)  # noqa: E731  (a def takes two lines)
+        call = lambda: fx.Interpreter.run_node(self, node)
         source = user_line(node.meta.get("stack_trace"))
         if source is None or f"{os.sep}torch{os.sep}" in source.file:
             source = Source("<exported graph>", len(self.env) + 1, node.name)
@@ -46,7 +46,7 @@ class ExportedStep:
         self._title = os.path.basename(path)
         try:
             program = torch.export.load(path)
-        except Exception as error:  # the loader has no error type of its own
+        except Exception as error:  # noqa: BLE001  (the loader has no error type of its own)
             reason = str(error).strip().partition("\n")[0]
             raise InvalidArgument(f"cannot load {path} as a torch.export file: {reason}") from None
         placeholders = {x.name: x.meta["val"] for x in program.graph.find_nodes(op="placeholder")}

@@ -1,6 +1,7 @@
 """Runs a graph on tensors."""
 
 import bisect
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from opweld.options import Options
 from opweld.pytorch import devices
 from opweld.pytorch.dtypes import to_torch
 from opweld.pytorch.layouts import Layout, byte_span
-from opweld.pytorch.private import profiler_is_on
+from opweld.pytorch.private import empty_on_cpu, profiler_is_on
 from opweld.runtime.devices import CPU, executable_for
 
 _CPU = torch.device("cpu")
@@ -38,7 +39,9 @@ class Launcher:
         device: str,
     ) -> None:
         self.address_of = Tensor.data_ptr if device == CPU else devices.gpu_address
-        self._memory = devices.memory_of(device)
+        self._empty = empty_on_cpu
+        if (memory := devices.memory_of(device)) != _CPU:
+            self._empty = lambda *form: torch.empty_strided(*form[:2], dtype=form[2], device=memory)
         self.executable = executable_for(
             device,
             graph,
@@ -56,13 +59,18 @@ class Launcher:
         return self.executable.run(addresses, symbol_values, self._allocate, observe)
 
     def _allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        kind, place = self._dtypes[position], self._memory
-        if order := self._orders.get(position):
-            shape = tuple(shape[axis] for axis in inverse_order(order))
-            tensor = torch.empty_permuted(shape, order, dtype=kind, device=place)
-        else:
-            tensor = torch.empty(shape, dtype=kind, device=place)
+        shape, strides = _shape_and_strides(shape, self._orders.get(position))
+        tensor = self._empty(shape, strides, self._dtypes[position])
         return tensor, tensor.data_ptr()
+
+
+@functools.lru_cache(4096)
+def _shape_and_strides(
+    stored: tuple[int, ...], order: tuple[int, ...] | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    order = order or tuple(range(len(stored)))
+    shape = tuple(stored[axis] for axis in inverse_order(order))
+    return shape, tuple(Layout(order).strides(shape))
 
 
 class OverlapCheck:

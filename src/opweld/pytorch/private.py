@@ -23,7 +23,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,  # noqa: F401
 )
 from torch._subclasses.functional_tensor import (
-    FunctionalTensor,  # noqa: F401
+    FunctionalTensor,
     FunctionalTensorMode,  # noqa: F401
 )
 from torch.autograd.function import _SingleLevelFunction
@@ -42,6 +42,8 @@ ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
 NoTorchFunction = torch._C.DisableTorchFunction
 set_grad_enabled = torch._C._set_grad_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+# It skips the dispatcher, which would take a third of a small call.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
 _CLASS_LOSSES = [
@@ -87,6 +89,11 @@ def checkpoints_replaced(
 ) -> contextlib.AbstractContextManager[None]:
     """Has this thread's checkpoints run between two `steps`, if they are not reentrant."""
     return _replaced(_checkpoint, "_checkpoint_without_reentrant_generator", steps)
+
+
+def truth_replaced(truth: Callable[..., bool]) -> contextlib.AbstractContextManager[None]:
+    """Has `truth` answer `bool(tensor)` in this thread's trace, where no mode would see it."""
+    return _replaced(FunctionalTensor, "__bool__", truth)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

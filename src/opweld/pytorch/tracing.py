@@ -117,11 +117,16 @@ class Tracer(TorchFunctionMode):
                 self._seed = None  # It may be the seed that was set already.
             return torch.random.manual_seed(seed)
 
+        def truth(x: Tensor) -> bool:
+            assumed = self._assertions.assume(x, sys._getframe(2))
+            return bool(x.item()) if assumed is None else assumed
+
         FunctionBase.apply, torch.manual_seed = classmethod(apply), manual_seed
         try:
             with (
                 conversions.symbolic_conversions(),
                 private.checkpoints_replaced(control_flow.checkpoint_steps),
+                private.truth_replaced(truth),
                 # `torch.cond` would hand its branches to Dynamo.
                 torch.compiler.set_stance("force_eager"),
                 self,
@@ -157,7 +162,7 @@ class Tracer(TorchFunctionMode):
             refuse(_REFUSED[name])
         if name in ("__int__", "__float__"):
             conversions.make_symbolic(name.strip("_"), sys._getframe(1).f_globals)
-        if name == "__bool__":
+        if name == "__bool__" and not isinstance(args[0], FunctionalTensor):
             truth = self._assertions.assume(self.stand_in(args[0]), sys._getframe(1))
             if truth is not None:
                 self._credit_new_nodes()

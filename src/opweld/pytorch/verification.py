@@ -88,7 +88,7 @@ class _Trial:
         """All that a call gives, each with its name, op and line."""
         (args, kwargs), tensors, recording = self._call, self._tensors, self._recording
         made = recording.module.graph.output_node().all_input_nodes
-        makers = recording.module.graph.output_node().args[0] if made else []
+        makers: Any = recording.module.graph.output_node().args[0] if made else []
         results_of = dict(zip(map(id, recording.results), makers, strict=False))
         traced = Survey({"result": recording.result}, data=True)
         with on_copies(tensors, self._surveys, wide=wide):

@@ -97,7 +97,7 @@ def write_outputs(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     elif suffix == ".npz":
         np.savez(content, **arrays)  # type: ignore[arg-type]
     elif len(arrays) == 1:
-        np.save(content, *arrays.values())
+        np.save(content, next(iter(arrays.values())))
     else:
         raise InvalidArgument(f"a .npy file holds one array, and there are {len(arrays)}; use .npz")
     with replacing(path) as file:

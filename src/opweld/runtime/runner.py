@@ -116,9 +116,9 @@ class Runner:
             prepared = arena.prepared.get(phase)
             if prepared is None or prepared[0] != key:
                 prepared = arena.prepared[phase] = (key, *self._prepare(phase, arena))
-            for position, word, shape, dtype in prepared[2]:
+            for position, word, shape, dtype, count in prepared[2]:
                 results[position], words[word] = allocate(position, shape, dtype)
-                if (count := math.prod(shape) * dtype.itemsize) >= 2 * HUGE_PAGE:
+                if count >= 2 * HUGE_PAGE:
                     prefer_huge_pages(words[word], count)
             if native:
                 if observe:
@@ -147,10 +147,11 @@ class Runner:
         for word, count in phase.kept:
             self._held[word] = aligned_bytes(evaluate(count, words), word)
             words[word] = self._held[word].ctypes.data
-        return needs, [
-            (position, word, tuple(evaluate(x, words) for x in shape), dtypes.BY_NAME[dtype])
-            for position, word, shape, dtype in phase.results
-        ]
+        results = []
+        for position, word, formulas, name in phase.results:
+            shape, dtype = tuple(evaluate(x, words) for x in formulas), dtypes.BY_NAME[name]
+            results.append((position, word, shape, dtype, math.prod(shape) * dtype.itemsize))
+        return needs, results
 
 
 def _run_observed(

@@ -63,6 +63,9 @@ def operate(f: Function, function: str, *given: Block | float) -> Block:
         raise InternalError(f"{function} in {dtype.name} reached the back end")
     if dtype == BOOL and function in scalar.COMPARISONS:
         operands = [convert(f, x, INT32) for x in operands]
+    if dtype in FLOATS and function in scalar.COMPARISONS and not any(x.shape for x in operands):
+        # Triton's interpreter would take this scalar for a float when it broadcasts it.
+        return f.pure(f"({_ANY[function]}).to(tl.int32) != 0", BOOL, *operands)
     if function in _ANY:
         return f.pure(_ANY[function], BOOL if function in scalar.COMPARISONS else dtype, *operands)
     if function == "negative":

@@ -1,12 +1,14 @@
 """Hands a kernel's text to Triton: to compile for a GPU, or to run in its interpreter."""
 
+import contextlib
 import functools
+import gc
 import hashlib
 import linecache
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, no_type_check
@@ -42,8 +44,19 @@ _language = threading.Lock()
 
 def compile_for(sources: Sequence[Source], capability: int) -> list[Any]:
     """Triton's compiled kernels for a compute capability, such as 90. This needs no GPU."""
-    with _language, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with _language, _no_collections(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(functools.partial(_compile, capability=capability), sources))
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """A collection can switch threads inside `ast.parse`, which then fails in Python 3.11."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def launcher_of(kernel: Any) -> Launcher:

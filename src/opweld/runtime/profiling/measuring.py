@@ -56,7 +56,7 @@ def profile_call(
     if not session.kernels:
         raise Unsupported("profile needs a call that runs kernels on the CPU", current_source())
     notes = tuple(session.rewrites), tuple(session.refusals), tuple(compilations)
-    return Profile(title, tuple(session.kernels), session.threads, *session.limits, *notes)
+    return Profile(title, tuple(session.kernels), session.threads, *session.limits + notes)
 
 
 class _Stopwatch:
@@ -144,7 +144,7 @@ class _Session:
             after = tuple(sorted({at for buffer in step.reads for at in writers[buffer]}))
             for buffer in step.writes:
                 writers[buffer].append(len(self.kernels))
-            self.kernels.append(KernelProfile(*about, *work, inputs, after, _drawn(nodes), code))
+            self.kernels.append(KernelProfile(*about + work, inputs, after, _drawn(nodes), code))
 
 
 def _summary(kernel: Kernel, report: KernelReport) -> str:

@@ -89,8 +89,8 @@ class Profile:
             f"bandwidth: {quantity(self.bandwidth, 'B/s')}, peak: {quantity(self.peak, 'FLOP/s')}"
         )
         names = "Time", "Share", "Bytes", "Of bandwidth", "FLOPs", "Of peak"
-        numbers = (Column(name, justify="right", no_wrap=True) for name in names)
-        columns = Column("Kernel", no_wrap=True), *numbers, "Ops", "Where"
+        numbers = [Column(name, justify="right", no_wrap=True) for name in names]
+        columns = [Column("Kernel", no_wrap=True), *numbers, Column("Ops"), Column("Where")]
         table = Table(*columns, caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
         for kernel in self.kernels:
             cells = (

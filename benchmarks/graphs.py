@@ -1,0 +1,111 @@
+"""Graph networks beyond the yardstick: a graph that stays the same, and ten times the edges.
+
+    python graphs.py
+
+Each step runs in a process of its own, and the steps that are compared take turns. A time is the
+median of five rounds' medians. Memory is what the first steps add to the process's peak.
+"""
+
+import multiprocessing
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+import race
+import torch
+import torch.nn.functional as F
+from sweep import round_time
+from torch_geometric.nn import models
+from torch_geometric.utils import to_torch_csr_tensor
+from workloads import Scored, Workload, adamw, random_edges
+
+import opweld
+
+NODES, EDGES = 20_000, 300_000
+NETWORKS = {"GCN": {}, "GraphSAGE": {}, "GAT": {"heads": 4}}
+Make = Callable[[], tuple[race.Step, tuple[torch.Tensor, ...]]]
+
+
+def network(name: str, scale: int = 1, **options: object) -> Workload:
+    torch.manual_seed(0)
+    layers = getattr(models, name)(64, 64, 3, 16, **NETWORKS[name], **options)
+    nodes = scale * NODES
+    inputs = torch.randn(nodes, 64), random_edges(nodes, scale * EDGES), torch.randint(16, (nodes,))
+    return Workload(Scored(layers, F.cross_entropy), inputs, adamw)
+
+
+def scaled(name: str, scale: int) -> tuple[race.Step, tuple[torch.Tensor, ...]]:
+    workload = network(name, scale)
+    return race.opweld(workload), workload.inputs
+
+
+def cached_csr() -> tuple[race.Step, tuple[torch.Tensor, ...]]:
+    """PyG's quickest way with a fixed graph. Repeated edges become weights, so nothing is lost."""
+    workload = network("GCN", cached=True)
+    x, edges, labels = workload.inputs
+    edges = edges[:, edges[0] != edges[1]]
+    adjacency = to_torch_csr_tensor(edges.flip(0), torch.ones(edges.shape[1]), NODES)
+    return race.eager(workload), (x, adjacency, labels)
+
+
+def constant_edges() -> tuple[race.Step, tuple[torch.Tensor, ...]]:
+    workload = network("GCN")
+    opweld.declare_constant(workload.inputs[1])
+    return race.opweld(workload), workload.inputs
+
+
+_running: list[tuple[race.Step, tuple[torch.Tensor, ...]]] = []
+
+
+def start(make: Make) -> tuple[float, float]:
+    """The loss at the third step, and the megabytes that it took to get there."""
+    warnings.simplefilter("ignore")
+    step, inputs = make()
+    _running.append((step, inputs))
+    before = race.peak_megabytes("cpu")
+    losses = [step(*inputs).item() for _ in range(3)]
+    return losses[-1], race.peak_megabytes("cpu") - before
+
+
+def one_round() -> float:
+    seconds = round_time(*_running[0])
+    time.sleep(0.2)  # lets the idle threads stop spinning
+    return seconds
+
+
+def compare(*makers: Make) -> list[tuple[float, float, float]]:
+    """Each step's milliseconds, loss and megabytes."""
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in makers]
+        firsts = [x.submit(start, make).result() for x, make in zip(pools, makers, strict=True)]
+        rounds = [[x.submit(one_round).result() for x in pools] for _ in range(race.ROUNDS)]
+    times = (1e3 * statistics.median(own) for own in zip(*rounds, strict=True))
+    return [(ms, *first) for ms, first in zip(times, firsts, strict=True)]
+
+
+def main() -> None:
+    os.environ.update(race.ENVIRONMENT)
+    (theirs, expected, _), (ours, loss, _) = compare(cached_csr, constant_edges)
+    torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
+    print(f"GCN on a constant graph: {ours:.1f} ms. PyG with CSR and cached=True: {theirs:.1f} ms.")
+    print(f"Lead: {theirs / ours:.2f}x.\n")
+
+    print(f"| Network | {EDGES:,} edges | {10 * EDGES:,} edges | Time | Memory |")
+    print("|---" * 5 + "|")
+    for name in NETWORKS:
+        small, large = compare(partial(scaled, name, 1), partial(scaled, name, 10))
+        cells = " | ".join(
+            f"{ms:.1f} ms, {megabytes:.0f} MB" for ms, _, megabytes in (small, large)
+        )
+        growth = f"{large[0] / small[0]:.1f}x | {large[2] / small[2]:.1f}x"
+        print(f"| {name} | {cells} | {growth} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
