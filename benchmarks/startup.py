@@ -40,8 +40,9 @@ def first_call(name: str, cpu_time: bool) -> dict[str, float]:
     import race
     import torch
 
-    from opweld.pytorch import compiled, models, training  # noqa: F401  (imports are not timed)
+    from opweld.pytorch.calls import compiled, models  # noqa: F401  (imports are not timed)
     from opweld.pytorch.dtypes import to_numpy
+    from opweld.pytorch.steps import training  # noqa: F401
     from opweld.runtime import executable
 
     clock, spent = time.thread_time if cpu_time else time.perf_counter, Counter()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import opweld
-from opweld.pytorch import distributed
+from opweld.pytorch.ranks import group
 from opweld.regularizers import L2Norm, MaxNorm
 
 REGULARIZERS = {"head.weight": L2Norm(0.1), "table.weight": MaxNorm(1.5)}
@@ -53,7 +53,7 @@ def attempt(call):
 def main(folder, rank):
     patience = datetime.timedelta(minutes=10)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, world_size=2, rank=rank)
-    distributed.BUCKET_BYTES = 40
+    group.BUCKET_BYTES = 40
     seen = {}
 
     def note(name, model):

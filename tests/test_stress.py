@@ -18,7 +18,7 @@ from torch import nn
 
 import opweld
 from opweld import Spec, ops
-from opweld.pytorch import compiled
+from opweld.pytorch.calls import compiled
 from opweld.runtime.runner import Runner
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opweld
-from opweld.pytorch.compiled import CompiledModel
+from opweld.pytorch.calls.compiled import CompiledModel
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import opweld
-from opweld.pytorch import importer
+from opweld.pytorch.capture import importer
 
 
 def miscompile(monkeypatch, target, change):

@@ -28,20 +28,20 @@ from opweld.transforms.tracing import grad, to_prim, trace, vjp
 
 if TYPE_CHECKING:
     from opweld.pytorch.aten.memory_hint import set_available_memory
+    from opweld.pytorch.calls.models import compile, inference_model
     from opweld.pytorch.markers import declare_constant, identity_loss
-    from opweld.pytorch.models import compile, inference_model
-    from opweld.pytorch.training import training_model
-    from opweld.pytorch.verification import verify
+    from opweld.pytorch.steps.training import training_model
+    from opweld.pytorch.tools.verification import verify
 
 # These need PyTorch, so their modules in `opweld.pytorch` load on first use.
 _PYTORCH_MODULES = {
-    "compile": "models",
+    "compile": "calls.models",
     "declare_constant": "markers",
     "identity_loss": "markers",
-    "inference_model": "models",
+    "inference_model": "calls.models",
     "set_available_memory": "aten.memory_hint",
-    "training_model": "training",
-    "verify": "verification",
+    "training_model": "steps.training",
+    "verify": "tools.verification",
 }
 
 __all__ = [

@@ -58,7 +58,7 @@ def demo(
 ) -> None:
     """Train a digit classifier with opweld and with plain PyTorch, and compare them."""
     try:
-        from opweld.pytorch.demo import run_demo
+        from opweld.pytorch.tools.demo import run_demo
     except ModuleNotFoundError as error:
         typer.echo(f"The demo needs {error.name}: pip install 'opweld[demo]'", err=True)
         raise typer.Exit(1) from None
@@ -157,7 +157,7 @@ def _open(path: Path, inputs: list[str]) -> tuple[Any, dict[str, np.ndarray]]:
     with _working("Loading"):
         if _is_exported(path):
             path.stat()
-            from opweld.pytorch.exported import ExportedStep
+            from opweld.pytorch.tools.exported import ExportedStep
 
             # Its loader logs a traceback for a damaged file.
             logging.getLogger("torch.export").setLevel(logging.ERROR)

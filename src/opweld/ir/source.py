@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,6 @@ def current_source() -> Source | None:
     if pinned := _pinned.get():
         return pinned[0]
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None

@@ -12,12 +12,12 @@ from opweld.compat.poptorch import replicas
 from opweld.compat.poptorch.enums import OutputMode, ReductionType
 from opweld.compat.poptorch.options import Options, refuse
 from opweld.ir.graph import Graph, reject
-from opweld.pytorch.capture import Capture
+from opweld.pytorch.calls.micro_batches import join_results, split_call
+from opweld.pytorch.calls.models import InferenceModel
+from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.markers import builtin_losses_count
-from opweld.pytorch.micro_batches import join_results, split_call
-from opweld.pytorch.models import InferenceModel
+from opweld.pytorch.steps.training import TrainingModel
 from opweld.pytorch.survey import Survey
-from opweld.pytorch.training import TrainingModel
 from opweld.runtime.report import Report
 
 # Methods that ask an IPU, and what to do instead.

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from opweld.compat.poptorch.options import Options
 from opweld.ir.graph import reject
-from opweld.pytorch.micro_batches import Call, join_results, split_call
+from opweld.pytorch.calls.micro_batches import Call, join_results, split_call
 from opweld.pytorch.survey import Survey
 
 

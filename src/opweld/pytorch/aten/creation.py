@@ -11,8 +11,8 @@ from opweld.ops import random
 from opweld.ops.pointwise import cast, equal, log1p, stop_gradient, where
 from opweld.ops.sources import iota
 from opweld.ops.views import broadcast_to, expand_dims, reshape
+from opweld.pytorch.aten.scalars import as_scalar, calculate
 from opweld.pytorch.aten.table import Decline, Site, lowers
-from opweld.pytorch.scalars import as_scalar, calculate
 
 
 def _filled(value: Any, site: Site) -> Value:

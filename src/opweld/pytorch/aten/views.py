@@ -17,8 +17,8 @@ from opweld.ops.statistics import positions
 from opweld.ops.views import broadcast_to, concat, expand_dims, narrow, replace_axis, reshape
 from opweld.ops.windows import Window
 from opweld.pytorch.aten.images import widths
+from opweld.pytorch.aten.scalars import depends_on_data
 from opweld.pytorch.aten.table import Decline, Site, lowers
-from opweld.pytorch.scalars import depends_on_data
 
 
 def wrap_axis(axis: int, x: Value) -> int:

@@ -1,0 +1,1 @@
+"""Compiled models: finding the version that fits a call, and running it."""

@@ -1,0 +1,1 @@
+"""Turns a model's Python code into a graph of our ops."""

@@ -1,0 +1,179 @@
+"""Traces `torch.cond`, `torch.while_loop` and checkpoints as regions of the one graph.
+
+A region is the nodes between a `begin` and an `end` marker. `regions.py` imports them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from opweld.pytorch.capture.custom_functions import incoming
+from opweld.pytorch.markers import marked_losses
+from opweld.pytorch.private import current_value, pytree, tree_leaves
+
+Body = Callable[..., Any]
+
+_library = torch.library.Library("opweld", "FRAGMENT")
+for _schema, _shapes in {
+    "begin(Tensor nothing, bool repeats) -> Tensor": lambda x, _: x.new_empty(0),
+    "end(Tensor begin, Tensor[] results) -> Tensor": lambda x, _: x.new_empty(0),
+    "end_checkpoint(Tensor begin) -> Tensor": lambda x: x.new_empty(0),
+    "cond(Tensor predicate, Tensor[] ends, Tensor[] like) -> Tensor[]": (
+        lambda _, __, like: list(map(torch.empty_like, like))
+    ),
+    "while_loop(Tensor[] ends, Tensor[] slots, Tensor[] initial) -> Tensor[]": (
+        lambda _, slots, __: list(map(torch.empty_like, slots))
+    ),
+}.items():
+    _library.impl(_library.define(_schema), _shapes, "Meta")
+_markers = torch.ops.opweld
+torch.fx.node.has_side_effect(_markers.end_checkpoint.default)
+
+
+class _Scope:
+    """The tensors from outside that a branch or a loop has read, with the values they had then."""
+
+    def __init__(self) -> None:
+        self.own: dict[int, Tensor] = {}
+        self.read: dict[int, tuple[Tensor, Tensor]] = {}
+
+
+class ControlFlow:
+    """Its methods take what PyTorch's higher-order ops of the same names take."""
+
+    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+        self._refuse = refuse
+        self._scopes: list[_Scope] = []
+
+    def note_reads(self, operands: Any) -> None:
+        for scope in self._scopes:
+            for x in _tensors(operands):
+                if id(x) not in scope.own and id(x) not in scope.read:
+                    scope.read[id(x)] = x, current_value(x)
+
+    def note_results(self, results: Any) -> None:
+        for scope in self._scopes:
+            scope.own.update({id(x): x for x in _tensors(results)})
+
+    def cond(self, predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+        if not isinstance(predicate, Tensor) and not _depends_on_data(predicate):
+            return (if_true if predicate else if_false)(*operands)
+        first, second = (self._region(body, operands) for body in (if_true, if_false))
+        if first.structure != second.structure:
+            self._refuse(
+                f"cond needs branches that return the same structure, got {first.structure} "
+                f"and {second.structure}"
+            )
+        self._require_alike("cond needs branches whose results", first.tensors, second.tensors)
+        if not first.tensors:
+            return first.rebuild([])
+        choice, ends = _as_tensor(predicate).reshape(()).bool(), [first.end, second.end]
+        results = _markers.cond(choice, ends, first.tensors)
+        pairs = zip(results, first.tensors, second.tensors, strict=True)
+        return first.rebuild(
+            y if a.requires_grad or b.requires_grad else y.detach() for y, a, b in pairs
+        )
+
+    def while_loop(
+        self, test: Body, step: Body, carried: Sequence[Any], fixed: Sequence[Any], **_: Any
+    ) -> tuple[Any, ...]:
+        initial = list(map(_as_tensor, carried))
+        slots = [incoming(torch.empty(x.shape, dtype=x.dtype)) for x in initial]
+        for slot in slots:
+            # A value that starts with no gradient may have one after the first step.
+            slot.requires_grad = slot.is_floating_point() and torch.is_grad_enabled()
+
+        def on_slots(body: Body) -> Body:
+            return lambda: body(*_like(carried, slots), *fixed)
+
+        tested, stepped = (self._region(on_slots(body), (), repeats=True) for body in (test, step))
+        self._require_alike("while_loop needs a body whose results", stepped.tensors, initial)
+        if [(x.dtype, x.numel()) for x in tested.tensors] != [(torch.bool, 1)]:
+            self._refuse("while_loop needs a condition that gives one bool")
+        results = _markers.while_loop([tested.end, stepped.end], slots, initial)
+        others = (x for x in stepped.read if not any(x is slot for slot in slots))
+        if not any(x.requires_grad for x in (*initial, *others)):
+            results = [y.detach() for y in results]
+        return tuple(_like(carried, results))
+
+    def _region(self, body: Body, operands: Sequence[Any], repeats: bool = False) -> "_Traced":
+        begin = _markers.begin(torch.empty(0), repeats)
+        self._scopes.append(scope := _Scope())
+        # A loss that is marked inside does not exist outside.
+        token = marked_losses.set([])
+        try:
+            traced = _Traced(begin, body(*operands))
+        finally:
+            marked_losses.reset(token)
+            self._scopes.pop()
+        if any(current_value(x) is not before for x, before in scope.read.values()):
+            self._refuse("a branch or loop body cannot change a tensor from outside it; clone it")
+        traced.read = [x for x, _ in scope.read.values()]
+        return traced
+
+    def _require_alike(self, what: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
+        types = [[(x.dtype, tuple(x.shape)) for x in side] for side in (first, second)]
+        if types[0] != types[1]:
+            self._refuse(f"{what} agree in shape and dtype, got {types[0]} and {types[1]}")
+
+
+class _Traced:
+    """What a region returns, with each number as a tensor."""
+
+    def __init__(self, begin: Tensor, result: Any) -> None:
+        self._leaves, self._tree = pytree.tree_flatten(result)
+        self.structure = pytree.tree_map(lambda x: None if x is None else "value", result)
+        self.tensors = [_as_tensor(x) for x in self._leaves if x is not None]
+        self.end = _markers.end(begin, self.tensors)
+        self.read: list[Tensor] = []
+
+    def rebuild(self, tensors: Iterable[Tensor]) -> Any:
+        found = iter(_like([x for x in self._leaves if x is not None], tensors))
+        leaves = [None if x is None else next(found) for x in self._leaves]
+        return pytree.tree_unflatten(leaves, self._tree)
+
+
+@contextlib.contextmanager
+def checkpoint_region() -> Iterator[None]:
+    begin = _markers.begin(torch.empty(0), False)
+    yield
+    _markers.end_checkpoint(begin)
+
+
+def checkpoint_steps(*settings: Any, **_: Any) -> Iterator[None]:
+    """Takes the place of the generator that brackets a checkpoint that is not reentrant."""
+    with checkpoint_region():
+        yield
+
+
+def reentrant_checkpoint(function: Body, _: bool, *args: Any) -> Any:
+    has_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+    with checkpoint_region(), torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()):
+        return function(*args)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _depends_on_data(x: Any) -> bool:
+    return isinstance(x, torch.SymBool | torch.SymInt) and x.node.hint is None
+
+
+def _as_tensor(x: Any) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    dtype = torch.int64 if isinstance(x, int | torch.SymInt) else torch.float64
+    return torch.scalar_tensor(
+        x, dtype=torch.bool if isinstance(x, bool | torch.SymBool) else dtype
+    )
+
+
+def _like(originals: Sequence[Any], tensors: Iterable[Tensor]) -> list[Any]:
+    """The tensors, each as a number if its original is one."""
+    return [
+        y if isinstance(x, Tensor) else y.item() for x, y in zip(originals, tensors, strict=True)
+    ]

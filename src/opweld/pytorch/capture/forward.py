@@ -1,0 +1,238 @@
+"""A model's forward as a graph of our ops, with all that a call needs around that graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.errors import Unsupported
+from opweld.ir import sizes
+from opweld.ir.dtypes import BOOL, FLOAT64, INT64
+from opweld.ir.graph import Graph, Type, Value
+from opweld.ir.sizes import Symbol
+from opweld.ops.pointwise import cast
+from opweld.options import Options
+from opweld.pytorch import devices
+from opweld.pytorch.capture.fallback import Carried, unpack
+from opweld.pytorch.capture.importer import import_graph
+from opweld.pytorch.capture.recording import Recording
+from opweld.pytorch.dtypes import from_torch
+from opweld.pytorch.layouts import Layout, axis_order
+from opweld.pytorch.survey import Survey, assign, rebuild
+from opweld.transforms.checkpoints import drop_checkpoint
+from opweld.transforms.custom_gradient import Incoming
+from opweld.transforms.decomposition import to_prim
+from opweld.transforms.precision import mixed_values
+from opweld.transforms.rewriting import replay
+
+_SCALAR_DTYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
+
+
+@dataclass(frozen=True)
+class Input:
+    """`stored` is the graph input for a tensor's memory, and `value` the tensor as a view of it."""
+
+    layout: Layout
+    stored: Value
+    value: Value
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    layout: Layout
+    value: Value
+    differentiable: bool = False
+
+    @property
+    def stored(self) -> Value:
+        return self.layout.store(self.value)
+
+
+class Capture:
+    """The `inputs` are the tensors in the arguments, then the others that the model reads.
+
+    `outputs` are the new tensors and numbers in the result. `changes` gives the new value of each
+    input that the model changes in place.
+    """
+
+    def __init__(
+        self, recording: Recording, arguments: Survey, state: Survey, options: Options
+    ) -> None:
+        count, operands = len(arguments.tensors), recording.operands
+        symbols = self._name_sizes(recording)
+        names = dict(zip(map(id, state.tensors), state.names, strict=True))
+        self.inputs = []
+        for operand in operands:
+            shape = tuple(_to_size(size, symbols) for size in operand.fake.shape)
+            type = Type(shape, from_torch(operand.real.dtype))
+            views = operand.layout.receive(type, names.get(id(operand.real), ""))
+            self.inputs.append(Input(operand.layout, *views, operand.real.requires_grad))
+
+        # A position among the model's tensors, or a tensor that the code found elsewhere.
+        positions = {id(tensor): i for i, tensor in enumerate(state.tensors)}
+        self._sources = [positions.get(id(x.real), x.real) for x in operands[count:]]
+        self._descriptions = [describe(x.real) for x in operands[count:]]
+        self._kept_alive = arguments.opaque, state.opaque
+
+        self.seed = Value(Type((), INT64), name="seed")
+        numbers = [_to_size(number, symbols) for number in recording.numbers]
+        given = [*(x.value for x in self.inputs), *numbers]
+        values = import_graph(
+            recording.module, given, symbols, seed=self.seed, strict=options.strict
+        )
+        self.outputs = [_output(*pair) for pair in zip(recording.results, values, strict=False)]
+        self.changes = {}
+        for position, value in zip(recording.changed, values[len(self.outputs) :], strict=True):
+            layout = Layout(operands[position].layout.order)
+            self.changes[position] = Output(layout, value, position in recording.new_histories)
+        if recording.module.graph.find_nodes(
+            op="call_function", target=torch.ops.opweld.incoming.default
+        ):
+            _refuse_kept_gradients([x.value for x in (*self.outputs, *self.changes.values())])
+        self._mix_precision(options)
+
+        self.result, self.marked_loss = recording.result, recording.marked_loss
+        self.at_storage_start = recording.at_storage_start
+        self._results, self._passed = recording.results, recording.passed
+        self._assignments = recording.assignments
+        self.assigns = any(recording.assignments)
+        self._shared = {id(x): x for x in recording.shared}
+        tensors = [x for x in self._results if isinstance(x, Tensor)]
+        on_gpu = (x for x in tensors if not x.is_cpu)
+        self.device = devices.common_device([*(x.real for x in operands), *on_gpu])
+        # Results that the model moves to the CPU are made on the GPU, and then fetched.
+        self._fetched = {id(x) for x in tensors if x.is_cpu and self.device.startswith("cuda")}
+        self._is_one_tensor = isinstance(self.result, Tensor) and not (
+            self.assigns or self._fetched
+        )
+        self._is_one_tensor &= bool(self._results) and self._results[0] is self.result
+
+    def _mix_precision(self, options: Options) -> None:
+        values = [x.value for x in (*self.outputs, *self.changes.values())]
+        if options.precision:
+            # Leaving out a pair of casts could open a path around a checkpoint's sources.
+            values = list(replay(values, rules=[drop_checkpoint]))
+        mixed = iter(mixed_values(values, options.precision, options.amp_level))
+        self.outputs = [replace(x, value=next(mixed)) for x in self.outputs]
+        self.changes = {i: replace(x, value=next(mixed)) for i, x in self.changes.items()}
+
+    def _name_sizes(self, recording: Recording) -> dict[Any, sizes.Size]:
+        """Makes our symbols, and the test of what the trace assumed of the sizes."""
+        symbols: dict[Any, sizes.Size] = {}
+        self.symbols: list[Symbol] = []
+        self._symbol_positions = []
+        for position, size in enumerate(recording.sizes):
+            expression = size.node.expr if isinstance(size, torch.SymInt) else None
+            if expression is not None and expression.is_Symbol and expression not in symbols:
+                self.symbols.append(Symbol(f"s{len(symbols)}", size.node.hint, 2))
+                self._symbol_positions.append(position)
+                symbols[expression] = self.symbols[-1].size
+        shapes = recording.shapes
+        self._fixed = [(i, n) for i, n in enumerate(recording.sizes) if isinstance(n, int)]
+        self.varying = [i for i, n in enumerate(recording.sizes) if not isinstance(n, int)]
+        varying = [recording.sizes[i] for i in self.varying]
+        code = shapes.produce_guards_expression(varying, ignore_static=False) if varying else None
+        # In this Python text, L['t0'] is the first of the sizes that vary.
+        self.size_condition, self.fixed_sizes = code, [size for _, size in self._fixed]
+        self._holds: Callable[[list[int]], bool] = lambda given: (
+            not code or shapes.evaluate_guards_expression(code, given)
+        )
+        return symbols
+
+    def symbol_values(self, given: Sequence[int]) -> tuple[int, ...] | None:
+        """The value of each symbol for arguments of these sizes, or None if they do not fit."""
+        varying = [given[i] for i in self.varying]
+        fits = all(given[i] == size for i, size in self._fixed) and min(varying, default=2) >= 2
+        if not fits or not self._holds(varying):
+            return None
+        return tuple(given[i] for i in self._symbol_positions)
+
+    def state_tensors(self, state: Survey) -> list[Tensor] | None:
+        """The inputs that follow the arguments, or None if they are not of the traced kinds."""
+        tensors = [state.tensors[x] if isinstance(x, int) else x for x in self._sources]
+        return tensors if list(map(describe, tensors)) == self._descriptions else None
+
+    def value_of(self, traced: Any) -> Value:
+        """The value of a tensor in `result`."""
+        if (position := self._passed.get(id(traced))) is not None:
+            return self.changes.get(position, self.inputs[position]).value
+        return self.outputs[list(map(id, self._results)).index(id(traced))].value
+
+    def graph(self) -> Graph:
+        outputs = (*self.outputs, *self.changes.values())
+        graph = Graph(tuple(x.stored for x in self.inputs), tuple(x.value for x in outputs))
+        return with_seed(graph, self.seed)
+
+    def finish(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], surveys: Sequence[Survey]
+    ) -> Any:
+        """What the model returns. Repeats its assignments in the state and arguments surveyed."""
+        if self._is_one_tensor:
+            return unpack(outputs[0], self.result.dtype)
+        parts = self._shared | {key: inputs[position] for key, position in self._passed.items()}
+        for traced, output in zip(self._results, outputs, strict=False):
+            is_tensor = isinstance(traced, Tensor)
+            output = output.cpu() if id(traced) in self._fetched else output
+            parts[id(traced)] = unpack(output, traced.dtype) if is_tensor else output.item()
+        for survey, assignments in zip(surveys, self._assignments, strict=False):
+            for change in assignments:
+                container = survey.containers[change.position]
+                assign(container, change.name, rebuild(change.value, parts))
+                parts[id(change.value)] = container.get(change.name)
+        return rebuild(self.result, parts)
+
+
+def describe(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a trace knows of a tensor."""
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    kind = tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_neg()
+    return tensor.shape, strides, kind
+
+
+def with_seed(graph: Graph, seed: Value) -> Graph:
+    """The graph with `seed` as its last input, if it draws random numbers."""
+    used = any(seed in node.inputs for node in graph.nodes)
+    return Graph((*graph.inputs, seed), graph.outputs) if used else graph
+
+
+def _refuse_kept_gradients(values: Sequence[Value]) -> None:
+    for node in to_prim(Graph((), tuple(values))).nodes:
+        if isinstance(node.op, Incoming):
+            message = "a hook or a backward cannot store a gradient; end the compiled code there"
+            raise Unsupported(message, node.source)
+
+
+def _output(traced: Any, value: Any) -> Output:
+    if isinstance(value, Carried):
+        return Output(Layout(tuple(range(value.value.ndim))), value.value, traced.requires_grad)
+    if not isinstance(traced, Tensor):
+        return Output(Layout(()), cast(value, _SCALAR_DTYPES[type(traced)]))
+    shape, strides = ([_example(n) for n in numbers] for numbers in (traced.shape, traced.stride()))
+    known = None not in (*shape, *strides)
+    order = axis_order(shape, strides) if known else tuple(range(traced.ndim))
+    return Output(Layout(order), value, traced.requires_grad)
+
+
+def _example(size: Any) -> Any:
+    """The size in the traced call, or None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def _to_size(size: Any, symbols: dict[Any, sizes.Size]) -> sizes.Size:
+    """An argument's size, which the trace may have found to be a polynomial in the others."""
+
+    def convert(term: Any) -> sizes.Size:
+        if term.is_Integer or term in symbols:
+            return symbols.get(term) or int(term)
+        if term.is_Add:
+            return sum(map(convert, term.args), start=0)
+        if term.is_Mul:
+            return sizes.product(map(convert, term.args))
+        if term.is_Pow and term.exp.is_Integer and term.exp > 0:
+            return sizes.product([convert(term.base)] * int(term.exp))
+        raise Unsupported(f"an argument's size cannot be symbolic, as it must equal {term}")
+
+    return convert(size.node.expr) if isinstance(size, torch.SymInt) else size

@@ -1,0 +1,262 @@
+"""Watches the user's code as it is traced, and keeps what a trace alone would lose."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from opweld.errors import Unsupported
+from opweld.ir.source import Source
+from opweld.pytorch import markers, private
+from opweld.pytorch.aten import substitutes
+from opweld.pytorch.capture import control_flow, conversions, custom_functions, inner_gradients
+from opweld.pytorch.capture.assertions import Assertions
+from opweld.pytorch.capture.importer import LIBRARIES
+from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
+from opweld.pytorch.sparse_inputs import SparseInputs
+
+_REFUSED = {
+    "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
+    "backward": "backward() cannot be called inside compiled code; return the loss instead",
+}
+
+
+def user_frame(frames: Iterator[tuple[FrameType, int]]) -> Source | None:
+    """The first of `frames` that is in neither PyTorch nor opweld, whose demo is a user."""
+    for frame, line in frames:
+        code = frame.f_code
+        is_demo = frame.f_globals.get("__name__") == "opweld.pytorch.tools.demo"
+        if is_demo or not code.co_filename.startswith(
+            (*LIBRARIES, contextlib.__file__, "<string>")
+        ):
+            return Source(code.co_filename, line, code.co_name)
+    return None
+
+
+def _callers() -> Iterator[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def refuse(message: str) -> NoReturn:
+    raise Unsupported(message, user_frame(_callers()))
+
+
+def map_tensors(change: Callable[[Tensor], Any], x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return change(x)
+    if type(x) is dict:
+        return {name: map_tensors(change, item) for name, item in x.items()}
+    if isinstance(x, list | tuple) and not isinstance(x, torch.Size):
+        items = [map_tensors(change, item) for item in x]
+        return items if isinstance(x, list) else tuple(items)
+    return x
+
+
+class Tracer(TorchFunctionMode):
+    """Sees each call into PyTorch.
+
+    A real tensor, wherever the code found it, is replaced by `lift(tensor)`, so the model itself
+    is never patched. Each new node gets the user's line, and `no_grad` becomes `detach`.
+    """
+
+    def __init__(self, lift: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._lift = lift
+        self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        self._seed: int | None = torch.initial_seed()
+        self._differentiating = torch.is_grad_enabled()
+        # From the id of an alias that has no gradient to itself and the tensor that has one.
+        self._detached: dict[int, tuple[Tensor, Tensor]] = {}
+        self.sparse = SparseInputs(self.stand_in, refuse)
+        self._control_flow = control_flow.ControlFlow(refuse)
+        self._assertions = Assertions()
+        # The memory that `as_strided` has read, and whether it did so at an offset of its own.
+        self.strided: list[tuple[torch.UntypedStorage, bool]] = []
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        if private.is_transformed(x) and not is_bookkeeping(x):
+            refuse("vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad")
+        return x if isinstance(x, FunctionalTensor) or is_bookkeeping(x) else self._lift(x)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            original = super(FunctionBase, function).apply  # type: ignore[misc]
+            if threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            args = map_tensors(self.stand_in, args)
+            if function is CheckpointFunction:
+                return control_flow.reentrant_checkpoint(*args)
+            results = original(*args, **kwargs)
+            return custom_functions.attach_backward(function, args, results, refuse)
+
+        def manual_seed(seed: int) -> torch.Generator:
+            if threading.get_ident() == thread:
+                self._seed = None  # It may be the seed that was set already.
+            return torch.random.manual_seed(seed)
+
+        def truth(x: Tensor) -> bool:
+            assumed = self._assertions.assume(x, sys._getframe(2))
+            return bool(x.item()) if assumed is None else assumed
+
+        FunctionBase.apply, torch.manual_seed = classmethod(apply), manual_seed
+        try:
+            with (
+                conversions.symbolic_conversions(),
+                private.checkpoints_replaced(control_flow.checkpoint_steps),
+                private.truth_replaced(truth),
+                # `torch.cond` would hand its branches to Dynamo.
+                torch.compiler.set_stance("force_eager"),
+                self,
+            ):
+                yield
+        finally:
+            del FunctionBase.apply
+            torch.manual_seed = torch.random.manual_seed
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if args and is_bookkeeping(args[0]):
+            return func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        self._differentiating |= torch.is_grad_enabled()
+        if isinstance(func, private.HigherOrderOperator):
+            with self:
+                return self._call_higher_order(name, args, kwargs or {})
+        if func is torch.autograd.grad:
+            args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
+            with self:
+                return inner_gradients.grad(refuse, *args, **kwargs or {})
+        if name == "register_hook" and self._differentiating:
+            x, hook = args[0], (kwargs or {}).get("hook", args[-1])
+            with self:
+                return custom_functions.attach_hook(self.stand_in(x), hook, self._graph, refuse)
+        if name == "__set__" and func.__self__.__name__ != "requires_grad":
+            refuse(
+                f"assigning to a tensor's .{func.__self__.__name__} cannot be compiled; use copy_"
+            )
+        if name in _REFUSED and self._differentiating:
+            refuse(_REFUSED[name])
+        if name in ("__int__", "__float__"):
+            conversions.make_symbolic(name.strip("_"), sys._getframe(1).f_globals)
+        if name == "__bool__" and not isinstance(args[0], FunctionalTensor):
+            truth = self._assertions.assume(self.stand_in(args[0]), sys._getframe(1))
+            if truth is not None:
+                self._credit_new_nodes()
+                return truth
+        if func is torch.nn.functional.batch_norm:
+            func = conversions.batch_norm
+        if args and (reason := substitutes.refusal(name, args[0])):
+            refuse(reason)
+        if "out" not in (kwargs or {}):
+            func = substitutes.SUBSTITUTES.get(func, func)
+        if self.sparse.takes_part(args):
+            result = self.sparse.call(func, args, kwargs or {})
+        else:
+            args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
+            call = self._call_minding_gradients if self._differentiating else _call
+            self._control_flow.note_reads((args, kwargs))
+            self._note_strides(name, args, kwargs)
+            result = call(func, args, kwargs)
+        self._control_flow.note_results(result)
+        markers.note_call(name, result)
+        self._credit_new_nodes()
+        return result
+
+    def _note_strides(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if name.startswith("as_strided") and args:
+            offset = args[4 if name == "as_strided_scatter" else 3 :]
+            is_placed = any(x is not None for x in (*offset, kwargs.get("storage_offset")))
+            self.strided.append((args[0].untyped_storage(), is_placed))
+
+    def _call_higher_order(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "tag_activation_checkpoint":  # Dynamo's form of a checkpoint
+            with control_flow.checkpoint_region():
+                return args[0](*args[1:])
+        if name not in ("cond", "while_loop"):
+            refuse(f"{name} cannot be compiled; write it as a Python loop, or with while_loop")
+        return getattr(self._control_flow, name)(*args, **kwargs)
+
+    def _credit_new_nodes(self) -> None:
+        trace = None
+        for node in reversed(self._graph.nodes):
+            if node.meta.get("stack_trace") or node.op == "placeholder":
+                return
+            if trace is None and (source := user_frame(_callers())):
+                trace = f'  File "{source.file}", line {source.line}, in {source.function}\n'
+            node.meta["stack_trace"] = trace
+            node.meta["reseeded"] = torch.initial_seed() != self._seed
+
+    def _call_minding_gradients(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Our autodiff sees only the graph, so whatever autograd would skip must show in it."""
+        name = getattr(func, "__name__", "")
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if name in ("__get__", "detach"):
+            result = func(*args, **kwargs)
+            owner = self._owner(given[0]) if isinstance(result, Tensor) else None
+            if owner is not None and not (result.requires_grad and torch.is_grad_enabled()):
+                result = result.detach()
+                self._detached[id(result)] = result, owner
+            return result
+        switches_off = name in ("requires_grad_", "__set__") and False in (
+            *args[1:],
+            *kwargs.values(),
+        )
+        if (switches_off or name == "detach_") and given[0].requires_grad:
+            refuse("a tensor's gradient cannot be switched off in place; use detach()")
+        if (
+            name in ("requires_grad_", "__set__")
+            and not switches_off
+            and not given[0].requires_grad
+        ):
+            inner_gradients.watch(given[0])
+
+        originals = {}
+        if not torch.is_grad_enabled():
+            cut = {id(x): x.detach() for x in given if x.requires_grad}
+            originals = {id(cut[id(x)]): x for x in given if x.requires_grad}
+            self._detached.update({id(cut[id(x)]): (cut[id(x)], x) for x in originals.values()})
+            args, kwargs, given = map_tensors(lambda x: cut.get(id(x), x), (args, kwargs, given))
+        aliases = [self._detached[id(x)] for x in given if id(x) in self._detached]
+        before = [(x._version, owner.clone()) for x, owner in aliases]
+        tracked = [(x, x._version, x.grad_fn) for x in given if x.requires_grad]
+
+        result = func(*args, **kwargs)
+
+        hidden = any(x._version != version and x.grad_fn is old for x, version, old in tracked)
+        if hidden and not aliases:
+            refuse(f"{name} changes a weight behind autograd's back; do that between calls")
+        for (alias, owner), (version, old) in zip(aliases, before, strict=True):
+            if alias._version != version:
+                with torch.no_grad():
+                    owner.copy_(custom_functions.keep_gradient(owner, old))
+            for x in tree_leaves(result):
+                if isinstance(x, Tensor) and _root(x) is _root(alias):
+                    self._detached[id(x)] = x, owner
+        return originals.get(id(result), result)
+
+    def _owner(self, x: Tensor) -> Tensor | None:
+        """The tensor with a gradient whose memory `x` shares, if there is one."""
+        return x if x.requires_grad else self._detached.get(id(x), (None, None))[1]
+
+
+def _call(func: Any, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def _root(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base

@@ -1,0 +1,191 @@
+"""What a training step reads from its optimizer and regularizers, and when that has changed."""
+
+import contextlib
+import fnmatch
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from opweld.errors import InvalidArgument
+from opweld.ir.graph import reject
+from opweld.options import Options
+from opweld.pytorch.steps.optimizers import TensorsIn, find_rule, state_or_like, tensor_kind
+from opweld.pytorch.survey import Survey, Watch
+from opweld.training.loss_scaling import FIRST_STATE, was_skipped
+from opweld.training.records import describe_choices
+from opweld.training.regularizers.base import Regularizer, as_regularizers, strengths_of
+from opweld.training.update_rules import SparseAdam, Unchanged, UpdateRule
+
+# These live in the first parameter group, so that the optimizer's `state_dict` carries them.
+LOSS_SCALE, STEP_COUNT = "opweld_loss_scale", "opweld_step"
+
+
+class Member(NamedTuple):
+    """A parameter of the optimizer. `regularizers` are positions in the settings' list."""
+
+    name: str
+    tensor: Tensor
+    group: int
+    regularizers: tuple[int, ...]
+
+
+class Settings:
+    """`values` lists each group's hyperparameters, then each regularizer's strengths.
+
+    `penalty` is what the last update added to the loss.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
+        patterns: Mapping[str, Any] | None,
+        options: Options,
+    ) -> None:
+        if not isinstance(patterns, Mapping | None):
+            reject("regularizers", "a dict from patterns to regularizers", repr(patterns))
+        self.optimizer, self.options, self._model = optimizer, options, model
+        self._rule = find_rule(optimizer)
+        self.is_fused = self._rule is not Unchanged
+        # SparseAdam's step count is a Python integer.
+        self.counts_in_python = self._rule is SparseAdam
+        self._patterns = {
+            pattern: as_regularizers(f"the pattern {pattern!r}", given)
+            for pattern, given in (patterns or {}).items()
+        }
+        self.regularizers = list({id(x): x for xs in self._patterns.values() for x in xs}.values())
+        self.rules: list[UpdateRule] = []
+        self.values: list[float] = []
+        self.members: list[Member] = []
+        self.penalty: Tensor | None = None
+        self.is_rehearsal = False
+        self._watch: Watch | None = None
+        self._owners: Any = None
+        self._flags: Hashable = None
+        self.read()
+
+    def counter(self, name: str) -> Tensor:
+        return self.optimizer.param_groups[0][name]
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.options.precision == "float16"
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Inside, a step counts as skipped, so that Python's part of it changes nothing."""
+        penalty, self.is_rehearsal = self.penalty, True
+        try:
+            yield
+        finally:
+            self.penalty, self.is_rehearsal = penalty, False
+
+    def step_was_skipped(self) -> bool:
+        overflowed = self.scales_loss and was_skipped(self.counter(LOSS_SCALE).tolist())
+        return overflowed or self.is_rehearsal
+
+    def read(self) -> bool:
+        """Brings the values up to date. True if more than values has changed."""
+        if self._watch is not None and self._watch.unchanged():
+            return False
+        groups, counters = self.optimizer.param_groups, self._keep_counters()
+        readings = [self._rule.read(group) for group in groups]
+        numbers = [number for _, values in readings for number in values]
+        for regularizer in self.regularizers:
+            regularizer.validate()
+            numbers += strengths_of(regularizer).values()
+        fixed = Survey([_fixed_attributes(x) for x in self.regularizers])
+        self.rules, self.values = [rule for rule, _ in readings], list(map(float, numbers))
+
+        owners = [list(map(id, x)) for x in (*(group["params"] for group in groups), counters)]
+        owners.append([id(self.optimizer.state)])
+        if owners != self._owners:
+            self.members = self._find_members()
+        before = self._owners, self._flags
+        self._owners, self._flags = owners, (tuple(self.rules), fixed.key)
+        self._kept_alive = counters, self.optimizer.state, fixed
+        lists = (x for group in groups for x in group.values() if isinstance(x, list))
+        attributes = (*map(vars, self.regularizers), *fixed.containers)
+        watch = Watch((vars(self.optimizer), groups, *groups, *lists, *attributes))
+        # A hyperparameter that is a tensor changes in place, so it is read at every step.
+        self._watch = None if any(isinstance(x, Tensor) for x in numbers) else watch
+        return before != (self._owners, self._flags)
+
+    def state_containers(self) -> list[Any]:
+        """What to watch for another state tensor in the place of one that kernels write."""
+        states: list[Any] = list(self.optimizer.state.values())
+        states = list(map(TensorsIn, states)) if self.counts_in_python else states
+        return [self.optimizer.state, *states] if self.is_fused else []
+
+    def key(self, positions: Mapping[int, int]) -> Hashable:
+        """All that shapes an update's graph. `positions` places the model's tensors by id."""
+
+        def describe(member: Member) -> Hashable:
+            tensor, rule = member.tensor, self.rules[member.group]
+            kinds = (tensor_kind(self.state_like(member, name)) for name in rule.state)
+            place = positions.get(id(tensor), id(tensor))
+            return place, *member[2:], tensor.requires_grad, tensor_kind(tensor), *kinds
+
+        return self._flags, tuple(None if is_lazy(x.tensor) else describe(x) for x in self.members)
+
+    def state_like(self, member: Member, name: str) -> Tensor:
+        rule, group = self.rules[member.group], self.optimizer.param_groups[member.group]
+        return state_or_like(self.optimizer, member.tensor, name, rule, group)
+
+    def _keep_counters(self) -> list[Tensor]:
+        first: dict[str, Any] = {STEP_COUNT: 0.0} if self.regularizers else {}
+        first |= {LOSS_SCALE: FIRST_STATE} if self.scales_loss else {}
+        group = self.optimizer.param_groups[0]
+        with torch.inference_mode(False):
+            for name, start in first.items():
+                held = torch.as_tensor(group.get(name, start), dtype=torch.float64, device="cpu")
+                if held.shape != (shape := torch.tensor(start).shape):
+                    message = f"the optimizer's {name} needs the shape {tuple(shape)}"
+                    raise InvalidArgument(f"{message}, got {tuple(held.shape)}")
+                group[name] = held.contiguous()
+        return [group[name] for name in first]
+
+    def _find_members(self) -> list[Member]:
+        names = _parameter_names(self._model)
+        places = {id(x): at for at, x in enumerate(self.regularizers)}
+        chosen: dict[int, dict[int, None]] = {}
+        for pattern, regularizers in self._patterns.items():
+            matches = [x for x in names if fnmatch.fnmatchcase(x, str(pattern))]
+            if not matches:
+                known = describe_choices(pattern, names)
+                reject("regularizers", f"patterns that match some of {known}", repr(pattern))
+            for name in matches:
+                own = chosen.setdefault(id(names[name]), {})
+                own.update(dict.fromkeys(places[id(x)] for x in regularizers))
+        name_of = {id(tensor): name for name, tensor in reversed(names.items())}
+        members = [
+            Member(name_of.get(id(x), "parameter"), x, number, tuple(chosen.get(id(x), ())))
+            for number, group in enumerate(self.optimizer.param_groups)
+            for x in group["params"]
+        ]
+        last = {id(member.tensor): member for member in members}
+        for member in members:
+            if last[id(member.tensor)] is not member:
+                needed = "an optimizer that lists each parameter once"
+                reject("training_model", needed, f"{member.name} twice")
+        return members
+
+
+def _fixed_attributes(regularizer: Regularizer) -> tuple[Any, ...]:
+    strengths = tuple(strengths_of(regularizer))
+    return strengths, *(item for item in vars(regularizer).items() if item[0] not in strengths)
+
+
+def _parameter_names(model: Callable[..., Any]) -> dict[str, Tensor]:
+    """Every name of each parameter. A module in DistributedDataParallel keeps its own names too."""
+    if isinstance(model, nn.Module):
+        names: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            names |= _parameter_names(model.module)
+        return names
+    survey = Survey(model)
+    pairs = zip(survey.names, survey.tensors, strict=True)
+    return {name: x for name, x in pairs if x.requires_grad or isinstance(x, nn.Parameter)}

@@ -1,0 +1,1 @@
+"""What checks, shows and runs compiled models: `verify`, the demo and exported files."""
