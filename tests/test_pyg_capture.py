@@ -3,13 +3,25 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import STRICT, assert_same, assert_trains_like_eager
+import torch_geometric
+from eager import STRICT, assert_like_eager, assert_same, assert_trains_like_eager
 from torch import nn
 from torch_geometric.data import Batch, Data, HeteroData
-from torch_geometric.nn import GCNConv, SAGEConv, global_mean_pool, to_hetero
+from torch_geometric.nn import (
+    GATv2Conv,
+    GCNConv,
+    GINEConv,
+    GPSConv,
+    RGCNConv,
+    SAGEConv,
+    global_mean_pool,
+    to_hetero,
+)
 from torch_geometric.utils import to_torch_csr_tensor
 
 import opweld
+from opweld.ops.reductions import Reduce
+from opweld.transforms.pipeline import prepare_loops
 
 
 def graph(nodes):
@@ -80,3 +92,35 @@ def test_a_sparse_adjacency(make):
     data = graph(11)
     adjacency = to_torch_csr_tensor(data.edge_index, size=(11, 11))
     assert_trains_like_eager(Sparse(make()), sgd, [(data.x, adjacency)] * 3)
+
+
+def test_a_relational_layer_chooses_no_kernel_by_its_edges():
+    edges, kinds = graph(9).edge_index, torch.randint(3, (27,))
+    assert_like_eager(RGCNConv(4, 3, 3), (torch.randn(9, 4), edges, kinds))
+    assert torch_geometric.backend.use_segment_matmul is None
+
+
+def test_attention_over_graphs_whose_largest_size_depends_on_data():
+    batches = [Batch.from_data_list([graph(n) for n in nodes]) for nodes in ((5, 3), (1, 7))]
+    calls = ((x.x, x.edge_index[:, :20], x.batch) for x in batches)
+    assert_like_eager(GPSConv(4, None, heads=2), *calls)
+
+
+def test_a_sum_over_all_edges_joins_the_loop_of_their_destination():
+    data = Data(torch.randn(200, 4), torch.randint(200, (2, 3000)), y=torch.randint(3, (200,)))
+    data.mask = data.y > 0
+    step = assert_trains_like_eager(Masked(GATv2Conv(4, 8, heads=2)), sgd, [(data,)] * 2)
+    lowest = prepare_loops(step.graph("optimized"), None)
+    sums = [node.inputs[0] for node in lowest.nodes if node.op == Reduce("sum", (0,))]
+    assert (200, 2, 8) in [x.shape for x in sums]
+    assert all(x.shape[0] == 200 for x in sums if x.shape[1:] == (2, 8))
+
+
+def test_messages_with_projected_edge_features_are_not_stored():
+    layer, edges, width = GINEConv(nn.Identity()), 40_000, 64
+    layer.lin = nn.Linear(4, width)
+    call = torch.randn(500, width), torch.randint(500, (2, edges)), torch.randn(edges, 4)
+    predict = opweld.inference_model(layer, options=STRICT)
+    assert_same(predict(*call), layer(*call).detach(), 1e-3)
+    # The projection alone is kept, because it comes from a matmul.
+    assert predict.report().scratch_bytes < 1.5 * edges * width * 4

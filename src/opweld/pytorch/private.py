@@ -28,7 +28,7 @@ from torch._subclasses.functional_tensor import (
 )
 from torch.autograd.function import _SingleLevelFunction
 from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 from torch.nn.modules import module as _module
 from torch.optim import optimizer as _optimizer
 from torch.utils import checkpoint as _checkpoint
@@ -46,11 +46,6 @@ is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
-_CLASS_LOSSES = [
-    getattr(torch.ops.aten, name).default
-    for name in ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
-]
-_CTC_LOSSES = [torch.ops.aten.ctc_loss.IntList, torch.ops.aten.ctc_loss.Tensor]
 
 
 def is_bookkeeping(x: Any) -> bool:
@@ -135,10 +130,8 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
 def export_context(decomposed: Container[Any]) -> Iterator[None]:
     """Traces as `torch.export` does. A composite ATen op stays whole unless it is `decomposed`."""
     whole = [op for op in _composites() if op not in decomposed]
-    for losses, shape_rule in ((_CLASS_LOSSES, _fake_class_loss), (_CTC_LOSSES, _fake_ctc_loss)):
-        for loss in losses:
-            if loss in whole:
-                register_op_impl(loss)(shape_rule)
+    for op in _SHAPE_RULES.keys() & whole:
+        register_op_impl(op)(_SHAPE_RULES[op])
     with (
         _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
         enable_python_dispatcher(),
@@ -203,6 +196,29 @@ def _fake_ctc_loss(mode: Any, op: Any, scores: Any, *args: Any, **kwargs: Any) -
     reduction = args[4] if len(args) > 4 else kwargs.get("reduction", 1)
     with mode:
         return scores.new_empty(() if reduction else scores.shape[1:-1])
+
+
+def _fake_attention(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own shape rule chooses a kernel by the lengths, which may depend on data."""
+    queries, _, values = operands = args[:3]
+    with mode:
+        if not any(map(free_unbacked_symbols, operands)):
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        batch = queries.shape[:-2]
+        if not kwargs.get("enable_gqa"):
+            batch = torch.broadcast_shapes(*(x.shape[:-2] for x in operands))
+        return queries.new_empty(*batch, queries.shape[-2], values.shape[-1])
+
+
+_aten = torch.ops.aten
+_SHAPE_RULES: dict[Any, Callable[..., Any]] = {
+    _aten.cross_entropy_loss.default: _fake_class_loss,
+    _aten.nll_loss_nd.default: _fake_class_loss,
+    _aten.nll_loss.default: _fake_class_loss,
+    _aten.ctc_loss.IntList: _fake_ctc_loss,
+    _aten.ctc_loss.Tensor: _fake_ctc_loss,
+    _aten.scaled_dot_product_attention.default: _fake_attention,
+}
 
 
 @contextlib.contextmanager

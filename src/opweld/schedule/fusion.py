@@ -236,6 +236,9 @@ class Fusion:
         is_short = cut.chunk is not None and sizes.estimate(cut.chunk) < 2 * cut.matmul_rows
         if is_short and cut.shared_bytes > self.machine.level2_bytes:
             return True
+        # A cut across all of attention's heads has such tiles, where one for each head would fit.
+        if cut.matmul_rows > 1 and not cut.fits(self.machine):
+            return True
         return cut.is_choppy(self.machine)
 
     def _wanted_tasks(self, cycles: sizes.Size) -> int:

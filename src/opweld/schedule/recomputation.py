@@ -59,7 +59,9 @@ class Recomputation:
         # A source that is broadcast would be computed again for every point that reads it.
         sources = [self.inner[buffer] for buffer in stage.reads if buffer in self.inner]
         whole = _with_inlined(stage, [x for x in sources if x.points == stage.points])
-        stores = 0 if stage.buffer in self.pinned else 1 / max(1, len(by_group))
+        # The groups share the cost of the store, by how much of the value they read.
+        read = sum(_share_read(stage, users) for users in by_group.values())
+        stores = 0 if stage.buffer in self.pinned else 1 / max(1, read)
         for group, users in by_group.items():
             if self._pays_outside(whole, home, group, stores):
                 self._inline(whole, users, group)
@@ -123,6 +125,13 @@ class Recomputation:
             if buffer not in already
         )
         return traffic + INSTRUCTION * work * count < size * (1 + STORE * stores)
+
+
+def _share_read(stage: Stage, users: list[Unit]) -> float:
+    count = max(1, sizes.estimate(stage.points))
+    return min(
+        1, max(sizes.estimate(x.points) / count if isinstance(x, Stage) else 1 for x in users)
+    )
 
 
 def _can_move(stage: Stage) -> bool:

@@ -64,7 +64,9 @@ def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
     rows = max(1, sizes.estimate(cut.extent))
     if cut.matmul_rows:
         share = rows // (2 * machine.cores) if isinstance(cut.extent, int) else rows
-        return min(6 * cut.matmul_rows, max(2 * cut.matmul_rows, share))
+        # A tile may outgrow the cache only to save passes over a still larger operand.
+        room = max(machine.level2_bytes, cut.shared_bytes) // 2 // max(1, cut.row_bytes)
+        return min(6 * cut.matmul_rows, max(2 * cut.matmul_rows, min(share, room)))
     moving: dict[Buffer, int] = {}
     for stage in stages:
         for access in (stage.target, *stage.loads):

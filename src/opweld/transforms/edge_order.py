@@ -4,6 +4,8 @@ The permutation moves down to the indices and weights that a message is made of.
 and every layer shares them, and the message itself is then computed in sorted order.
 """
 
+from collections.abc import Iterator
+
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64
@@ -20,6 +22,8 @@ MOST_EDGES = 2**31 - 2**16
 # A row this narrow that takes more steps to compute, like an attention weight, is computed in one
 # order and fetched from there for the others.
 NARROW_ROW, FEW_STEPS = 16, 4
+# So is a row of any width that takes more steps than this.
+MANY_STEPS = 16
 
 
 class EdgeOrders:
@@ -48,9 +52,9 @@ class EdgeOrders:
                 return op(table, reshape(sorted_index, index.shape))
         if op.form is not Form.VIEW and self._count_steps(value, axis) > FEW_STEPS:
             row = sizes.product(n for a, n in enumerate(value.shape) if a != axis)
-            home = self._find_home(value, axis, order)
-            self._homes[value, axis] = home
-            if home is not order and sizes.known_at_most(row, NARROW_ROW - 1):
+            home = self._homes[value, axis] = self.find_home(value, axis, order)
+            is_narrow = sizes.known_at_most(row, NARROW_ROW - 1)
+            if home is not order and (is_narrow or _count_wide_steps(value, axis) > MANY_STEPS):
                 places = ScatterReduce("set", 0)(
                     zeros_like(home), home, cast(iota(*home.shape), INT32)
                 )
@@ -66,16 +70,24 @@ class EdgeOrders:
             self._steps[value, axis] = bool(parts) * own + sum(self._count_steps(*x) for x in parts)
         return self._steps[value, axis]
 
-    def _find_home(self, value: Value, axis: int, default: Value) -> Value:
+    def find_home(self, value: Value, axis: int, default: Value) -> Value:
         """The order in which the value, or else something that it is made of, is computed."""
-        stack, seen = [(value, axis)], set()
-        while stack:
-            if (part := stack.pop()) in self._homes:
-                return self._homes[part]
-            if part not in seen:
-                seen.add(part)
-                stack += _edge_operands(*part)
-        return default
+        return next((self._homes[x] for x in edge_parts(value, axis) if x in self._homes), default)
+
+
+def edge_parts(value: Value, axis: int) -> Iterator[tuple[Value, int]]:
+    """The value and all that it is made of edge by edge, each with the axis of its edges."""
+    stack, seen = [(value, axis)], set()
+    while stack:
+        if (part := stack.pop()) not in seen:
+            seen.add(part)
+            stack += _edge_operands(*part)
+            yield part
+
+
+def _count_wide_steps(value: Value, axis: int) -> int:
+    parts = (x for x, _ in edge_parts(value, axis) if x.shape == value.shape)
+    return sum(x.op is not None and x.op.form is Form.POINTWISE for x in parts)
 
 
 def as_int32(index: Value, extent: Size) -> Value:

@@ -42,7 +42,7 @@ def move_matmul_off_edges(log: RewriteLog, node: Node) -> Value | None:
     return moved
 
 
-def _fans_out(index: Value, rows: Size) -> bool:
+def fans_out(index: Value, rows: Size) -> bool:
     """Whether `index` names whole rows, each twice or more on average."""
     return index.shape[1] == 1 and sizes.estimate(index.shape[0]) >= 2 * sizes.estimate(rows) > 0
 
@@ -51,7 +51,7 @@ def _is_gather(x: Value) -> bool:
     return (
         isinstance(x.op, Take)
         and x.op.axis == 0
-        and _fans_out(x.operands[1], x.operands[0].shape[0])
+        and fans_out(x.operands[1], x.operands[0].shape[0])
     )
 
 
@@ -92,7 +92,7 @@ def _columns_times(matmul: Matmul, block: Value, grad: Value) -> Value:
 def _after_scatter(add: ScatterReduce, base: Value, index: Value, source: Value) -> Value | None:
     columns = source.op if isinstance(source.op, Slice) and source.op.axis == 1 else None
     product = source.operands[0] if columns else source
-    if not isinstance(product.op, Matmul) or not _fans_out(index, base.shape[0]):
+    if not isinstance(product.op, Matmul) or not fans_out(index, base.shape[0]):
         return None
     rows, weight = product.operands
     sums = _sum_rows(add, base.shape[0], index, rows)

@@ -6,6 +6,7 @@ order of its edges, and the messages are computed where they are summed.
 
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
 
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import INT32
@@ -13,11 +14,13 @@ from opweld.ir.graph import Graph, Node, Value
 from opweld.ir.sizes import Size
 from opweld.ops.indexing import ScatterReduce, Take, along_axis
 from opweld.ops.pointwise import cast, minimum, where
+from opweld.ops.reductions import Reduce
 from opweld.ops.segments import GroupBy, SegmentReduce
 from opweld.ops.sources import filled_with, full, iota
 from opweld.ops.views import narrow, replace_axis, reshape
-from opweld.transforms.edge_order import EdgeOrders, as_int32
-from opweld.transforms.rewriting import rewrite_nodes
+from opweld.transforms.edge_order import EdgeOrders, as_int32, edge_parts
+from opweld.transforms.edge_products import fans_out
+from opweld.transforms.rewriting import rewrite, rewrite_nodes
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
 RUN, GPU_RUN = 1024, 256
@@ -29,19 +32,50 @@ BYTES_PER_EDGE = 24
 
 def sort_scatters(graph: Graph, scratch_limit: int | None, *, for_gpu: bool = False) -> Graph:
     """For a GPU, narrow rows are sorted too."""
+    if not (scatters := _worth_sorting(graph, scratch_limit, for_gpu)):
+        return graph
+    graph = rewrite(graph, functools.partial(_sum_by_destination, scatters))
+    scatters = _worth_sorting(graph, scratch_limit, for_gpu)
+    wanted = {node for nodes in scatters.values() for node in nodes}
+    return rewrite_nodes(graph, wanted, functools.partial(_by_segments, EdgeOrders(), for_gpu))
+
+
+def _worth_sorting(
+    graph: Graph, scratch_limit: int | None, for_gpu: bool
+) -> dict[Value, list[Node]]:
+    """The scatters of each flat index."""
     users: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         width = _row_width(node)
         may_share = for_gpu or width != 1 or _counts(node)
         if width != 0 and may_share and _affordable(node, scratch_limit):
             users[reshape(node.inputs[1], (-1,))].append(node)
-    wanted = [
-        node
-        for nodes in users.values()
+    return {
+        index: nodes
+        for index, nodes in users.items()
         if for_gpu or not sizes.known_at_most(sum(map(_row_width, nodes)), WIDE_ROW - 1)
-        for node in nodes
-    ]
-    return rewrite_nodes(graph, set(wanted), functools.partial(_by_segments, EdgeOrders(), for_gpu))
+    }
+
+
+def _sum_by_destination(scatters: Mapping[Value, list[Node]], node: Node) -> Value | None:
+    """A sum of messages over all edges, such as a bias's gradient, sums each destination's first.
+
+    That part joins a loop that computes those messages anyway.
+    """
+    if node.op != Reduce("sum", (0,)):
+        return None
+    (x,) = node.inputs
+    if sizes.known_at_most(sizes.product(x.shape[1:]), WIDE_ROW - 1):
+        return None
+    takes = (part for part, axis in edge_parts(x, 0) if part.op == Take(axis))
+    gathered_by = {reshape(take.operands[1], (-1,)) for take in takes}
+    for index, (first, *_) in scatters.items():
+        count = first.outputs[0].shape[first.op.attributes["axis"]]
+        column = along_axis(index, 0, x.ndim)
+        if index in gathered_by and index.shape[0] == x.shape[0] and fans_out(column, count):
+            nothing = full((count, *x.shape[1:]), 0, x.dtype)
+            return node.op(ScatterReduce("sum", 0)(nothing, column, x))
+    return None
 
 
 def _row_width(node: Node) -> Size:

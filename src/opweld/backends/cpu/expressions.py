@@ -1,7 +1,7 @@
 """Evaluates scalar expressions. One that depends on a `Lane` becomes a vector."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 from opweld.backends.cpu import instructions
@@ -47,6 +47,7 @@ class Evaluator:
         self.values: dict[Expr, Register] = {}
         # Loads from these buffers may not leave the given loop, because it also stores to them.
         self.pinned: Mapping[Buffer, Scope] = {}
+        self.written: Container[Buffer] = ()
         # Which register tile of a matmul is being written, counted down its rows.
         self.tile_number: Size = 0
         self._numbers = itertools.count()

@@ -12,7 +12,7 @@ from opweld.backends import maths
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import evaluate_all, outside_folds, run_folds
 from opweld.backends.cpu.loops import fitting_lanes, step_through
-from opweld.backends.cpu.prefetching import prefetch_rows
+from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
@@ -37,10 +37,12 @@ class Level:
 def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     evaluator, expand = Evaluator(environment, scope), Rewriter(rule=maths.expand)
     stores = [(store.target, expand.expr(_new_value(store))) for store in nest.stores]
+    evaluator.written = {store.buffer for store in nest.stores}
     levels, turned = _plan(nest, environment.target.machine)
     if nest.ordered and len(levels) == 1 and not nest.lanes:
         return _emit_in_order(evaluator, scope, nest.loops[0], stores)
     shallow = [e for e in outside_folds(value for _, value in stores) if not isinstance(e, Fold)]
+    late = tail_accesses(nest, shallow, environment.target.machine)
 
     def enter(scope: Scope, depth: int, tile: list[dict[Atom, Size]]) -> None:
         if depth == len(levels):
@@ -66,6 +68,9 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
             evaluator.pinned = {target.buffer: scope for target, _ in stores}
         for load in turned:
             load_transposed(evaluator, [copy.expr(load) for copy in copies])
+        for access in late:
+            for copy in copies:
+                evaluator.prefetch(scope, access.buffer, copy.size(access.address), level=2)
         if any(isinstance(expr, Fold) for expr in nest.exprs):
             run_folds(evaluator, [copy.expr(value) for copy in copies for _, value in stores])
         for first in range(0, len(copies), WOVEN):

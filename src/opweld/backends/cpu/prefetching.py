@@ -1,16 +1,20 @@
 """Prefetches what the hardware cannot foresee: gathered rows, and a matmul's next panel."""
 
+import math
 from collections.abc import Iterable
 
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.writer import Scope
 from opweld.ir import sizes
+from opweld.ir.loops import Nest
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter, walk
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.machine import Machine
 
 # How many rows ahead to fetch, and the most of each row.
 LOOKAHEAD, LINE_BYTES, MOST_LINES = 24, 64, 8
+# A product of this many terms lasts as long as a fetch from memory.
+LONG_PRODUCT = 32
 
 
 def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr) -> None:
@@ -29,22 +33,39 @@ def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr
                 evaluator.prefetch(scope, here.buffer, ahead, level=2)
 
 
+def tail_accesses(nest: Nest, tail: Iterable[Expr], machine: Machine) -> list[Load]:
+    """What a register tile will load and store once its product is summed, if that is far away."""
+    products = [x for x in nest.exprs if isinstance(x, Fold) and x.kind == "dot"]
+    terms = sum(math.prod(loop.estimate() for loop in x.loops) for x in products)
+    if terms < LONG_PRODUCT or not nest.lanes:
+        return []
+    accesses = (*(x for x in tail if isinstance(x, Load)), *(x.target for x in nest.stores))
+    return [
+        x
+        for x in dict.fromkeys(accesses)
+        if _is_far(x.buffer, machine)
+        and not x.children
+        and sizes.stride(x.address, nest.loops[-1].variable) == 1
+    ]
+
+
 def prefetch_rows(
     evaluator: Evaluator, scope: Scope, loop: Loop, point: Size, exprs: Iterable[Expr]
 ) -> None:
     """At `point` of `loop`, asks for the rows that `exprs` will gather some points later."""
     variable, environment = loop.variable, evaluator.environment
-    ahead = sizes.minimum(point + LOOKAHEAD, variable.extent - 1)
     lines: dict[tuple[Buffer, Size], None] = {}
     for load in walk(exprs):
         if not isinstance(load, Load) or not load.children:
             continue
-        # The index of a later row must be there to be read already.
         sources = [x for x in walk(load.children) if isinstance(x, Load | Fold)]
-        is_ready = all(isinstance(x, Load) and x.buffer in environment.settled for x in sources)
-        is_far = _is_far(load.buffer, environment.target.machine)
-        if not is_far or not is_ready:
+        is_ready = all(isinstance(x, Load) and x.buffer not in evaluator.written for x in sources)
+        if not is_ready or not _is_far(load.buffer, environment.target.machine):
             continue
+        # An index that this kernel makes is there only as far as the loop itself reads it.
+        is_settled = all(isinstance(x, Load) and x.buffer in environment.settled for x in sources)
+        end = variable.extent if is_settled else loop.start + loop.count
+        ahead = sizes.minimum(point + LOOKAHEAD, end - 1)
         inner = {x for x in load.leaves - {variable} if isinstance(x, Variable)}
         inner -= evaluator.variables.keys()
         if not any(variable in x.leaves for x in sources) or any(inner & x.leaves for x in sources):

@@ -22,7 +22,8 @@ from opweld.pytorch.calls.profiling import profile_model
 from opweld.pytorch.calls.program import Program, Run
 from opweld.pytorch.calls.saving import contents_of, refuse
 from opweld.pytorch.capture.forward import Capture, describe
-from opweld.pytorch.capture.lazy import declare_caches, materialize
+from opweld.pytorch.capture.geometric import declare_caches
+from opweld.pytorch.capture.lazy import materialize
 from opweld.pytorch.capture.recording import record, sizes_of
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.markers import marked_losses

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from opweld.pytorch.markers import declare_constant
+from opweld.pytorch.capture.geometric import has_empty_cache
 from opweld.pytorch.survey import Survey, copy_with
 
 
@@ -16,7 +16,7 @@ def materialize(function: Callable[..., Any], call: Any, state: Survey) -> bool:
     That run is in evaluation mode, on copies of the arguments, and its buffers are put back.
     """
     arguments = Survey(call, data=True)
-    fills_cache = arguments.sparse and any(map(_has_empty_cache, state.modules))
+    fills_cache = arguments.sparse and any(map(has_empty_cache, state.modules))
     if not fills_cache and not any(map(is_lazy, state.tensors)):
         return False
     modes = [module.training for module in state.modules]
@@ -37,19 +37,3 @@ def materialize(function: Callable[..., Any], call: Any, state: Survey) -> bool:
                 if not torch.equal(buffer, original):
                     buffer.copy_(original)
     return True
-
-
-def _has_empty_cache(module: torch.nn.Module) -> bool:
-    """A PyG layer with `cached=True` normalises a sparse adjacency once, in ways no trace follows."""
-    caches = [value for name, value in vars(module).items() if name.startswith("_cached")]
-    return vars(module).get("cached") is True and all(cache is None for cache in caches)
-
-
-def declare_caches(state: Survey) -> None:
-    """Declares constant what such a layer has cached, so that its edges are sorted only once."""
-    for module in state.modules:
-        if vars(module).get("cached") is True:
-            caches = [x for name, x in vars(module).items() if name.startswith("_cached")]
-            tensors = Survey(caches, data=True).tensors
-            if tensors and not any(x.requires_grad or x.is_inference() for x in tensors):
-                declare_constant(caches)

@@ -19,6 +19,7 @@ from opweld.pytorch import markers, private
 from opweld.pytorch.aten import substitutes
 from opweld.pytorch.capture import control_flow, conversions, custom_functions, inner_gradients
 from opweld.pytorch.capture.assertions import Assertions
+from opweld.pytorch.capture.geometric import without_kernel_choice
 from opweld.pytorch.capture.importer import LIBRARIES
 from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
 from opweld.pytorch.sparse_inputs import SparseInputs
@@ -118,6 +119,7 @@ class Tracer(TorchFunctionMode):
                 conversions.symbolic_conversions(),
                 private.checkpoints_replaced(control_flow.checkpoint_steps),
                 private.truth_replaced(truth),
+                without_kernel_choice(),
                 # `torch.cond` would hand its branches to Dynamo.
                 torch.compiler.set_stance("force_eager"),
                 self,

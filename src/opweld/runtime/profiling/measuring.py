@@ -19,6 +19,7 @@ from opweld.ir.loops import Call, Kernel
 from opweld.ir.scalar import Buffer, Fold
 from opweld.ir.sizes import Atom
 from opweld.ir.source import current_source
+from opweld.ops.opaque import Opaque
 from opweld.runtime.arena import Allocate, aligned_bytes, view
 from opweld.runtime.executable import Executable, runs_replaced_by
 from opweld.runtime.planning import Planner
@@ -136,7 +137,8 @@ class _Session:
             else:
                 node, nodes = step.node, (step.node,)
                 label = node.op.attributes.get("label", node.op.name)
-                about = "fallback", label, (node.source,) if node.source else ()
+                kind = "fallback" if isinstance(node.op, Opaque) else "python"
+                about = kind, label, (node.source,) if node.source else ()
                 touched = (*step.reads, *step.writes)
                 moved, flops, code = sum(sizes.evaluate(x.bytes, known) for x in touched), 0, ""
             work = took, moved, flops, moved / took / bandwidth, flops / took / peak

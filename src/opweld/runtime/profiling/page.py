@@ -57,7 +57,7 @@ def _headline(profile: Profile) -> Markup:
     figures = {
         "in kernels": duration(profile.seconds),
         "kernels": sum(bool(x.code) for x in kernels),
-        "fallbacks": sum(not x.code for x in kernels),
+        "fallbacks": sum(x.name == "fallback" for x in kernels),
         "moved": quantity(sum(x.bytes for x in kernels), "B"),
         "computed": quantity(sum(x.flops for x in kernels), "FLOP"),
         "threads": profile.threads,
