@@ -150,6 +150,8 @@ def make_program(pick, longest=10):
     names, grows = program.results, True
     for kind in [*(pick(EXACT) for _ in range(pick(range(3, longest + 1)))), ROUNDING]:
         template = pick([x.strip() for x in kind.replace("\n", ";").split(";") if x.strip()])
+        if _needs_known_sizes(template) and any(map(_sizes_by_data, program.lines)):
+            continue
         x = pick(range(len(names))[::-1])
         name = f"v{len(names)}"
         line = f"{name} = {_fill(template, x, values, pick)}"
@@ -160,6 +162,14 @@ def make_program(pick, longest=10):
             grows = grows and _run(longer, **traits, grow=1) is not None
     kept = [name for name in names[len(arguments) : -1] if pick([False, False, True])]
     return Program(arguments, program.lines, [*kept, names[-1]], grows)
+
+
+def _needs_known_sizes(template):
+    return ".unbind(" in template or ".roll(" in template
+
+
+def _sizes_by_data(line):
+    return "> 0]" in line or ".nonzero()" in line
 
 
 def _fill(template, position, values, pick):
@@ -196,7 +206,9 @@ def _run(program, is_write, rounds, grow=0):
         program.observe(program.function(), grow)
     except (RuntimeError, IndexError, TypeError, ValueError):
         return None
-    last = values[-1].detach()
+    last, given = values[-1].detach(), program.make_arguments(grow)[1]
+    if any(x.shape != y.shape for x, y in zip(given, values, strict=False)):
+        return None  # `out=` has resized an argument, which is refused.
     # A write to any part of an expanded argument is refused.
     memory = last.untyped_storage()
     written = [

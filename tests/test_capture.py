@@ -319,3 +319,14 @@ def test_a_write_to_an_expanded_argument_and_an_inner_seed_are_refused():
         opweld.compile(lambda x: x[0].neg_())(torch.ones(1).expand(3))
     with pytest.raises(opweld.Unsupported, match="seed"):
         opweld.compile(lambda x: (torch.manual_seed(0), torch.rand_like(x))[1])(torch.ones(3))
+
+
+def test_out_takes_the_shape_of_the_result_unless_it_is_an_argument():
+    def function(x):
+        total = torch.empty(0)
+        torch.add(x, 1, out=total)
+        return total, total.sum(-1) * len(total)
+
+    assert_like_eager(function, (torch.randn(4, 3),))
+    with pytest.raises(opweld.Unsupported, match="resizes an argument"):
+        opweld.compile(lambda x, out: torch.mul(x, 2, out=out))(torch.ones(2, 3), torch.ones(2, 1))

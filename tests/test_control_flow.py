@@ -283,3 +283,37 @@ def test_a_backward_may_apply_its_function_or_have_no_gradient():
     once = assert_like_eager(lambda x: Once.apply(x), (x,))
     with pytest.raises(opweld.Unsupported, match="backward of Once has no gradient"):
         second(once)
+
+
+def test_a_check_on_a_size_that_depends_on_data_is_made_in_each_call():
+    class Pooled(nn.BatchNorm1d):
+        def forward(self, x, mask):
+            return super().forward(x[mask])
+
+    x, model = torch.randn(5, 3), Pooled(3)
+    compiled = assert_like_eager(model, *((x, torch.arange(5) > n) for n in (1, 2, 9)))
+    before = model.running_var.clone()
+    with pytest.raises(opweld.Error):  # PyTorch refuses one row too.
+        compiled(x, torch.arange(5) > 3)
+    assert torch.equal(model.running_var, before)
+    model.zero_grad()
+    assert_like_eager(model.eval(), *((x, torch.arange(5) > n) for n in (1, 3, 9)))
+
+
+def test_a_users_own_check_on_such_a_size():
+    def function(x):
+        if (chosen := x[x > 0]).shape[0] > 2:
+            raise ValueError
+        return chosen.sum()
+
+    compiled = assert_like_eager(function, (torch.tensor([1.0, 2, -3]),))
+    with pytest.raises(opweld.Error, match=r"test_control_flow\.py"):
+        compiled(torch.ones(3))
+
+
+def test_ops_whose_shape_rule_asks_whether_a_masked_tensor_is_empty():
+    def function(x, mask):
+        return x[mask].logsumexp(0), x[mask].logsumexp(1), *x[mask].cummax(0)
+
+    x = torch.randn(5, 3)
+    assert_like_eager(function, (x, torch.arange(5) > 1), (x, torch.arange(5) > 9))

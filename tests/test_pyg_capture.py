@@ -14,6 +14,7 @@ from torch_geometric.nn import (
     GPSConv,
     RGCNConv,
     SAGEConv,
+    TopKPooling,
     global_mean_pool,
     to_hetero,
 )
@@ -124,3 +125,25 @@ def test_messages_with_projected_edge_features_are_not_stored():
     assert_same(predict(*call), layer(*call).detach(), 1e-3)
     # The projection alone is kept, because it comes from a matmul.
     assert predict.report().scratch_bytes < 1.5 * edges * width * 4
+
+
+def test_pooling_and_a_batch_norm_after_nodes_were_dropped():
+    class Coarsened(Net):
+        def forward(self, data):
+            drop, norm = self.layer
+            x, _, _, batch, *_ = drop(data.x, data.edge_index, batch=data.batch)
+            return F.cross_entropy(norm(global_mean_pool(x, batch)), data.y[data.ptr[:-1]])
+
+    counts = (5, 7, 4), (6, 9, 8, 3), (4, 7, 5)
+    batches = [(Batch.from_data_list([graph(n) for n in nodes]),) for nodes in counts]
+    model = Coarsened(nn.ModuleList([TopKPooling(4), nn.BatchNorm1d(4)]))
+    assert assert_trains_like_eager(model, sgd, batches).report().compilations == 2
+
+
+def test_a_tensor_that_was_taken_to_have_elements_is_checked():
+    def function(x, batch):
+        return global_mean_pool(x[batch > 0], batch[batch > 0])
+
+    compiled = assert_like_eager(function, (torch.randn(3, 2), torch.arange(3)))
+    with pytest.raises(opweld.Error, match="takes from data"):
+        compiled(torch.randn(3, 2), torch.zeros(3, dtype=torch.int64))

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,16 @@ def at_source(source: Source | None) -> Iterator[None]:
         _pinned.reset(token)
 
 
+def is_ours(file: str) -> bool:
+    """Whether a file is opweld's own. Its demo is a user like any other."""
+    return file.startswith(_PACKAGE) and not file.endswith(os.sep + "demo.py")
+
+
 def current_source() -> Source | None:
     """The line set by `at_source`, or else the innermost caller outside opweld."""
     if pinned := _pinned.get():
         return pinned[0]
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(PACKAGE):
+    while frame and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None

@@ -44,6 +44,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 # It skips the dispatcher, which would take a third of a small call.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+any_autocast = torch._C._is_any_autocast_enabled
 outside_trace = _disable_current_modes
 FunctionBase: Any = _SingleLevelFunction
 
@@ -86,9 +87,14 @@ def checkpoints_replaced(
     return _replaced(_checkpoint, "_checkpoint_without_reentrant_generator", steps)
 
 
-def truth_replaced(truth: Callable[..., bool]) -> contextlib.AbstractContextManager[None]:
-    """Has `truth` answer `bool(tensor)` in this thread's trace, where no mode would see it."""
-    return _replaced(FunctionalTensor, "__bool__", truth)
+@contextlib.contextmanager
+def truth_replaced(of_tensor: Callable[..., bool], of_size: Callable[..., bool]) -> Iterator[None]:
+    """Has these answer this thread's `bool(tensor)` and `bool(size > 1)`, which no mode sees."""
+    with (
+        _replaced(FunctionalTensor, "__bool__", of_tensor),
+        _replaced(torch.SymBool, "__bool__", of_size),
+    ):
+        yield
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -1,5 +1,6 @@
 """Ops that make tensors from numbers, at random or not, and numbers from tensors."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -181,6 +182,8 @@ def _storage_offset(x: Value, *, site: Site) -> Size:
 
 @lowers("_assert_scalar", "_assert_async")
 def _assert(condition: Any, message: str = "an assertion failed", *, site: Site) -> None:
+    if found := re.match("Runtime assertion failed for expression (.*) on node", message):
+        message = f"the code needs {found[1]} of a size or number that this line takes from data"
     site.require(condition, message)
 
 

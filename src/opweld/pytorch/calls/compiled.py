@@ -194,9 +194,10 @@ class CompiledModel:
 
     def _mode(self) -> Hashable:
         """The settings of PyTorch that a trace depends on."""
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        return self._differentiates(), autocast, on_gpu, torch.get_default_dtype()
+        autocast = private.any_autocast() and tuple(
+            torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")
+        )
+        return self._differentiates(), autocast, torch.get_default_dtype()
 
     def _differentiates(self) -> bool:
         raise NotImplementedError

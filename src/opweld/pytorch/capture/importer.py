@@ -1,5 +1,6 @@
 """Turns a functional graph of ATen ops into our graph."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -17,7 +18,7 @@ from opweld.errors import InternalError, InvalidArgument, Unsupported
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Shape, Size
-from opweld.ir.source import PACKAGE, Source, at_source, current_source
+from opweld.ir.source import Source, at_source, current_source, is_ours
 from opweld.ops.pointwise import stop_gradient
 from opweld.ops.sources import constant
 from opweld.ops.views import reshape, transpose
@@ -32,7 +33,7 @@ from opweld.pytorch.private import OpOverload, pytree
 __all__ = ["decomposition_table", "import_graph"]
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
-LIBRARIES = os.path.dirname(torch.__file__) + os.sep, PACKAGE
+_NOT_USER = os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
@@ -52,13 +53,17 @@ def import_graph(
     return _Importer(module, Symbols(symbols), seed, strict).run(inputs)
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_NOT_USER) or is_ours(file)
+
+
 @functools.lru_cache(maxsize=4096)
 def user_line(stack_trace: str | None) -> Source | None:
     """The innermost frame outside PyTorch and opweld, or else the innermost one."""
     frames = [
         Source(file, int(line), name) for file, line, name in _FRAME.findall(stack_trace or "")
     ]
-    users = [frame for frame in frames if not frame.file.startswith((*LIBRARIES, "<"))]
+    users = [frame for frame in frames if not is_library(frame.file) and frame.file[0] != "<"]
     return (users or frames or [None])[-1]  # type: ignore[list-item]
 
 

@@ -20,7 +20,7 @@ from opweld.pytorch.aten import substitutes
 from opweld.pytorch.capture import control_flow, conversions, custom_functions, inner_gradients
 from opweld.pytorch.capture.assertions import Assertions
 from opweld.pytorch.capture.geometric import without_kernel_choice
-from opweld.pytorch.capture.importer import LIBRARIES
+from opweld.pytorch.capture.importer import is_library
 from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
 from opweld.pytorch.sparse_inputs import SparseInputs
 
@@ -31,13 +31,10 @@ _REFUSED = {
 
 
 def user_frame(frames: Iterator[tuple[FrameType, int]]) -> Source | None:
-    """The first of `frames` that is in neither PyTorch nor opweld, whose demo is a user."""
+    """The first of `frames` that is in neither PyTorch nor opweld."""
     for frame, line in frames:
         code = frame.f_code
-        is_demo = frame.f_globals.get("__name__") == "opweld.pytorch.tools.demo"
-        if is_demo or not code.co_filename.startswith(
-            (*LIBRARIES, contextlib.__file__, "<string>")
-        ):
+        if not is_library(code.co_filename) and code.co_filename != "<string>":
             return Source(code.co_filename, line, code.co_name)
     return None
 
@@ -109,16 +106,20 @@ class Tracer(TorchFunctionMode):
                 self._seed = None  # It may be the seed that was set already.
             return torch.random.manual_seed(seed)
 
-        def truth(x: Tensor) -> bool:
+        def tensor_truth(x: Tensor) -> bool:
             assumed = self._assertions.assume(x, sys._getframe(2))
             return bool(x.item()) if assumed is None else assumed
+
+        def size_truth(x: torch.SymBool) -> bool:
+            assumed = self._assertions.assume_of_sizes(x, sys._getframe(2))
+            return x.node.bool_() if assumed is None else assumed
 
         FunctionBase.apply, torch.manual_seed = classmethod(apply), manual_seed
         try:
             with (
                 conversions.symbolic_conversions(),
                 private.checkpoints_replaced(control_flow.checkpoint_steps),
-                private.truth_replaced(truth),
+                private.truth_replaced(tensor_truth, size_truth),
                 without_kernel_choice(),
                 # `torch.cond` would hand its branches to Dynamo.
                 torch.compiler.set_stance("force_eager"),
@@ -174,6 +175,8 @@ class Tracer(TorchFunctionMode):
             self._control_flow.note_reads((args, kwargs))
             self._note_strides(name, args, kwargs)
             result = call(func, args, kwargs)
+            if _resize_outs(kwargs.get("out")):
+                result = call(func, args, kwargs)
         self._control_flow.note_results(result)
         markers.note_call(name, result)
         self._credit_new_nodes()
@@ -258,6 +261,15 @@ class Tracer(TorchFunctionMode):
 
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
+
+
+def _resize_outs(outs: Any) -> bool:
+    """Some ops give `out=` a value of another shape in a trace, and leave its own shape as it was."""
+    shapes = [(x, private.current_value(x).shape) for x in tree_leaves(outs) if x is not None]
+    stale = [(x, shape) for x, shape in shapes if x.shape != shape]
+    for x, shape in stale:
+        x.resize_(shape)
+    return bool(stale)
 
 
 def _root(x: Tensor) -> Tensor:
