@@ -31,16 +31,15 @@ NETWORKS = {"GCN": {}, "GraphSAGE": {}, "GAT": {"heads": 4}}
 Make = Callable[[], tuple[race.Step, tuple[torch.Tensor, ...]]]
 
 
-def network(name: str, scale: int = 1, **options: object) -> Workload:
+def network(name: str, nodes: int = NODES, edges: int = EDGES, **options: object) -> Workload:
     torch.manual_seed(0)
     layers = getattr(models, name)(64, 64, 3, 16, **NETWORKS[name], **options)
-    nodes = scale * NODES
-    inputs = torch.randn(nodes, 64), random_edges(nodes, scale * EDGES), torch.randint(16, (nodes,))
+    inputs = torch.randn(nodes, 64), random_edges(nodes, edges), torch.randint(16, (nodes,))
     return Workload(Scored(layers, F.cross_entropy), inputs, adamw)
 
 
-def scaled(name: str, scale: int) -> tuple[race.Step, tuple[torch.Tensor, ...]]:
-    workload = network(name, scale)
+def scaled(name: str, nodes: int, edges: int) -> tuple[race.Step, tuple[torch.Tensor, ...]]:
+    workload = network(name, nodes, edges)
     return race.opweld(workload), workload.inputs
 
 
@@ -96,15 +95,16 @@ def main() -> None:
     print(f"GCN on a constant graph: {ours:.1f} ms. PyG with CSR and cached=True: {theirs:.1f} ms.")
     print(f"Lead: {theirs / ours:.2f}x.\n")
 
-    print(f"| Network | {EDGES:,} edges | {10 * EDGES:,} edges | Time | Memory |")
-    print("|---" * 5 + "|")
+    graphs = (NODES, EDGES), (NODES, 10 * EDGES), (10 * NODES, 10 * EDGES)
+    print(f"| Network | {' | '.join(f'{n:,} nodes, {e:,} edges' for n, e in graphs)} |")
+    print("|---" * 4 + "|")
     for name in NETWORKS:
-        small, large = compare(partial(scaled, name, 1), partial(scaled, name, 10))
+        (time_of_first, _, memory), *larger = compare(*(partial(scaled, name, *x) for x in graphs))
         cells = " | ".join(
-            f"{ms:.1f} ms, {megabytes:.0f} MB" for ms, _, megabytes in (small, large)
+            f"{ms:.0f} ms ({ms / time_of_first:.1f}x), {megabytes:.0f} MB ({megabytes / memory:.1f}x)"
+            for ms, _, megabytes in larger
         )
-        growth = f"{large[0] / small[0]:.1f}x | {large[2] / small[2]:.1f}x"
-        print(f"| {name} | {cells} | {growth} |", flush=True)
+        print(f"| {name} | {time_of_first:.1f} ms, {memory:.0f} MB | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -168,3 +168,11 @@ def test_a_total_over_many_short_rows_leaves_the_tiles_small():
     inputs = arrays((40_000, 32), (32,))
     report = run(opweld.trace(step, *inputs), inputs)[1]
     assert report.scratch_bytes < inputs[0].nbytes / 10
+
+
+@pytest.mark.parametrize("width", [96, 100, 250])
+def test_a_matmuls_last_panel_is_loaded_in_whole_vectors(width):
+    x, weight = arrays((512, 40), (40, width))
+    compiled = opweld.build(opweld.trace(ops.matmul, x, weight))
+    np.testing.assert_allclose(compiled(x, weight), x @ weight, atol=1e-4)
+    assert not any("gather" in kernel.code for kernel in compiled.profile(x, weight).kernels)

@@ -396,6 +396,9 @@ def _floor_divide(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return a // b
     quotient, rest = _divide(a, b)
+    # (80 + j) // 64 is 1 + (16 + j) // 64.
+    if isinstance(b, int) and 0 < b <= (constant := terms(rest).get((), 0)):
+        quotient, rest = quotient + constant // b, rest - constant // b * b
     if rest == 0 or _within(rest, 0, b):
         return quotient
     if isinstance(rest, int) and isinstance(b, int):

@@ -78,6 +78,8 @@ class Program:
         """A function for calls with tensors like these, of which `count` are arguments."""
         written = [*self.writes, *self.copied_back]
         check = OverlapCheck(tensors, count, written) if written else None
+        if not self.copied_back:
+            return lambda tensors: self.launch(tensors, sizes, check)
         return lambda tensors: self.write_back(self.launch(tensors, sizes, check), tensors)
 
     def launch(
