@@ -1,6 +1,7 @@
 """The cache of compiled code: what it is keyed on, and that no state of the disk does harm."""
 
 import errno
+import gc
 import os
 import subprocess
 import sys
@@ -87,6 +88,16 @@ def test_an_error_gives_its_own_line():
     for function, name in zip(functions, ("first", "second"), strict=True):
         with pytest.raises(IndexError, match=f"# {name}"):
             opweld.build(opweld.trace(function, X, np.array([0])))(X, np.array([6]))
+
+
+def test_code_from_a_file_with_another_name_is_found_and_names_that_file(compiles):
+    for name in ("first.py", "second.py"):
+        compiles.clear()
+        gc.collect()  # A constant that is still alive would keep its first line.
+        function = eval(compile("lambda x, i: x[i + 1]", name, "eval"))
+        with pytest.raises(IndexError, match=name):
+            opweld.build(opweld.trace(function, X, np.array([0])))(X, np.array([6]))
+    assert len(cache.entries()) == 1
 
 
 def test_users_code_is_keyed_by_what_it_does_or_not_cached(compiles):

@@ -13,7 +13,7 @@ from opweld.ir.sizes import Symbol
 from opweld.runtime import cache, plan
 from opweld.runtime.arena import Allocate, allocate_array
 from opweld.runtime.compilation import Compilation, Job, compile_job, compiler_settings
-from opweld.runtime.fingerprint import fingerprint, open_foreign_ops
+from opweld.runtime.fingerprint import fingerprint, open_foreign_ops, source_files
 from opweld.runtime.plan import Plan
 from opweld.runtime.planning import Planner
 from opweld.runtime.report import Fallback, Report, is_collective, join_reports
@@ -90,14 +90,15 @@ class Executable:
 
     def _find_plan(self) -> Plan:
         key = fingerprint(self.job) if cache.limit() else None
+        files = source_files(self.job.graph)
         if key and (content := cache.read(key)):
-            made, log = plan.from_bytes(content), RewriteLog()
+            made, log = plan.from_bytes(content, files), RewriteLog()
             for rewrite in made.rewrites:
                 log.note(rewrite.name, rewrite.source)
             return made
         made = Planner(self.job, self.compilation).plan()
         if key and not any(phase.call for phase in (*made.setup, *made.phases)):
-            cache.write(key, plan.to_bytes(made))
+            cache.write(key, plan.to_bytes(made, files))
         return made
 
 

@@ -13,6 +13,7 @@ import opt_einsum
 
 from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.sizes import Poly
+from opweld.ir.source import Source
 from opweld.runtime.compilation import Job
 from opweld.transforms.decomposition import decompose
 from opweld.transforms.rewriting import rewrite
@@ -43,6 +44,11 @@ def open_foreign_ops(graph: Graph) -> Graph:
     return graph if all(map(_is_plain, graph.nodes)) else rewrite(graph, rule)
 
 
+def source_files(graph: Graph) -> list[str]:
+    """The cache knows a file by its place here, since PyG's have a new name in each process."""
+    return list(dict.fromkeys(node.source.file for node in graph.nodes if node.source))
+
+
 def fingerprint(job: Job) -> str | None:
     """None if the graph holds a callback."""
     graph = job.graph
@@ -50,9 +56,14 @@ def fingerprint(job: Job) -> str | None:
     numbers = {value: number for number, value in enumerate(values)}
     settings = [getattr(job, x.name) for x in dataclasses.fields(job) if x.name != "graph"]
     parts = _COMPILER, [x.type for x in graph.inputs], graph.outputs, settings
+    files = source_files(graph)
+
+    def place(source: Source | None) -> object:
+        return source and (files.index(source.file), source.line, source.function)
+
     try:
         lines = [
-            f"{_describe(node.op, numbers)}{[numbers[x] for x in node.inputs]}{node.source!r}"
+            f"{_describe(node.op, numbers)}{[numbers[x] for x in node.inputs]}{place(node.source)}"
             for node in graph.nodes
         ]
         lines.append(_describe(parts, numbers))

@@ -91,12 +91,14 @@ class Plan:
     rewrites: tuple[Rewrite, ...]
 
 
-def to_bytes(plan: Plan) -> bytes:
-    """A plan that makes no host calls, as a safetensors file."""
+def to_bytes(plan: Plan, files: Sequence[str]) -> bytes:
+    """A plan that makes no host calls, as a safetensors file. It names `files` by position."""
 
     def encode(x: Any) -> Any:
         if isinstance(x, type):
             return x.__name__
+        if isinstance(x, Source):
+            return [files.index(x.file) if x.file in files else x.file, x.line, x.function]
         return {each.name: getattr(x, each.name) for each in dataclasses.fields(x)}
 
     fields = encode(plan)
@@ -106,13 +108,15 @@ def to_bytes(plan: Plan) -> bytes:
     return safetensors.numpy.save({name: np.frombuffer(x, np.uint8) for name, x in parts.items()})
 
 
-def from_bytes(content: bytes) -> Plan:
+def from_bytes(content: bytes, files: Sequence[str]) -> Plan:
     parts = safetensors.numpy.load(content)
     code = [parts.pop(name).tobytes() for name in sorted(parts) if name.startswith("code")]
     fields = json.loads(parts.pop("plan").tobytes())
 
     def source(record: Any) -> Any:
-        return record and Source(**record)
+        if record and isinstance(record[0], int):
+            return Source(files[record[0]], *record[1:])
+        return record and Source(*record)
 
     fields["setup"] = [Phase(**x) for x in fields["setup"]]
     fields["phases"] = [Phase(**x) for x in fields["phases"]]
