@@ -138,3 +138,8 @@ def test_text_that_is_cut_deep_or_long_is_refused(monkeypatch):
         opweld.from_json(text)
     with pytest.raises(opweld.Unsupported, match="100 characters"):
         opweld.to_json(GRAPH)
+
+
+def test_text_as_a_windows_editor_saves_it():
+    text = opweld.to_json(opweld.trace(lambda x: x + 1, Spec((2,))))
+    assert opweld.to_json(opweld.from_json("\ufeff" + text.replace("\n", "\r\n") + "\r\n")) == text

@@ -44,7 +44,8 @@ def from_json(text: str | bytes) -> Graph:
     try:
         limit = schema.MAX_CHARACTERS
         require(len(text) <= limit, f"it is longer than {limit} characters")
-        return reader.graph(json.loads(text))
+        # Given bytes, the parser skips the byte order mark that some editors add.
+        return reader.graph(json.loads(text.encode() if isinstance(text, str) else text))
     except Refused as error:
         problem = str(error)
     except Error as error:
