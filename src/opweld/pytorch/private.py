@@ -66,7 +66,7 @@ def graph_is_kept() -> bool:
 
 
 @contextlib.contextmanager
-def _replaced(module: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+def replaced(module: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
     """Inside, this thread calls `function` in place of one of the module's."""
     thread, original = threading.get_ident(), getattr(module, name)
 
@@ -84,15 +84,15 @@ def checkpoints_replaced(
     steps: Callable[..., Iterator[None]],
 ) -> contextlib.AbstractContextManager[None]:
     """Has this thread's checkpoints run between two `steps`, if they are not reentrant."""
-    return _replaced(_checkpoint, "_checkpoint_without_reentrant_generator", steps)
+    return replaced(_checkpoint, "_checkpoint_without_reentrant_generator", steps)
 
 
 @contextlib.contextmanager
 def truth_replaced(of_tensor: Callable[..., bool], of_size: Callable[..., bool]) -> Iterator[None]:
     """Has these answer this thread's `bool(tensor)` and `bool(size > 1)`, which no mode sees."""
     with (
-        _replaced(FunctionalTensor, "__bool__", of_tensor),
-        _replaced(torch.SymBool, "__bool__", of_size),
+        replaced(FunctionalTensor, "__bool__", of_tensor),
+        replaced(torch.SymBool, "__bool__", of_size),
     ):
         yield
 
@@ -233,7 +233,7 @@ def symbolic_python() -> Iterator[None]:
     with (
         _override_builtin_ops(),
         _NonStrictTorchFunctionHandler(),
-        _replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
+        replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
     ):
         yield
 

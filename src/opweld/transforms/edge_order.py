@@ -52,7 +52,7 @@ class EdgeOrders:
                 return op(table, reshape(sorted_index, index.shape))
         if op.form is not Form.VIEW and self._count_steps(value, axis) > FEW_STEPS:
             row = sizes.product(n for a, n in enumerate(value.shape) if a != axis)
-            home = self._homes[value, axis] = self.find_home(value, axis, order)
+            home = self._homes[value, axis] = self._find_home(value, axis, order)
             is_narrow = sizes.known_at_most(row, NARROW_ROW - 1)
             if home is not order and (is_narrow or _count_wide_steps(value, axis) > MANY_STEPS):
                 places = ScatterReduce("set", 0)(
@@ -70,7 +70,7 @@ class EdgeOrders:
             self._steps[value, axis] = bool(parts) * own + sum(self._count_steps(*x) for x in parts)
         return self._steps[value, axis]
 
-    def find_home(self, value: Value, axis: int, default: Value) -> Value:
+    def _find_home(self, value: Value, axis: int, default: Value) -> Value:
         """The order in which the value, or else something that it is made of, is computed."""
         return next((self._homes[x] for x in edge_parts(value, axis) if x in self._homes), default)
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -38,18 +37,6 @@ def find_card(name: str) -> str:
         message = f"running on {name} needs that NVIDIA GPU, and PyTorch sees {count}"
         raise Unsupported(message, current_source())
     return f"cuda:{int(number or torch.cuda.current_device())}"
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The collector might destroy an old graph, and that would spoil a recording in progress."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Device:
@@ -145,7 +132,8 @@ class Cuda(Device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.place)
         # A data loader's thread may use CUDA meanwhile.
         capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        with _recording, _collector_paused(), capture:
+        # The collector might destroy an old graph, and that would spoil the recording.
+        with _recording, toolchain.collector_paused(), capture:
             work()
         return graph.replay
 

@@ -40,23 +40,27 @@ _COMBINERS = {
 }
 # The interpreter changes `triton.language` while it runs.
 _language = threading.Lock()
+_pausing = threading.RLock()
 
 
 def compile_for(sources: Sequence[Source], capability: int) -> list[Any]:
     """Triton's compiled kernels for a compute capability, such as 90. This needs no GPU."""
-    with _language, _no_collections(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    # A collection can switch threads inside `ast.parse`, which then fails in Python 3.11.
+    with _language, collector_paused(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(functools.partial(_compile, capability=capability), sources))
 
 
 @contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """A collection can switch threads inside `ast.parse`, which then fails in Python 3.11."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
+def collector_paused() -> Iterator[None]:
+    """Threads take turns, so that none starts the collector under another."""
+    with _pausing:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def launcher_of(kernel: Any) -> Launcher:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from opweld.pytorch.private import check
+
 Bias = Tensor | None
 
 
@@ -38,8 +40,8 @@ def _lstm_cell(
 def _require_rows(x: Tensor, *state: Tensor) -> None:
     """Plain ops would broadcast where a cell refuses to."""
     for y in state:
-        torch._check(y.shape[0] == x.shape[0], lambda: "a cell needs a state for each input row")
-        torch._check(y.shape[1] == state[0].shape[1], lambda: "a cell's states need one width")
+        check(y.shape[0] == x.shape[0], lambda: "a cell needs a state for each input row")
+        check(y.shape[1] == state[0].shape[1], lambda: "a cell's states need one width")
 
 
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -13,15 +13,18 @@ from opweld.pytorch.survey import Survey
 
 def has_empty_cache(module: torch.nn.Module) -> bool:
     """A PyG layer with `cached=True` normalises a sparse adjacency once, in ways no trace follows."""
-    caches = [value for name, value in vars(module).items() if name.startswith("_cached")]
-    return vars(module).get("cached") is True and all(cache is None for cache in caches)
+    return vars(module).get("cached") is True and all(x is None for x in _caches(module))
+
+
+def _caches(module: torch.nn.Module) -> list[Any]:
+    return [x for name, x in vars(module).items() if name.startswith("_cached")]
 
 
 def declare_caches(state: Survey) -> None:
     """Declares constant what such a layer has cached, so that its edges are sorted only once."""
     for module in state.modules:
         if vars(module).get("cached") is True:
-            caches = [x for name, x in vars(module).items() if name.startswith("_cached")]
+            caches = _caches(module)
             tensors = Survey(caches, data=True).tensors
             if tensors and not any(x.requires_grad or x.is_inference() for x in tensors):
                 declare_constant(caches)

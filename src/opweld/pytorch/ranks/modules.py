@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Form, Graph, Node, Op, Type, Value
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.dtypes import to_numpy, to_tensor
+from opweld.pytorch.private import replaced
 from opweld.pytorch.ranks.group import Ranks, active_ranks
 from opweld.transforms.rewriting import rewrite_nodes
 
@@ -86,7 +87,7 @@ def traceable(modules: Sequence[nn.Module], ranks: Ranks | None) -> Iterator[Non
             return nn.BatchNorm1d.forward(norm, x)
         return _synced_norm(norm, x, ranks, f"the statistics of module {numbers.get(id(norm))}")
 
-    with unwrapped(), _with_forward(nn.SyncBatchNorm, synced_norm):
+    with unwrapped(), replaced(nn.SyncBatchNorm, "forward", synced_norm):
         yield
 
 
@@ -97,22 +98,8 @@ def unwrapped() -> Iterator[None]:
     def forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper.module(*args, **kwargs)
 
-    with _patching, _with_forward(nn.parallel.DistributedDataParallel, forward):
+    with _patching, replaced(nn.parallel.DistributedDataParallel, "forward", forward):
         yield
-
-
-@contextlib.contextmanager
-def _with_forward(kind: Any, forward: Callable[..., Any]) -> Iterator[None]:
-    original, thread = kind.forward, threading.get_ident()
-
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (forward if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    kind.forward = either
-    try:
-        yield
-    finally:
-        kind.forward = original
 
 
 def _synced_norm(norm: Any, x: Tensor, ranks: Ranks, purpose: str) -> Tensor:
