@@ -35,6 +35,14 @@ class Type:
     shape: Shape
     dtype: DType
 
+    @property
+    def leaves(self) -> frozenset[Atom]:
+        """The unknown sizes in the shape."""
+        return frozenset().union(*map(sizes.leaves, self.shape))
+
+    def with_sizes(self, values: Mapping[Atom, Size]) -> Type:
+        return Type(tuple(sizes.substitute(size, values) for size in self.shape), self.dtype)
+
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
 
@@ -174,6 +182,11 @@ class Op:
     def defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Op, method)
 
+    @property
+    def title(self) -> str:
+        """What a message calls the op: its `label` attribute, if it has one."""
+        return self.attributes.get("label", self.name)
+
     @cached_property
     def attributes(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -225,6 +238,10 @@ class Graph:
     def nodes(self) -> list[Node]:
         return nodes_behind(self.outputs)
 
+    def with_new(self, new: Mapping[Value, Value]) -> Graph:
+        """The graph with each output replaced by its entry in `new`, if it has one."""
+        return Graph(self.inputs, tuple(new.get(y, y) for y in self.outputs), self.structure)
+
     def op_names(self) -> list[str]:
         """The name of each node's op, in order."""
         return [node.op.name for node in self.nodes]
@@ -249,6 +266,11 @@ def nodes_behind(values: Iterable[Value], known: Container[Value] = ()) -> list[
             stack.append((value, True))
             stack.extend((needed, False) for needed in reversed(value.node.needs))
     return list(order)
+
+
+def leaves_in(values: Iterable[Value]) -> set[Atom]:
+    """The unknown sizes in the values' shapes."""
+    return {leaf for value in values for leaf in value.type.leaves}
 
 
 _loop_numbers = itertools.count()
@@ -295,7 +317,7 @@ def _substitute(attribute: Any, values: Mapping[Atom, Size]) -> Any:
     if isinstance(attribute, Poly):
         return sizes.substitute(attribute, values)
     if isinstance(attribute, Type):
-        return Type(_substitute(attribute.shape, values), attribute.dtype)
+        return attribute.with_sizes(values)
     if isinstance(attribute, tuple):
         return tuple(_substitute(item, values) for item in attribute)
     return attribute

@@ -7,7 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from opweld.ir.graph import DataSize, Node
-from opweld.ir.scalar import Buffer, Checked, Expr, Load, Loop, Rewriter, computed_in, walk
+from opweld.ir.scalar import (
+    COMBINERS,
+    Buffer,
+    Checked,
+    Expr,
+    Load,
+    Loop,
+    Rewriter,
+    apply,
+    computed_in,
+    walk,
+)
 from opweld.ir.sizes import Shape, Size
 
 
@@ -23,6 +34,13 @@ class Store:
     @property
     def target(self) -> Load:
         return Load(self.buffer, self.index)
+
+    @property
+    def new_value(self) -> Expr:
+        """What the element holds afterwards."""
+        if self.combine in (None, "set"):
+            return self.value
+        return apply(COMBINERS[self.combine], self.target, self.value)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from opweld.errors import InternalError
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
-from opweld.ir.graph import DataSize, Graph, Type
+from opweld.ir.graph import DataSize, Graph, Type, leaves_in
 
 
 def verify(graph: Graph, *, primitive: bool = False, given: Collection[sizes.Symbol] = ()) -> None:
@@ -13,8 +13,7 @@ def verify(graph: Graph, *, primitive: bool = False, given: Collection[sizes.Sym
     if len(set(graph.inputs)) != len(graph.inputs) or any(x.node for x in graph.inputs):
         raise InternalError("a graph's inputs must be distinct values that no node computes")
     defined = set(graph.inputs)
-    symbols = {leaf for x in graph.inputs for size in x.shape for leaf in sizes.leaves(size)}
-    symbols.update(given)
+    symbols = leaves_in(graph.inputs).union(given)
     for node in graph.nodes:
         for value in node.needs:
             if value not in defined:

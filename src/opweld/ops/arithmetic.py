@@ -9,7 +9,7 @@ from opweld.errors import DivisionByZero
 from opweld.ir import dtypes
 from opweld.ir.dtypes import BOOL, FLOATS, INT64
 from opweld.ir.graph import OPERATORS, Value, reject
-from opweld.ops.formulas import as_floats, formula, widen
+from opweld.ops.formulas import as_floats, formula
 from opweld.ops.pointwise import (
     Operand,
     as_value,
@@ -23,6 +23,7 @@ from opweld.ops.pointwise import (
     result_dtype,
     sqrt,
     where,
+    widen,
 )
 from opweld.ops.sources import filled_with, full_like, zeros_like
 

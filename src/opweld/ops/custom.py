@@ -8,8 +8,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opweld.ir import sizes
-from opweld.ir.graph import DataSize, Node, Op, Type, Value, as_tuple, nodes_behind, reject
+from opweld.ir.graph import (
+    DataSize,
+    Node,
+    Op,
+    Type,
+    Value,
+    as_tuple,
+    leaves_in,
+    nodes_behind,
+    reject,
+)
 from opweld.ir.sizes import Poly
 from opweld.ops.pointwise import as_value
 from opweld.ops.sources import zeros_like
@@ -91,14 +100,13 @@ class Custom(Op):
     def infer(self, *inputs: Type) -> list[Type]:
         stand_ins = [Value(type) for type in inputs]
         outputs = self.decompose(*stand_ins)
-        given = {leaf for x in inputs for n in x.shape for leaf in sizes.leaves(n)}
-        given.update(self.leaves)
+        given = leaves_in(stand_ins).union(self.leaves)
         known = {*stand_ins, *(leaf.value for leaf in given if isinstance(leaf, DataSize))}
         read = [x for node in nodes_behind(outputs, known) for x in node.needs]
         if captured := [x for x in (*read, *outputs) if x.node is None and x not in known]:
             reject(self.name, "every tensor as an argument", f"{captured[0]} from outside")
         for output in outputs:
-            if not all(sizes.leaves(size) <= given for size in output.shape):
+            if not output.type.leaves <= given:
                 reject(self.name, "outputs whose sizes follow from its inputs' sizes", output.type)
         return [output.type for output in outputs]
 

@@ -10,9 +10,8 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, FLOATS, accumulator
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ops import random
-from opweld.ops.formulas import widen
 from opweld.ops.ordering import after
-from opweld.ops.pointwise import cast, exp, sqrt, where
+from opweld.ops.pointwise import cast, exp, sqrt, where, widen
 from opweld.ops.products import matmul
 from opweld.ops.reductions import reduce
 from opweld.ops.softmaxes import Softmax

@@ -14,10 +14,9 @@ from opweld.ops.indexing import (
     combine_at,
     count_writers,
     take_slices,
-    widened,
 )
 from opweld.ops.lengths import with_length
-from opweld.ops.pointwise import cast, equal, maximum, not_equal, stop_gradient, where
+from opweld.ops.pointwise import cast, equal, maximum, not_equal, stop_gradient, where, widen
 from opweld.ops.row_sparse import Rows
 from opweld.ops.runs import EvenRuns, Runs, runs_from_starts
 from opweld.ops.search import searchsorted
@@ -127,7 +126,7 @@ def embedding_bag(
         else runs_from_starts(op, offsets, count, has_end=include_last_offset)
     )
     ids = reshape(check_index(op, ids, weight.shape[0]), (count,))
-    rows = widened(Embedding(padding_idx, scale_grad_by_freq, sparse)(weight, ids))
+    rows = widen(Embedding(padding_idx, scale_grad_by_freq, sparse)(weight, ids))
     used = full((count,), True, BOOL) if padding_idx is None else not_equal(ids, padding_idx)
     used = expand_dims(used, 1)
     if mode == "max":

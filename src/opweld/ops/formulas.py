@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opweld.ir import dtypes
 from opweld.ir.graph import Node, Op, Type, Value
-from opweld.ops.pointwise import Operand, as_value, cast, result_dtype
+from opweld.ops.pointwise import Operand, as_value, cast, result_dtype, widen
 from opweld.ops.views import broadcast_shapes, broadcast_to
 
 Function = Callable[..., Value]
@@ -77,8 +76,3 @@ def as_floats(op: str, *operands: Operand) -> list[Value]:
     dtype = result_dtype(*operands, 0.0)
     shape = broadcast_shapes(op, *(as_value(x).shape for x in operands))
     return [broadcast_to(cast(x, dtype), shape) for x in operands]
-
-
-def widen(x: Value) -> Value:
-    """`x` in the dtype in which sums and long formulas on it are computed."""
-    return cast(x, dtypes.accumulator(x.dtype))

@@ -19,9 +19,9 @@ from opweld.ops.index_structure import (
     unexpanded_across,
     without_unit_axes,
 )
-from opweld.ops.pointwise import cast, check, equal, where
+from opweld.ops.pointwise import cast, check, equal, where, widen
 from opweld.ops.reductions import UFUNCS
-from opweld.ops.sources import Full, full, zeros_like
+from opweld.ops.sources import full, zeros_like
 from opweld.ops.views import broadcast_index, broadcast_to, normalize_axis, replace_axis, reshape
 
 
@@ -133,19 +133,13 @@ class SetRows(ScatterReduce):
     """A `set` along axis 0 whose index names no row twice, so the rows are independent."""
 
 
-def widened(x: Value) -> Value:
-    """`x` in the dtype in which it is accumulated. A `full` stays one."""
-    wide = dtypes.accumulator(x.dtype)
-    return full(x.shape, x.op.value, wide) if isinstance(x.op, Full) else cast(x, wide)
-
-
 def combine_at(kind: str, axis: int, base: Value, index: Value, source: Value) -> Value:
     """`ScatterReduce` for every dtype: halves accumulate in float32, and bools as or and and."""
     if base.dtype == dtypes.BOOL:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
     if kind not in ("sum", "prod"):
         return ScatterReduce(kind, axis)(base, index, source)
-    return cast(ScatterReduce(kind, axis)(widened(base), index, widened(source)), base.dtype)
+    return cast(ScatterReduce(kind, axis)(widen(base), index, widen(source)), base.dtype)
 
 
 def count_writers(index: Value, axis: int, extent: Size) -> Value:

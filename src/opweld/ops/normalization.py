@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from opweld.ir import dtypes, sizes
+from opweld.ir import sizes
 from opweld.ir.graph import Node, Op, Value
 from opweld.ir.sizes import Shape, Size
-from opweld.ops.pointwise import cast, sqrt
-from opweld.ops.reductions import reduce
+from opweld.ops.pointwise import cast, sqrt, widen
+from opweld.ops.reductions import first_element, reduce
 from opweld.ops.sources import zeros_like
-from opweld.ops.views import narrow, reshape
+from opweld.ops.views import reshape
 
 # The one norm that divides by the root mean square, and subtracts nothing.
 _UNCENTRED = "rms_norm"
@@ -166,23 +166,13 @@ class NormalizeByStatistics(Op):
         return cast(_affine(self, normalised, [cast(a, mean.dtype) for a in affine]), x.dtype)
 
 
-def widen(x: Value) -> Value:
-    """`x` in the dtype in which arithmetic on it is done."""
-    return cast(x, dtypes.accumulator(x.dtype))
-
-
 def count_along(x: Value, axes: Sequence[int]) -> Size:
     return sizes.product(x.shape[axis] for axis in axes)
 
 
 def moments(x: Value, axes: Sequence[int], late: Sequence[int] = ()) -> tuple[Value, Value]:
     """The mean and the biased variance, with the reduced axes kept. `late` ones go last."""
-    # Distances from the first element stay small where the mean dwarfs the spread, and are
-    # exactly zero in a constant row. The sum supplies a zero where an axis is empty.
-    first = x
-    for axis in axes:
-        first = narrow(first, axis, 0, sizes.minimum(1, x.shape[axis]))
-    first = _sum(first, [axis for axis in axes if first.shape[axis] != 1])
+    first = first_element(x, axes)
     distance, count = x - first, count_along(x, axes)
     early = [axis for axis in axes if axis not in late] or axes
     total, deviation = _sum(distance, early), reduce(distance, "deviation", early, keepdims=True)

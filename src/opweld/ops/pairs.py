@@ -17,7 +17,6 @@ class Pair(Op):
 
     name = "pair"
     form = Form.POINTWISE
-    internal = True
 
     def infer(self, low: Type, high: Type) -> Type:
         return Type(low.shape, UINT32)
@@ -36,7 +35,6 @@ class PairedMatmul(Op):
 
     name = "matmul"
     form = Form.STORED
-    internal = True
 
     def infer(self, a: Type, b: Type) -> Type:
         return Type((*a.shape[:-1], b.shape[-1]), FLOAT32)

@@ -274,6 +274,12 @@ def cast(x: Operand, dtype: Any) -> Value:
     return x if x.dtype == dtype else Cast(dtype)(x)
 
 
+def widen(x: Value) -> Value:
+    """`x` in the dtype in which sums and long formulas on it are computed. A `full` stays one."""
+    wide = dtypes.accumulator(x.dtype)
+    return full(x.shape, x.op.value, wide) if isinstance(x.op, Full) else cast(x, wide)
+
+
 def check(
     x: Value, valid: Value, error: type[errors.Error], message: str, bound: Size = 0
 ) -> Value:

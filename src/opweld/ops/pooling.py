@@ -11,9 +11,19 @@ from opweld.ir.dtypes import FLOATS, INT32, INT64
 from opweld.ir.graph import Node, Type, Value, reject
 from opweld.ir.sizes import Shape, Size
 from opweld.ops.arithmetic import isnan
-from opweld.ops.formulas import as_floats, widen
+from opweld.ops.formulas import as_floats
 from opweld.ops.indexing import take
-from opweld.ops.pointwise import Operand, as_value, cast, equal, maximum, minimum, pointwise, where
+from opweld.ops.pointwise import (
+    Operand,
+    as_value,
+    cast,
+    equal,
+    maximum,
+    minimum,
+    pointwise,
+    where,
+    widen,
+)
 from opweld.ops.reductions import reduce
 from opweld.ops.resampling import blend
 from opweld.ops.sliding import PerAxis, Sliding, channels_first, channels_last, per_axis, slide

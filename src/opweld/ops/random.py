@@ -15,8 +15,7 @@ from opweld.ir import dtypes, sizes
 from opweld.ir.dtypes import FLOAT64, FLOATS, INT32, INT64, UINT32
 from opweld.ir.graph import Op, Type, Value, reject
 from opweld.ir.sizes import Shape, Size
-from opweld.ops.formulas import widen
-from opweld.ops.pointwise import cast, cos, log, sqrt, where
+from opweld.ops.pointwise import cast, cos, log, sqrt, where, widen
 from opweld.ops.sources import iota
 from opweld.ops.views import reshape
 

@@ -11,7 +11,7 @@ from opweld.ir.scalar import Expr
 from opweld.ir.sizes import Shape
 from opweld.ops.pointwise import cast, equal, where
 from opweld.ops.sources import full
-from opweld.ops.views import broadcast_to, normalize_axis, squeeze
+from opweld.ops.views import broadcast_to, narrow, normalize_axis, squeeze
 
 UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 Axes = int | Sequence[int] | None
@@ -86,6 +86,17 @@ def normalize_axes(op: str, axes: Axes, ndim: int) -> tuple[int, ...]:
     if len(set(result)) != len(result):
         reject(op, "each axis at most once", axes)
     return tuple(result)
+
+
+def first_element(x: Value, axes: Sequence[int]) -> Value:
+    """The first element along `axes`, which stay with size 1, or zero where one of them is empty.
+
+    Distances from it stay small where the mean dwarfs the spread, and are exactly zero in a
+    constant row.
+    """
+    for axis in axes:
+        x = narrow(x, axis, 0, sizes.minimum(1, x.shape[axis]))
+    return reduce(x, "sum", [axis for axis in axes if x.shape[axis] != 1], keepdims=True)
 
 
 def reduce(x: Value, kind: str, axes: Axes = None, *, keepdims: bool = False) -> Value:

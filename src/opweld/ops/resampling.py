@@ -10,9 +10,9 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT32, INT64, DType
 from opweld.ir.graph import Value, reject
 from opweld.ir.sizes import Size
-from opweld.ops.formulas import as_floats, widen
+from opweld.ops.formulas import as_floats
 from opweld.ops.indexing import take
-from opweld.ops.pointwise import Operand, as_value, cast, maximum, minimum, pointwise, where
+from opweld.ops.pointwise import Operand, as_value, cast, maximum, minimum, pointwise, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.sliding import PerAxis, per_axis
 from opweld.ops.sources import iota

@@ -9,8 +9,8 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
-from opweld.ops.indexing import SetRows, along_axis, combine_at, take_slices, widened
-from opweld.ops.pointwise import Cast, cast, equal, maximum, not_equal
+from opweld.ops.indexing import SetRows, along_axis, combine_at, take_slices
+from opweld.ops.pointwise import Cast, cast, equal, maximum, not_equal, widen
 from opweld.ops.scans import cumsum
 from opweld.ops.sorting import argsort
 from opweld.ops.sources import full, iota
@@ -63,7 +63,7 @@ class Rows(NamedTuple):
         """Each id once, in rising order. Values add up in their own order, halves in float32."""
         order, starts_run = _sorted_runs(self.ids, count)
         ids = take_slices(self.ids, take_slices(order, flat_nonzero(starts_run), 0), 0)
-        values = take_slices(widened(self.values), order, 0)
+        values = take_slices(widen(self.values), order, 0)
         return Rows(ids, Rows(cumsum(starts_run) - 1, values).table(ids.shape[0]))
 
 

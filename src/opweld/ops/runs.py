@@ -10,9 +10,9 @@ from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Value, reject
 from opweld.ir.sizes import Size
 from opweld.ops.index_structure import progression
-from opweld.ops.indexing import Take, combine_at, count_writers, take_slices, widened
+from opweld.ops.indexing import Take, combine_at, count_writers, take_slices
 from opweld.ops.lengths import with_length
-from opweld.ops.pointwise import cast, check, equal, maximum, minimum, where
+from opweld.ops.pointwise import cast, check, equal, maximum, minimum, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.scans import cumsum
 from opweld.ops.sources import as_size, full, iota
@@ -163,7 +163,7 @@ def segment_reduce(
         ends = _ends(op, "lengths", _check_lengths(op, "lengths", lengths), x.shape[axis])
         bounds = pad_axis(ends, axis, 1, 0)
     runs = RaggedRuns(bounds.shape[axis] - 1, _marks_passed(bounds, x.shape[axis]))
-    result = runs.reduce(widened(x), "sum" if kind == "mean" else kind)
+    result = runs.reduce(widen(x), "sum" if kind == "mean" else kind)
     if initial is not None and kind in ("max", "min"):
         result = where(result < initial if kind == "max" else result > initial, initial, result)
     elif initial is not None:

@@ -18,10 +18,9 @@ from opweld.ops.indexing import (
     count_writers,
     share_among_winners,
     take,
-    widened,
 )
 from opweld.ops.lengths import prefix, require_at_most, with_length
-from opweld.ops.pointwise import Operand, cast, check, maximum, pointwise, where
+from opweld.ops.pointwise import Operand, cast, check, maximum, pointwise, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.sources import as_size, full, full_like
 from opweld.ops.views import broadcast_to, concat, narrow, normalize_axis, replace_axis, reshape
@@ -71,7 +70,7 @@ class Scatter(Op):
     def decompose(self, base: Value, index: Value, source: Value) -> Value:
         start = self._start(base)
         if self.kind == "mean":
-            total = self.primitive(widened(start), index, widened(source))
+            total = self.primitive(widen(start), index, widen(source))
             result = cast(_divide(total, self._divisor(base, index)), base.dtype)
         else:
             result = combine_at(self.kind, self.axis, start, index, source)
@@ -83,9 +82,9 @@ class Scatter(Op):
             # As in PyTorch, a base that equals the result counts as a tie even when left out.
             to_base, to_source = share_among_winners(self.axis, base, index, source, result, grad)
         else:
-            wide = widened(grad)
+            wide = widen(grad)
             wide = wide / self._divisor(base, index) if self.kind == "mean" else wide
-            inner = Node(self.primitive, (widened(self._start(base)), index, widened(source)))
+            inner = Node(self.primitive, (widen(self._start(base)), index, widen(source)))
             to_base, _, to_source = self.primitive.gradient(inner, wide)  # type: ignore[assignment]
             to_base, to_source = cast(to_base, grad.dtype), cast(to_source, grad.dtype)
         if not self.include_self:

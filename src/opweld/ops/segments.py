@@ -23,7 +23,6 @@ class GroupBy(Op):
     count: Size
     name = "group_by"
     form = Form.ROUTINE
-    internal = True
 
     def infer(self, keys: Type) -> tuple[Type, Type]:
         return Type(keys.shape, INT32), Type((self.count + 1,), INT32)
@@ -45,7 +44,6 @@ class SegmentReduce(Op):
     typical: int
     name = "segment_reduce"
     form = Form.STORED
-    internal = True
 
     def infer(self, initial: Type, source: Type, starts: Type, stops: Type) -> Type:
         return initial

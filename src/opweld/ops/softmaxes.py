@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opweld.ir.graph import Node, Op, Type, Value
-from opweld.ops.formulas import as_floats, widen
-from opweld.ops.pointwise import Operand, cast, equal, exp, log, stop_gradient, where
+from opweld.ops.formulas import as_floats
+from opweld.ops.pointwise import Operand, cast, equal, exp, log, stop_gradient, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.views import normalize_axis
 

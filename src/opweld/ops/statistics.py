@@ -11,7 +11,7 @@ from opweld.ir.dtypes import BOOL, FLOATS, INT64
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
 from opweld.ops.arithmetic import isinf, isnan, nonzero_or_one, norm_root, power, square
-from opweld.ops.formulas import as_floats, widen
+from opweld.ops.formulas import as_floats
 from opweld.ops.indexing import Take
 from opweld.ops.pointwise import (
     Operand,
@@ -25,10 +25,11 @@ from opweld.ops.pointwise import (
     not_equal,
     stop_gradient,
     where,
+    widen,
 )
-from opweld.ops.reductions import Axes, normalize_axes, reduce
+from opweld.ops.reductions import Axes, first_element, normalize_axes, reduce
 from opweld.ops.sources import full, iota
-from opweld.ops.views import narrow, normalize_axis, replace_axis, reshape, squeeze
+from opweld.ops.views import normalize_axis, replace_axis, reshape, squeeze
 
 
 @dataclass(frozen=True)
@@ -202,10 +203,7 @@ def _position_of(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value
 
 
 def _variance(x: Value, axes: Axes, correction: float, keepdims: bool) -> Value:
-    axes, first = normalize_axes("var", axes, x.ndim), stop_gradient(x)
-    for axis in axes:
-        # The sum of at most one element is that element, and is safe on an empty axis.
-        first = narrow(first, axis, 0, sizes.minimum(x.shape[axis], 1))
-        first = first if first.shape[axis] == 1 else reduce(first, "sum", axis, keepdims=True)
+    axes = normalize_axes("var", axes, x.ndim)
+    first = first_element(stop_gradient(x), axes)
     freedom = maximum(full((), element_count("var", x, axes), x.dtype) - correction, 0)
     return reduce(x - first, "deviation", axes, keepdims=keepdims) / freedom

@@ -28,6 +28,8 @@ _BY_TEXT = (float, complex, np.generic, slice)  # NaN must equal itself, and 0.0
 _CLOSED = (type, types.ModuleType, logging.Logger, torch.optim.Optimizer)
 _OBJECT_DEPTH = 2  # how many objects other than modules are entered, one inside another
 DELETED = object()
+# The positional arguments and the keywords.
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from opweld.ir import sizes
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Graph, Node, Type, Value, reject
-from opweld.ir.sizes import Atom, Size, Symbol
+from opweld.ir.sizes import Atom, Symbol
 from opweld.ir.spec import leaves_of, map_nested, structure_of
 from opweld.options import Options
 from opweld.runtime.arena import allocate_array
@@ -22,7 +22,7 @@ from opweld.runtime.report import Report, join_reports
 from opweld.runtime.signature import Signature
 from opweld.transforms.decomposition import decompose
 from opweld.transforms.precision import mix_precision
-from opweld.transforms.rewriting import replay, rewrite
+from opweld.transforms.rewriting import rewrite, specialise
 from opweld.transforms.tracing import require_graph
 
 
@@ -59,7 +59,7 @@ class GraphFunction:
         known: dict[Atom, int] = dict(zip(self._signature.symbols, symbol_values, strict=True))
         for position, target in targets.items():
             output = self._graph.outputs[position]
-            if not all(known.keys() >= sizes.leaves(size) for size in output.shape):
+            if not output.type.leaves <= known.keys():
                 return {}
             _require_fit(
                 target, tuple(sizes.evaluate(n, known) for n in output.shape), output.dtype
@@ -167,16 +167,6 @@ def interpret(graph: Graph) -> InterpretedGraph:
     """A function on arrays that runs each op of a graph through its NumPy reference."""
     require_graph("interpret", graph)
     return InterpretedGraph(graph)
-
-
-def specialise(graph: Graph, values: Mapping[Atom, Size]) -> Graph:
-    """The graph with some of its named sizes replaced."""
-    inputs = {
-        x: Value(Type(tuple(sizes.substitute(n, values) for n in x.shape), x.dtype), name=x.name)
-        for x in graph.inputs
-    }
-    outputs = replay(graph.outputs, inputs, sizes=values)
-    return Graph(tuple(inputs.values()), outputs, graph.structure)
 
 
 def _open_without_reference(node: Node) -> Value | Sequence[Value] | None:

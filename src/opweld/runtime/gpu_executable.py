@@ -95,7 +95,7 @@ class GpuExecutable(Executable):
             elif isinstance(step, Call):
                 op, source = step.node.op, step.node.source
                 if op.form is Form.HOST and not is_collective(step.node):
-                    fallbacks.append(Fallback(op.attributes.get("label", op.name), source))
+                    fallbacks.append(Fallback(op.title, source))
                 else:
                     sources = (source,) if source else ()
                     kernels.append(KernelReport(f"library{len(kernels)}", (op.name,), sources))

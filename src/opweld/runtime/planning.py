@@ -7,7 +7,7 @@ from typing import Any
 from opweld.backends.cpu.frame import FrameLayout
 from opweld.backends.cpu.jit import generate_objects
 from opweld.backends.cpu.module import Module
-from opweld.ir import sizes
+from opweld.ir.graph import leaves_in
 from opweld.ir.loops import Call, Kernel, ReadSize, Step
 from opweld.ir.sizes import Size
 from opweld.runtime.compilation import Compilation, Job, compiler_settings
@@ -101,10 +101,9 @@ class Planner:
 
     def _host_call(self, call: Call) -> HostCall:
         node, words = call.node, self.layout.words
-        shapes = (x.shape for x in (*node.inputs, *node.outputs))
-        leaves = {leaf for shape in shapes for size in shape for leaf in sizes.leaves(size)}
+        leaves = leaves_in([*node.inputs, *node.outputs])
         return HostCall(
-            node.op.attributes.get("label", node.op.name),
+            node.op.title,
             node,
             [words[buffer] for buffer in call.reads],
             [words[buffer] for buffer in call.writes],

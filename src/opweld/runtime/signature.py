@@ -28,7 +28,7 @@ class Signature:
         self.symbols = tuple(self._places)
         known = frozenset(self.symbols)
         for x in graph.inputs:
-            if not all(sizes.leaves(size) <= known for size in x.shape):
+            if not x.type.leaves <= known:
                 reject("a graph", "each named size to be a whole axis of some input", x.type)
         self._conditions = [c for c in size_conditions(graph) if sizes.leaves(c.excess) <= known]
         self.sizes_for = functools.lru_cache(maxsize=256)(self._find_sizes)

@@ -10,7 +10,7 @@ import numpy as np
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
-from opweld.ir.graph import DataSize, Graph, Type, Value, nodes_behind
+from opweld.ir.graph import DataSize, Graph, Value, leaves_in, nodes_behind
 from opweld.ir.sizes import Atom, Size, Symbol
 from opweld.ir.source import current_source
 from opweld.ops.sources import full, zeros_like
@@ -84,17 +84,11 @@ def close_over(
         raise Unsupported(message, current_source())
     symbols = tuple(map(_symbol_for, passed))
     renamed: dict[Atom, Size] = {x: y.size for x, y in zip(passed, symbols, strict=True)}
-    inputs = tuple(
-        Value(Type(tuple(sizes.substitute(n, renamed) for n in x.shape), x.dtype)) for x in given
-    )
+    inputs = tuple(Value(x.type.with_sizes(renamed)) for x in given)
     new = {x.value: full((), renamed[x], INT64) for x in passed if isinstance(x, DataSize)}
     new.update(zip(given, inputs, strict=True))
     graphs = (Graph(inputs, replay(values, new, sizes=renamed)) for values in results)
     return Closure([Subgraph(x, symbols) for x in graphs], captured, tuple(x.size for x in passed))
-
-
-def leaves_in(values: Collection[Value]) -> set[Atom]:
-    return {leaf for x in values for size in x.shape for leaf in sizes.leaves(size)}
 
 
 def _symbol_for(leaf: Atom) -> Symbol:

@@ -59,5 +59,5 @@ def _pull(node: Node, incoming: list[Value | None]) -> Sequence[Value | None]:
     try:
         return node.op.gradient(node, *incoming)
     except NotImplementedError:
-        name = node.op.attributes.get("label", node.op.name)
-        raise Unsupported(f"{name} has no gradient; detach its inputs", node.source) from None
+        message = f"{node.op.title} has no gradient; detach its inputs"
+        raise Unsupported(message, node.source) from None

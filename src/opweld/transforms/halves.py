@@ -47,7 +47,7 @@ def widen_halves(graph: Graph) -> Graph:
             else:
                 results = Node(op, tuple(new[x] for x in node.inputs)).outputs
                 new.update(zip(node.outputs, results, strict=True))
-    return Graph(graph.inputs, tuple(new[y] for y in graph.outputs))
+    return graph.with_new(new)
 
 
 def _moves(node: Node) -> bool:

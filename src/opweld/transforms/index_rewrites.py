@@ -90,7 +90,7 @@ def _merge(graph: Graph, same: dict[Value, Value]) -> Graph:
             with at_source(node.source):
                 new.update(zip(node.outputs, remake(node, new, {}).outputs, strict=True))
         new[old.outputs[0]] = new[made]
-    return _with_outputs(graph, new)
+    return graph.with_new(new)
 
 
 def group_scatters(graph: Graph, log: RewriteLog) -> Graph:
@@ -123,12 +123,8 @@ def group_scatters(graph: Graph, log: RewriteLog) -> Graph:
                 log.note("group_scatters", node.source)
             else:
                 new.update(zip(node.outputs, remake(node, new, {}).outputs, strict=True))
-    return _with_outputs(graph, new)
+    return graph.with_new(new)
 
 
 def _is_scatter(node: Node) -> bool:
     return type(node.op) is ScatterReduce
-
-
-def _with_outputs(graph: Graph, new: dict[Value, Value]) -> Graph:
-    return dataclasses.replace(graph, outputs=tuple(new.get(y, y) for y in graph.outputs))

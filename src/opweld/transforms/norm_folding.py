@@ -30,9 +30,7 @@ def fold_batch_norms(graph: Graph, constants: Collection[int], log: RewriteLog) 
             if frozen.issuperset([weight, *node.inputs[1:]]):
                 chosen.add(node)
                 log.note("fold_batch_norm", node.source)
-    if not chosen:
-        return graph
-    return Graph(graph.inputs, rewrite_nodes(graph, chosen, _folded).outputs, graph.structure)
+    return rewrite_nodes(graph, chosen, _folded) if chosen else graph
 
 
 def _chain(node: Node) -> list[Value]:

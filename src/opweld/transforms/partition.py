@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from opweld.errors import InternalError
-from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
-from opweld.ir.graph import DataSize, Form, Graph, Type, Value, nodes_behind
+from opweld.ir.graph import DataSize, Form, Graph, Type, Value, leaves_in, nodes_behind
 from opweld.ir.sizes import Atom, Size, Symbol
 from opweld.ops.row_sparse import rows_of
 from opweld.ops.sources import full
@@ -54,13 +53,12 @@ class Partition:
         needed = dict.fromkeys([*gradients, *(x for node in nodes for x in node.needs)])
         self.saved = [value for value in needed if value in available]
 
-        shapes = (x.shape for x in (*self.saved, *outputs))
-        leaves = {leaf for shape in shapes for size in shape for leaf in sizes.leaves(size)}
+        leaves = leaves_in([*self.saved, *outputs])
         self._data_sizes = sorted(
             (leaf for leaf in leaves if isinstance(leaf, DataSize)), key=lambda leaf: leaf.serial
         )
         self.counts = [leaf.value for leaf in self._data_sizes]
-        self.symbols = [Symbol(f"n{x.serial}", x.typical, 0) for x in self._data_sizes]
+        self.symbols = [Symbol(f"saved{at}", x.typical, 0) for at, x in enumerate(self._data_sizes)]
         kept = [x for x in self.saved if x in overwritten or x.node and x not in outputs[:returned]]
         self.extra = [*kept, *self.counts]
         self.forward = Graph(graph.inputs, (*outputs, *self.extra))
@@ -75,16 +73,12 @@ class Partition:
         """
         pairs = list(zip(self._data_sizes, self.symbols, strict=True))
         known: dict[Atom, Size] = {leaf: symbol.size for leaf, symbol in pairs}
-
-        def outside(type: Type) -> Type:
-            return Type(tuple(sizes.substitute(size, known) for size in type.shape), type.dtype)
-
-        inputs = [Value(outside(x.type), name=x.name) for x in self.saved]
+        inputs = [Value(x.type.with_sizes(known), name=x.name) for x in self.saved]
         given = dict(zip(self.saved, inputs, strict=True))
         given.update({leaf.value: full((), symbol.size, INT64) for leaf, symbol in pairs})
         for position, receive in incoming.items():
             type = self._primitives.outputs[position].type
-            stored, given[Incoming(f"output {position}", type)()] = receive(outside(type))
+            stored, given[Incoming(f"output {position}", type)()] = receive(type.with_sizes(known))
             inputs.append(stored)
         gradients = self._gradients(list(incoming))
         found = replay((x for parts in gradients for x in parts), given, sizes=known)

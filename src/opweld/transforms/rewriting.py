@@ -56,7 +56,7 @@ def rewrite_nodes(
             node = remake(old, new, {})
             results = as_tuple(rule(node)) if old in chosen else node.outputs
         new.update(zip(old.outputs, results, strict=True))
-    return Graph(graph.inputs, tuple(new.get(y, y) for y in graph.outputs))
+    return graph.with_new(new)
 
 
 def remake(node: Node, new: Mapping[Value, Value], sizes: Mapping[Atom, Size]) -> Node:
@@ -82,3 +82,10 @@ def _first_match(rules: Sequence[Rule], node: Node) -> tuple[Value, ...] | None:
                 raise InternalError(f"a rewrite turned {node.outputs} into {values}")
             return values
     return None
+
+
+def specialise(graph: Graph, values: Mapping[Atom, Size]) -> Graph:
+    """The graph with some of its named sizes replaced."""
+    inputs = {x: Value(x.type.with_sizes(values), name=x.name) for x in graph.inputs}
+    outputs = replay(graph.outputs, inputs, sizes=values)
+    return Graph(tuple(inputs.values()), outputs, graph.structure)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from opweld.errors import Unsupported
-from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import DataSize, Graph, Value, nodes_behind, reject
 from opweld.ir.source import current_source
@@ -67,7 +66,7 @@ def vjp(graph: Graph) -> Graph:
     gradient for each floating input."""
     require_graph("vjp", graph)
     for output in graph.outputs:
-        if any(isinstance(x, DataSize) for size in output.shape for x in sizes.leaves(size)):
+        if any(isinstance(x, DataSize) for x in output.type.leaves):
             message = f"vjp cannot take a gradient of {output.type}, whose size depends on data"
             raise Unsupported(f"{message}; reduce that output first", current_source())
     names = _fresh_names("grad", len(graph.outputs), (x.name for x in graph.inputs))

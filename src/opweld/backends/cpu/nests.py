@@ -15,9 +15,9 @@ from opweld.backends.cpu.loops import fitting_lanes, step_through
 from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
-from opweld.ir import scalar, sizes
+from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS
-from opweld.ir.loops import Nest, Store
+from opweld.ir.loops import Nest
 from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.machine import Machine
@@ -36,7 +36,7 @@ class Level:
 
 def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     evaluator, expand = Evaluator(environment, scope), Rewriter(rule=maths.expand)
-    stores = [(store.target, expand.expr(_new_value(store))) for store in nest.stores]
+    stores = [(store.target, expand.expr(store.new_value)) for store in nest.stores]
     evaluator.written = {store.buffer for store in nest.stores}
     levels, turned = _plan(nest, environment.target.machine)
     if nest.ordered and len(levels) == 1 and not nest.lanes:
@@ -110,12 +110,6 @@ def _emit_in_order(
         counters, step_through(evaluator, scope, loop, visit, start), strict=True
     ):
         evaluator.store(scope, target, end)
-
-
-def _new_value(store: Store) -> Expr:
-    if store.combine in (None, "set"):
-        return store.value
-    return scalar.apply(scalar.COMBINERS[store.combine], store.target, store.value)
 
 
 def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:

@@ -10,10 +10,10 @@ from opweld.backends.gpu.loops import Loops, plan
 from opweld.backends.gpu.memory import Memory
 from opweld.backends.gpu.writer import Block, Function, Scope, stored_as
 from opweld.errors import InternalError
-from opweld.ir import scalar, sizes
+from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64, DType
-from opweld.ir.loops import Kernel, Nest, Store
-from opweld.ir.scalar import Buffer, Expr, Failure, Load, Rewriter
+from opweld.ir.loops import Kernel, Nest
+from opweld.ir.scalar import Buffer, Failure, Load, Rewriter
 from opweld.ir.sizes import Atom, Size, Variable
 
 # Warps that share a segment would meet at a barrier in every step, so one takes more of those.
@@ -123,7 +123,8 @@ class _KernelWriter:
             raise InternalError("a nest that must run in order reached the GPU")
         evaluator, expand = self.evaluator, Rewriter(rule=maths.expand)
         evaluator.values.clear()
-        exprs = [expand.expr(_new_value(store)) for store in nest.stores]
+        # After `parallelize_scatters`, points that share an element all store the same value.
+        exprs = [expand.expr(store.new_value) for store in nest.stores]
         levels = plan(nest.loops, nest.lanes, (), *room_for_folds(nest.loops, exprs))
         with self.loops.enter(scope, levels, ()) as inside:
             values = evaluate_all(self.loops, list(map(inside.change.expr, exprs)))
@@ -144,10 +145,3 @@ class _KernelWriter:
             evaluator.held.pop(target.buffer, None)
             if inside.scope is scope and not store.combine:
                 evaluator.held[target.buffer] = target.address, value
-
-
-def _new_value(store: Store) -> Expr:
-    """After `parallelize_scatters`, points that share an element all store the same value."""
-    if store.combine in (None, "set"):
-        return store.value
-    return scalar.apply(scalar.COMBINERS[store.combine], store.target, store.value)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from opweld.compat.poptorch.options import Options
 from opweld.ir.graph import reject
-from opweld.pytorch.calls.micro_batches import Call, join_results, split_call
-from opweld.pytorch.survey import Survey
+from opweld.pytorch.calls.micro_batches import join_results, split_call
+from opweld.pytorch.survey import Call, Survey
 
 
 def sharing_ranks(options: Options) -> int:

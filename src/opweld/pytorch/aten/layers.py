@@ -11,8 +11,7 @@ from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
 from opweld.ops import norms
 from opweld.ops.dot_attention import attention
-from opweld.ops.formulas import widen
-from opweld.ops.pointwise import cast, stop_gradient, where
+from opweld.ops.pointwise import cast, stop_gradient, where, widen
 from opweld.ops.products import matmul
 from opweld.ops.reductions import reduce
 from opweld.ops.sources import full

@@ -11,7 +11,6 @@ from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, convert
 from opweld.ir.graph import Value
 from opweld.ops import activations, arithmetic, elementary
 from opweld.ops.arithmetic import clamp, isinf, isnan
-from opweld.ops.formulas import widen
 from opweld.ops.pointwise import (
     cast,
     equal,
@@ -23,6 +22,7 @@ from opweld.ops.pointwise import (
     sin,
     stop_gradient,
     where,
+    widen,
 )
 from opweld.ops.sources import zeros_like
 from opweld.ops.views import broadcast_to

@@ -8,8 +8,7 @@ from opweld.ir.dtypes import BOOL, DType
 from opweld.ir.graph import Value
 from opweld.ops import statistics
 from opweld.ops.arithmetic import isnan
-from opweld.ops.formulas import widen
-from opweld.ops.pointwise import cast, where
+from opweld.ops.pointwise import cast, where, widen
 from opweld.ops.softmaxes import LogSoftmax, Softmax
 from opweld.ops.views import expand_dims, reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers

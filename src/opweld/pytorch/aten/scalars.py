@@ -23,6 +23,11 @@ from opweld.ops.pointwise import cast, check, maximum, where
 from opweld.ops.sources import as_size, iota
 from opweld.ops.views import narrow
 
+SCALAR_DTYPES = {
+    torch.SymInt: torch.int64,
+    torch.SymFloat: torch.float64,
+    torch.SymBool: torch.bool,
+}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

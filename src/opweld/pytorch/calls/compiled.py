@@ -27,7 +27,7 @@ from opweld.pytorch.capture.lazy import materialize
 from opweld.pytorch.capture.recording import record, sizes_of
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.markers import marked_losses
-from opweld.pytorch.survey import Survey, Watch
+from opweld.pytorch.survey import Call, Survey, Watch
 from opweld.runtime.archives.contents import write_archive
 from opweld.runtime.compilation import compiler_settings
 from opweld.runtime.forks import new_lock
@@ -38,7 +38,6 @@ from opweld.runtime.report import Report, join_reports
 logger = logging.getLogger("opweld")
 MAX_VERSIONS = 64
 MAX_BINDINGS = 256
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 Versions = list[tuple[Program, list[Tensor]]]
 
 

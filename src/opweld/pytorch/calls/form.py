@@ -7,10 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opweld.pytorch.survey import Survey
+from opweld.pytorch.survey import Call, Survey
 from opweld.runtime.archives.arguments import paths_in
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)

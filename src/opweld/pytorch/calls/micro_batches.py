@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from opweld.ir.graph import reject
-from opweld.pytorch.survey import Survey, rebuild
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+from opweld.pytorch.survey import Call, Survey, rebuild
 
 
 def split_call(call: Call, count: int) -> list[Call]:

@@ -103,8 +103,7 @@ def _version(
         if node.op.form is Form.HOST and node.op.defines("decompose"):
             return node.op.decompose(*node.inputs)
         if node.op.form is Form.HOST:
-            label = node.op.attributes.get("label", node.op.name)
-            refuse(f"{label} has no native form, so it runs in Python", node.source)
+            refuse(f"{node.op.title} has no native form, so it runs in Python", node.source)
         is_known = known.get(type(node.op).__name__) is type(node.op)
         return decompose(node) if isinstance(node.op, Custom) or not is_known else None
 

@@ -16,18 +16,12 @@ from opweld.ir.source import current_source
 from opweld.ops.opaque import Opaque
 from opweld.ops.sources import as_size
 from opweld.ops.views import narrow, reshape
-from opweld.pytorch.aten.scalars import SYMBOLIC, Symbols, as_scalar
+from opweld.pytorch.aten.scalars import SCALAR_DTYPES, SYMBOLIC, Symbols, as_scalar
 from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy, to_tensor
 from opweld.pytorch.private import pytree
 
 # From tensors to tensors, in ops that PyTorch can differentiate.
 Function = Callable[..., Sequence[torch.Tensor]]
-
-_SCALAR_DTYPES = {
-    torch.SymInt: torch.int64,
-    torch.SymFloat: torch.float64,
-    torch.SymBool: torch.bool,
-}
 
 
 @dataclass(frozen=True)
@@ -86,7 +80,7 @@ def call_pytorch(
     constants = [None if i in slots else x for i, x in enumerate(leaves)]
     results, result_structure = pytree.tree_flatten(traced_result)
     kept = [i for i, x in enumerate(results) if isinstance(x, (torch.Tensor, *SYMBOLIC))]
-    scalar_dtypes = [_SCALAR_DTYPES.get(type(results[i])) for i in kept]
+    scalar_dtypes = [SCALAR_DTYPES.get(type(results[i])) for i in kept]
     draws = random_key is not None
     cards = {x.device for x in (*traced_leaves, *results) if getattr(x, "is_cuda", False)}
 
@@ -136,7 +130,7 @@ def _result_types(
     ranks, types = [getattr(x, "ndim", 0) for x in traced], []
     for result, x in enumerate(traced):
         if not isinstance(x, torch.Tensor):
-            types.append(Type((), from_torch(_SCALAR_DTYPES[type(x)])))
+            types.append(Type((), from_torch(SCALAR_DTYPES[type(x)])))
             continue
         if x.layout != torch.strided or x.is_quantized:
             message = f"{label} must give a dense tensor; call it outside the compiled function"

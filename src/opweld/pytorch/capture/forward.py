@@ -9,12 +9,13 @@ from torch import Tensor
 
 from opweld.errors import Unsupported
 from opweld.ir import sizes
-from opweld.ir.dtypes import BOOL, FLOAT64, INT64
+from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Graph, Type, Value
 from opweld.ir.sizes import Symbol
 from opweld.ops.pointwise import cast
 from opweld.options import Options
 from opweld.pytorch import devices
+from opweld.pytorch.aten.scalars import SCALAR_DTYPES
 from opweld.pytorch.capture.fallback import Carried, unpack
 from opweld.pytorch.capture.importer import import_graph
 from opweld.pytorch.capture.recording import Recording
@@ -26,8 +27,6 @@ from opweld.transforms.custom_gradient import Incoming
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.precision import mixed_values
 from opweld.transforms.rewriting import replay
-
-_SCALAR_DTYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
 
 
 @dataclass(frozen=True)
@@ -209,7 +208,7 @@ def _output(traced: Any, value: Any) -> Output:
     if isinstance(value, Carried):
         return Output(Layout(tuple(range(value.value.ndim))), value.value, traced.requires_grad)
     if not isinstance(traced, Tensor):
-        return Output(Layout(()), cast(value, _SCALAR_DTYPES[type(traced)]))
+        return Output(Layout(()), cast(value, from_torch(SCALAR_DTYPES[type(traced)])))
     shape, strides = ([_example(n) for n in numbers] for numbers in (traced.shape, traced.stride()))
     known = None not in (*shape, *strides)
     order = axis_order(shape, strides) if known else tuple(range(traced.ndim))

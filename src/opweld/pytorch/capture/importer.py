@@ -22,15 +22,12 @@ from opweld.ir.source import Source, at_source, current_source, is_ours
 from opweld.ops.pointwise import stop_gradient
 from opweld.ops.sources import constant
 from opweld.ops.views import reshape, transpose
-from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.aten.scalars import SYMBOLIC, Symbols, calculate
 from opweld.pytorch.aten.table import Decline, Lowering, find_lowering
 from opweld.pytorch.capture.fallback import Carried, call_pytorch, pack
 from opweld.pytorch.capture.regions import MARKERS, Regions
 from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy
 from opweld.pytorch.private import OpOverload, pytree
-
-__all__ = ["decomposition_table", "import_graph"]
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _NOT_USER = os.path.dirname(torch.__file__) + os.sep, contextlib.__file__

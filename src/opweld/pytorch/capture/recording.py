@@ -19,16 +19,16 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from opweld.errors import Error, IndexOutOfRange, InvalidArgument, Unsupported
 from opweld.ir.source import current_source
 from opweld.pytorch import devices, private
+from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.capture.conversions import Retrace
 from opweld.pytorch.capture.custom_functions import apply_hooks
-from opweld.pytorch.capture.importer import decomposition_table
 from opweld.pytorch.capture.inner_gradients import separate_targets
 from opweld.pytorch.capture.tracing import Tracer, user_frame
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.layouts import Layout, layout_of, overlaps_itself
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import FunctionalTensor, current_value
-from opweld.pytorch.survey import DELETED, Assignment, Snapshot, Survey, copy_with
+from opweld.pytorch.survey import DELETED, Assignment, Call, Snapshot, Survey, copy_with
 from opweld.runtime.compilation import compiler_settings
 
 
@@ -63,7 +63,7 @@ class Recording:
     def __init__(
         self,
         function: Callable[..., Any],
-        call: tuple[tuple[Any, ...], dict[str, Any]],
+        call: Call,
         arguments: Survey,
         state: Survey,
         varying: Collection[int],

@@ -11,7 +11,7 @@ from torch.fx import Node
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS, INT64
-from opweld.ir.graph import DataSize, Type, Value, as_tuple, nodes_behind
+from opweld.ir.graph import DataSize, Type, Value, as_tuple, leaves_in, nodes_behind
 from opweld.ir.sizes import Atom, Poly
 from opweld.ir.source import current_source
 from opweld.ops import random
@@ -20,7 +20,7 @@ from opweld.pytorch.aten.scalars import Symbols
 from opweld.pytorch.capture.fallback import Carried
 from opweld.pytorch.private import tree_leaves
 from opweld.runtime.control_flow import Cond, WhileLoop
-from opweld.runtime.subgraphs import Closure, close_over, leaves_in
+from opweld.runtime.subgraphs import Closure, close_over
 from opweld.transforms.checkpoints import Checkpoint, Distinct
 from opweld.transforms.custom_gradient import Incoming
 

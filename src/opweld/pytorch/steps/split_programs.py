@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from opweld.ir.dtypes import FLOAT64, INT64
 from opweld.ir.graph import Graph, Type, Value
 from opweld.ir.sizes import Size, Symbol
-from opweld.ops.normalization import widen
+from opweld.ops.pointwise import widen
 from opweld.ops.reductions import reduce
 from opweld.ops.row_sparse import Rows
 from opweld.pytorch import devices

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from opweld.errors import Unsupported
 from opweld.ir.source import current_source
-from opweld.pytorch.calls.micro_batches import Call
 from opweld.pytorch.ranks.gradient_sums import Gradients, GradientSums, RowTensors
 from opweld.pytorch.ranks.group import Ranks
 from opweld.pytorch.steps.optimizers import needs_closure
 from opweld.pytorch.steps.settings import Settings
 from opweld.pytorch.steps.split_programs import UpdateProgram, Work, gradient_kinds
+from opweld.pytorch.survey import Call
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.report import Fallback, Report
 

@@ -11,7 +11,7 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.options import Options
 from opweld.pytorch import private
 from opweld.pytorch.calls.compiled import CompiledModel, Versions
-from opweld.pytorch.calls.micro_batches import Call, split_call
+from opweld.pytorch.calls.micro_batches import split_call
 from opweld.pytorch.calls.program import Program
 from opweld.pytorch.calls.saving import refuse
 from opweld.pytorch.capture.forward import Capture
@@ -23,7 +23,7 @@ from opweld.pytorch.steps.settings import LOSS_SCALE, Settings
 from opweld.pytorch.steps.split_programs import GradientProgram
 from opweld.pytorch.steps.split_step import SplitStep
 from opweld.pytorch.steps.updater import StateMoved
-from opweld.pytorch.survey import Survey
+from opweld.pytorch.survey import Call, Survey
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.report import Report, join_reports
 

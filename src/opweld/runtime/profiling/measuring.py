@@ -136,9 +136,8 @@ class _Session:
                 (moved, flops), code = count_work(step, known), planner.module.code_of(step)
             else:
                 node, nodes = step.node, (step.node,)
-                label = node.op.attributes.get("label", node.op.name)
                 kind = "fallback" if isinstance(node.op, Opaque) else "python"
-                about = kind, label, (node.source,) if node.source else ()
+                about = kind, node.op.title, (node.source,) if node.source else ()
                 touched = (*step.reads, *step.writes)
                 moved, flops, code = sum(sizes.evaluate(x.bytes, known) for x in touched), 0, ""
             work = took, moved, flops, moved / took / bandwidth, flops / took / peak

@@ -12,9 +12,8 @@ import numpy as np
 from opweld.ir.dtypes import FLOATS, INT64, DType
 from opweld.ir.graph import Value, reject
 from opweld.ops.indexing import check_index, take_slices
-from opweld.ops.normalization import widen
 from opweld.ops.penalties import Penalty
-from opweld.ops.pointwise import Operand, as_value, cast, stop_gradient
+from opweld.ops.pointwise import Operand, as_value, cast, stop_gradient, widen
 from opweld.ops.row_sparse import distinct, put_rows
 from opweld.ops.subscripts import flatten
 

@@ -150,7 +150,7 @@ def _guard_data_sizes(graph: Graph, opened: Opened) -> Graph:
                 count = _checked_size(count, leaf, excesses[leaf], checked)
                 checked[leaf] = as_size(count, leaf.typical)
             new.update(zip(old.outputs, remake(old, new, checked).outputs, strict=True))
-    return Graph(graph.inputs, tuple(new.get(y, y) for y in graph.outputs), graph.structure)
+    return graph.with_new(new)
 
 
 def _checked_size(

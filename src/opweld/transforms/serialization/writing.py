@@ -29,8 +29,8 @@ def to_json(graph: Graph) -> str:
     known = schema.op_classes()
     for node in graph.nodes:
         if known.get(type(node.op).__name__) is not type(node.op):
-            name = node.op.attributes.get("label", node.op.name)
-            raise Unsupported(f"{name} is not an op that a saved graph can hold", node.source)
+            message = f"{node.op.title} is not an op that a saved graph can hold"
+            raise Unsupported(message, node.source)
     document = {
         "format": schema.FORMAT,
         "version": schema.VERSION,
