@@ -5,8 +5,9 @@ import pytest
 
 import opweld
 from opweld import ops
-from opweld.transforms.index_rewrites import group_scatters, rewrite_indexing
+from opweld.transforms.index_rewrites import rewrite_indexing
 from opweld.transforms.log import RewriteLog
+from opweld.transforms.scatter_groups import group_scatters
 from opweld.transforms.simplification import simplify
 
 RNG = np.random.default_rng(0)

@@ -15,8 +15,9 @@ import opweld
 from opweld import ops
 from opweld.ops import runs, scans, scatters, subscripts
 from opweld.ops.lengths import with_length
-from opweld.transforms.index_rewrites import group_scatters, rewrite_indexing
+from opweld.transforms.index_rewrites import rewrite_indexing
 from opweld.transforms.log import RewriteLog
+from opweld.transforms.scatter_groups import group_scatters
 from opweld.transforms.simplification import simplify
 
 seeded = settings(max_examples=20, derandomize=True, database=None, deadline=None)

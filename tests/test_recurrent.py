@@ -83,3 +83,11 @@ def test_an_archive_has_the_loop_written_out(tmp_path):
     expected = predict(x)
     predict.save(tmp_path / "layer")
     assert_same(tuple(map(torch.as_tensor, opweld.load(tmp_path / "layer")(x))), expected)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_cells_and_their_gradients(bias):
+    assert_like_eager(nn.GRUCell(3, 4, bias), (leaf(2, 3), leaf(2, 4)), (leaf(3),))
+    assert_like_eager(nn.LSTMCell(3, 4, bias), (leaf(2, 3), (leaf(2, 4), leaf(2, 4))))
+    with pytest.raises(opweld.Error, match="a state for each input row"):
+        opweld.compile(nn.GRUCell(3, 4, bias))(leaf(2, 3), leaf(1, 4))

@@ -17,7 +17,7 @@ from opweld.ir.spec import Spec
 from opweld.ops.custom import define_op
 from opweld.options import Options
 from opweld.runtime.archives.loaded import load
-from opweld.runtime.compilation import compiler_settings
+from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.functions import build, interpret
 from opweld.training import initializers
 from opweld.training.model import Model

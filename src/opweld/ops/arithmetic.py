@@ -9,12 +9,12 @@ from opweld.errors import DivisionByZero
 from opweld.ir import dtypes
 from opweld.ir.dtypes import BOOL, FLOATS, INT64
 from opweld.ir.graph import OPERATORS, Value, reject
+from opweld.ops.checks import check
 from opweld.ops.formulas import as_floats, formula
 from opweld.ops.pointwise import (
     Operand,
     as_value,
     cast,
-    check,
     equal,
     maximum,
     minimum,

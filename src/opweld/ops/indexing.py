@@ -13,13 +13,14 @@ from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Form, Node, Op, Reader, Type, Value, loops_over, reject
 from opweld.ir.scalar import Expr, Write
 from opweld.ir.sizes import Shape, Size, product
+from opweld.ops.checks import check
 from opweld.ops.index_structure import (
     known_in_range,
     unexpanded,
     unexpanded_across,
     without_unit_axes,
 )
-from opweld.ops.pointwise import cast, check, equal, where, widen
+from opweld.ops.pointwise import cast, equal, where, widen
 from opweld.ops.reductions import UFUNCS
 from opweld.ops.sources import full, zeros_like
 from opweld.ops.views import broadcast_index, broadcast_to, normalize_axis, replace_axis, reshape

@@ -5,8 +5,9 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Value, reject
 from opweld.ir.sizes import Size
+from opweld.ops.checks import check
 from opweld.ops.indexing import take_slices
-from opweld.ops.pointwise import check, equal, where
+from opweld.ops.pointwise import equal, where
 from opweld.ops.sources import full, iota
 from opweld.ops.views import broadcast_to, narrow, replace_axis
 

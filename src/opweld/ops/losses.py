@@ -11,9 +11,10 @@ from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
 from opweld.ops.activations import log_sigmoid, sigmoid
 from opweld.ops.arithmetic import square
+from opweld.ops.checks import check
 from opweld.ops.formulas import as_floats, formula
 from opweld.ops.indexing import Take
-from opweld.ops.pointwise import cast, check, equal, log, log1p, maximum, not_equal, where, widen
+from opweld.ops.pointwise import cast, equal, log, log1p, maximum, not_equal, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.softmaxes import LogSoftmax, Softmax, log_softmax
 from opweld.ops.statistics import Pick, positions

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from opweld import errors
-from opweld.ir import dtypes, scalar, sizes
+from opweld.ir import dtypes, scalar
 from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, DType
 from opweld.ir.graph import OPERATORS, Form, Node, Op, Reader, Type, Value, reject
 from opweld.ir.scalar import Expr
-from opweld.ir.sizes import Poly, Shape, Size
-from opweld.ir.source import current_source
-from opweld.ops.sources import Full, constant, filled_with, full, zeros_like
+from opweld.ir.sizes import Poly, Shape
+from opweld.ops.sources import Full, constant, full, zeros_like
 from opweld.ops.views import broadcast_shapes, broadcast_to
 
 Operand = Value | bool | int | float | Poly | np.ndarray | np.generic
@@ -169,41 +167,6 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
-class Check(Op):
-    """Passes on integers `x` where `valid` holds, and fails the call elsewhere.
-
-    `error` names a class in `opweld.errors`. `message` may name {value}, {position} and {bound}.
-    A check runs only if its result is used.
-    """
-
-    error: str
-    message: str
-    bound: Size = 0
-    name = "check"
-    form = Form.POINTWISE
-
-    def infer(self, x: Type, valid: Type) -> Type:
-        if x.dtype not in INTEGERS or valid != Type(x.shape, BOOL):
-            reject("check", "integers and a condition for each", f"{x} and {valid}")
-        return x
-
-    def reference(self, x: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        if not valid.all():
-            position = int(valid.argmin())
-            failure = scalar.Failure(getattr(errors, self.error), self.message, current_source())
-            raise failure.exception(x.flat[position], position, sizes.estimate(self.bound))
-        return x
-
-    def simplify(self, x: Value, valid: Value) -> Value | None:
-        return x if filled_with(valid) is True else None
-
-    def element(self, node: Node, index: Shape, x: Reader, valid: Reader) -> Expr:
-        failure = scalar.Failure(getattr(errors, self.error), self.message, node.source)
-        position = sizes.flatten(index, node.outputs[0].shape)
-        return scalar.Checked(x(index), valid(index), position, self.bound, failure)
-
-
-@dataclass(frozen=True)
 class StopGradient(Op):
     name = "stop_gradient"
 
@@ -278,12 +241,6 @@ def widen(x: Value) -> Value:
     """`x` in the dtype in which sums and long formulas on it are computed. A `full` stays one."""
     wide = dtypes.accumulator(x.dtype)
     return full(x.shape, x.op.value, wide) if isinstance(x.op, Full) else cast(x, wide)
-
-
-def check(
-    x: Value, valid: Value, error: type[errors.Error], message: str, bound: Size = 0
-) -> Value:
-    return Check(error.__name__, message, bound)(x, valid)
 
 
 def stop_gradient(x: Value) -> Value:

@@ -9,10 +9,11 @@ from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Value, reject
 from opweld.ir.sizes import Size
+from opweld.ops.checks import check
 from opweld.ops.index_structure import progression
 from opweld.ops.indexing import Take, combine_at, count_writers, take_slices
 from opweld.ops.lengths import with_length
-from opweld.ops.pointwise import cast, check, equal, maximum, minimum, where, widen
+from opweld.ops.pointwise import cast, equal, maximum, minimum, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.scans import cumsum
 from opweld.ops.sources import as_size, full, iota

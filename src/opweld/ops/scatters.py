@@ -9,6 +9,7 @@ from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
+from opweld.ops.checks import check
 from opweld.ops.indexing import (
     ScatterReduce,
     Take,
@@ -20,7 +21,7 @@ from opweld.ops.indexing import (
     take,
 )
 from opweld.ops.lengths import prefix, require_at_most, with_length
-from opweld.ops.pointwise import Operand, cast, check, maximum, pointwise, where, widen
+from opweld.ops.pointwise import Operand, cast, maximum, pointwise, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.sources import as_size, full, full_like
 from opweld.ops.views import broadcast_to, concat, narrow, normalize_axis, replace_axis, reshape

@@ -12,9 +12,10 @@ from opweld.ir import dtypes, sizes
 from opweld.ir.dtypes import INT32, INT64, DType
 from opweld.ir.graph import Type, Value, reject
 from opweld.ir.sizes import Size
+from opweld.ops.checks import check
 from opweld.ops.index_structure import Positions
 from opweld.ops.indexing import Take, check_index
-from opweld.ops.pointwise import Operand, as_value, cast, check, minimum, where
+from opweld.ops.pointwise import Operand, as_value, cast, minimum, where
 from opweld.ops.scans import for_routine
 from opweld.ops.sources import constant, full
 from opweld.ops.views import broadcast_to, pad_axis, reshape

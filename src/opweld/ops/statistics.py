@@ -11,13 +11,13 @@ from opweld.ir.dtypes import BOOL, FLOATS, INT64
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
 from opweld.ops.arithmetic import isinf, isnan, nonzero_or_one, norm_root, power, square
+from opweld.ops.checks import check
 from opweld.ops.formulas import as_floats
 from opweld.ops.indexing import Take
 from opweld.ops.pointwise import (
     Operand,
     as_value,
     cast,
-    check,
     equal,
     exp,
     log,

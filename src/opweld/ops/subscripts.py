@@ -12,9 +12,10 @@ from opweld.ir.dtypes import BOOL, INT64
 from opweld.ir.graph import OPERATORS, Value, reject
 from opweld.ir.sizes import Poly, Shape, Size, product
 from opweld.ir.source import current_source
+from opweld.ops.checks import check
 from opweld.ops.indexing import along_axis, check_index, combine_at, take, take_slices
 from opweld.ops.lengths import with_length
-from opweld.ops.pointwise import Operand, as_value, cast, check, pointwise, where
+from opweld.ops.pointwise import Operand, as_value, cast, pointwise, where
 from opweld.ops.reductions import reduce
 from opweld.ops.routines import Nonzero
 from opweld.ops.scans import cumsum

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ from torch._subclasses.functional_tensor import (
 )
 from torch.autograd.function import _SingleLevelFunction
 from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.modules import module as _module
 from torch.optim import optimizer as _optimizer
 from torch.utils import checkpoint as _checkpoint
@@ -133,11 +133,11 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
 
 
 @contextlib.contextmanager
-def export_context(decomposed: Container[Any]) -> Iterator[None]:
+def export_context(decomposed: Container[Any], shape_rules: Mapping[Any, Any]) -> Iterator[None]:
     """Traces as `torch.export` does. A composite ATen op stays whole unless it is `decomposed`."""
     whole = [op for op in _composites() if op not in decomposed]
-    for op in _SHAPE_RULES.keys() & whole:
-        register_op_impl(op)(_SHAPE_RULES[op])
+    for op in shape_rules.keys() & whole:
+        register_op_impl(op)(shape_rules[op])
     with (
         _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
         enable_python_dispatcher(),
@@ -183,48 +183,9 @@ def _call_whole(op: Any, *args: Any, **kwargs: Any) -> Any:
     return pytree.tree_unflatten(results, structure[0])
 
 
-def _fake_class_loss(
-    mode: Any, op: Any, scores: Any, target: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """PyTorch's own shape rule branches on the batch size, which may depend on data."""
-    original = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
-    with mode:
-        if scores.ndim < 2 or not target.ndim:
-            return original(scores, target, *args, **kwargs)
-        torch._check(scores.shape[0] == target.shape[0], lambda: "the batch sizes differ")
-        small = (x.new_empty(2, *x.shape[1:]) for x in (scores, target))
-        result = original(*small, *args, **kwargs)
-        return result.new_empty(scores.shape[0], *result.shape[1:]) if result.ndim else result
-
-
-def _fake_ctc_loss(mode: Any, op: Any, scores: Any, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's own shape rule fails on a table inside the op, whose size depends on data."""
-    reduction = args[4] if len(args) > 4 else kwargs.get("reduction", 1)
-    with mode:
-        return scores.new_empty(() if reduction else scores.shape[1:-1])
-
-
-def _fake_attention(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's own shape rule chooses a kernel by the lengths, which may depend on data."""
-    queries, _, values = operands = args[:3]
-    with mode:
-        if not any(map(free_unbacked_symbols, operands)):
-            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        batch = queries.shape[:-2]
-        if not kwargs.get("enable_gqa"):
-            batch = torch.broadcast_shapes(*(x.shape[:-2] for x in operands))
-        return queries.new_empty(*batch, queries.shape[-2], values.shape[-1])
-
-
-_aten = torch.ops.aten
-_SHAPE_RULES: dict[Any, Callable[..., Any]] = {
-    _aten.cross_entropy_loss.default: _fake_class_loss,
-    _aten.nll_loss_nd.default: _fake_class_loss,
-    _aten.nll_loss.default: _fake_class_loss,
-    _aten.ctc_loss.IntList: _fake_ctc_loss,
-    _aten.ctc_loss.Tensor: _fake_ctc_loss,
-    _aten.scaled_dot_product_attention.default: _fake_attention,
-}
+def call_parts(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite op as the ops that it is made of, though a trace keeps it whole."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,11 @@
 """Sparse CSR matrices, such as a graph's adjacency, as three dense tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_PRODUCTS = ("_sparse_mm", "mm", "spmm", "matmul", "__matmul__")
-_REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "amin": "amin"}
-_REDUCTIONS |= {"max": "amax", "min": "amin"}
-_PARTS = ("crow_indices", "col_indices", "values")
+PARTS = ("crow_indices", "col_indices", "values")
 
 
 def is_csr(x: Any) -> bool:
@@ -17,63 +13,7 @@ def is_csr(x: Any) -> bool:
 
 
 def parts_of(matrix: Tensor) -> list[Tensor]:
-    parts = [getattr(matrix.detach(), name)() for name in _PARTS]
+    parts = [getattr(matrix.detach(), name)() for name in PARTS]
     for part in parts:
         vars(part).update(vars(matrix))  # a declaration that the matrix is constant
     return parts
-
-
-class SparseInputs:
-    """Answers calls on the sparse matrices of one trace. Products become gather and scatter."""
-
-    def __init__(
-        self, stand_in: Callable[[Tensor], Tensor], refuse: Callable[[str], NoReturn]
-    ) -> None:
-        self._stand_in, self._refuse = stand_in, refuse
-        self._known: dict[int, tuple[Sequence[Tensor], Any]] = {}
-
-    def add(self, matrix: Tensor, parts: Sequence[Tensor], columns: Any) -> None:
-        self._known[id(matrix)] = parts, columns
-
-    def takes_part(self, args: Sequence[Any]) -> bool:
-        return bool(args) and id(args[0]) in self._known
-
-    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        matrix, *rest = args
-        parts, columns = self._known[id(matrix)]
-        starts, sources, weights = map(self._stand_in, parts)
-        shape = torch.Size([starts.shape[0] - 1, columns])
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if (
-            name in ("layout", "dtype", "device", "requires_grad", "ndim", "dim")
-            or name[:3] == "is_"
-        ):
-            return func(*args)
-        if name in ("shape", "size"):
-            axis = kwargs.get("dim", rest[0] if rest else slice(None))
-            return shape[axis]
-        if name in _PARTS:
-            return (starts, sources, weights)[_PARTS.index(name)]
-        if name == "_nnz":
-            return sources.shape[0]
-        how = kwargs.get("reduce", rest[1] if len(rest) > 1 else "sum")
-        if name not in _PRODUCTS or how not in _REDUCTIONS or rest[0].layout != torch.strided:
-            self._refuse(
-                f"{name} cannot be compiled on a sparse matrix, only its product with a dense "
-                "tensor; prepare the matrix outside the model, or pass an edge list"
-            )
-        if matrix.requires_grad or matrix.ndim != 2:
-            self._refuse("a sparse matrix needs two axes and no gradient; pass an edge list")
-        dense = self._stand_in(rest[0])
-        if dense.ndim not in (1, 2):
-            self._refuse(f"a sparse product needs one or two dense axes, got {dense.ndim}")
-        torch._check(dense.shape[0] == columns, lambda: f"cannot multiply {shape} by {dense.shape}")
-        along = (-1, *[1] * (dense.ndim - 1))
-        degrees = (starts[1:] - starts[:-1]).long()
-        rows = torch.repeat_interleave(degrees, output_size=sources.shape[0]).view(along)
-        messages = dense.index_select(0, sources) * weights.view(along)
-        zeros = dense.new_zeros(shape[0], *dense.shape[1:])
-        index = rows.expand_as(messages)
-        if how == "sum":
-            return zeros.scatter_add(0, index, messages)
-        return zeros.scatter_reduce(0, index, messages, _REDUCTIONS[how], include_self=False)

@@ -1,23 +1,18 @@
 """Walks a model or its arguments: the tensors in them, and all else that a trace could read."""
 
-import copy
 import dis
 import enum
 import functools
 import logging
-import operator
 import types
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from opweld.errors import Unsupported
 from opweld.pytorch.sparse_inputs import is_csr, parts_of
 
 _PLAIN = (
@@ -27,18 +22,8 @@ _PLAIN = (
 _BY_TEXT = (float, complex, np.generic, slice)  # NaN must equal itself, and 0.0 differ from -0.0
 _CLOSED = (type, types.ModuleType, logging.Logger, torch.optim.Optimizer)
 _OBJECT_DEPTH = 2  # how many objects other than modules are entered, one inside another
-DELETED = object()
 # The positional arguments and the keywords.
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """`forward` set `name` in a dict or object: the survey's container at `position`."""
-
-    position: int
-    name: Hashable
-    value: Any
 
 
 class Survey:
@@ -169,79 +154,3 @@ class _Bindings:
             except ValueError:
                 yield None
         yield from map(self._scope.get, self._names)
-
-
-class Watch:
-    """Tells quickly whether some containers still hold the very same objects."""
-
-    def __init__(self, containers: Iterable[Any]) -> None:
-        containers = list(containers)
-        self._empty = [x for x in containers if not x]
-        self._filled = [x.values() if isinstance(x, dict) else x for x in containers if x]
-        self._lengths = list(map(len, self._filled))
-        self._items = list(chain(*self._filled))
-
-    def unchanged(self) -> bool:
-        filled = self._filled
-        return (
-            not any(self._empty)
-            and list(map(len, filled)) == self._lengths
-            and all(map(operator.is_, chain(*filled), self._items))
-        )
-
-
-class Snapshot:
-    """The contents of a survey's containers, for undoing what a trace does to them."""
-
-    def __init__(self, survey: Survey) -> None:
-        self._containers = survey.containers
-        self._before = [dict(x) if isinstance(x, dict) else list(x) for x in survey.containers]
-        self._bindings = Watch(survey.bindings)
-
-    def undo(self) -> tuple[list[Assignment], list[str]]:
-        """Restores all it can. Gives the changes that a call can repeat, and names the others."""
-        assignments = []
-        lost = [] if self._bindings.unchanged() else ["a global or nonlocal variable"]
-        for position, (now, before) in enumerate(zip(self._containers, self._before, strict=True)):
-            if isinstance(before, dict):
-                for name in {**before, **now}:
-                    old, new = before.get(name, DELETED), now.get(name, DELETED)
-                    if new is not old:
-                        assign(now, name, old)
-                        # A number that keeps changing would compile anew at every call.
-                        if type(old) in (int, float) and type(new) in (int, float) and old != new:
-                            lost.append(f"the Python number `{name}`")
-                        assignments.append(Assignment(position, name, new))
-            elif len(now) != len(before) or not all(map(operator.is_, now, before)):
-                lost.append(f"a Python {type(now).__name__}")
-                now.clear()
-                (now.extend if isinstance(now, list) else now.update)(before)
-        return assignments, lost
-
-
-def assign(container: dict[Any, Any], name: Hashable, value: Any) -> None:
-    if value is DELETED:
-        container.pop(name, None)
-    else:
-        container[name] = value
-
-
-def rebuild(template: Any, parts: Mapping[int, Any]) -> Any:
-    """A copy of `template` with `parts`, by id, in place of some objects in it."""
-    kind = type(template)
-    if id(template) in parts:
-        return parts[id(template)]
-    if kind is tuple or kind is list:
-        return kind([rebuild(item, parts) for item in template])
-    if kind is dict:
-        return {name: rebuild(item, parts) for name, item in template.items()}
-    return copy_with(template, parts)
-
-
-def copy_with(original: Any, parts: Mapping[int, Any]) -> Any:
-    """As `rebuild`, and an object that occurs twice is still one object."""
-    try:
-        return copy.deepcopy(original, dict(parts))
-    except (TypeError, RuntimeError, copy.Error) as error:
-        message = f"arguments and results must allow copy.deepcopy, which failed: {error}"
-        raise Unsupported(message) from error

@@ -1,27 +1,18 @@
 """What is asked of the compiler, and all that it works out on the way to a program."""
 
-import contextlib
-import gc
-import sys
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from opweld.backends.cpu.jit import LLVM_LOCK
 from opweld.backends.cpu.target import Target
 from opweld.ir.graph import Graph, Type
 from opweld.ir.loops import Program
 from opweld.ir.sizes import Symbol
 from opweld.ir.verifier import verify
-from opweld.runtime.forks import wait_at_forks
+from opweld.runtime.compiler_settings import compiler_settings
 from opweld.schedule.program import schedule
 from opweld.transforms.log import Rewrite, RewriteLog
 from opweld.transforms.norm_folding import fold_batch_norms
 from opweld.transforms.pipeline import optimize, prepare_loops
-
-_compiling = threading.RLock()
-wait_at_forks(LLVM_LOCK)
-wait_at_forks(_compiling)
 
 
 @dataclass(frozen=True)
@@ -55,21 +46,3 @@ def compile_job(job: Job) -> Compilation:
         program = schedule(lowest, job.updates, job.constants, machine)
     results = {at: y.type for at, y in enumerate(lowest.outputs) if at not in job.updates}
     return Compilation(optimized, tuple(log), program, results)
-
-
-@contextlib.contextmanager
-def compiler_settings() -> Iterator[None]:
-    """One thread at a time traces or compiles, with a deeper stack and fewer collections.
-
-    Passes recurse over expressions, whose depth is bounded but can pass Python's default. They also
-    make many small objects, and collecting those each time would walk all of PyTorch's.
-    """
-    with _compiling:
-        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
-        sys.setrecursionlimit(limit + 6000)
-        gc.set_threshold(200_000)
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(limit)
-            gc.set_threshold(*thresholds)

@@ -12,7 +12,8 @@ from opweld.ir.loops import Program
 from opweld.ir.sizes import Symbol
 from opweld.runtime import cache, plan
 from opweld.runtime.arena import Allocate, allocate_array
-from opweld.runtime.compilation import Compilation, Job, compile_job, compiler_settings
+from opweld.runtime.compilation import Compilation, Job, compile_job
+from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.fingerprint import fingerprint, open_foreign_ops, source_files
 from opweld.runtime.plan import Plan
 from opweld.runtime.planning import Planner

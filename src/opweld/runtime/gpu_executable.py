@@ -16,7 +16,8 @@ from opweld.ir.sizes import Atom, Symbol
 from opweld.ir.source import current_source
 from opweld.ir.verifier import verify
 from opweld.runtime.arena import Allocate
-from opweld.runtime.compilation import Compilation, compiler_settings
+from opweld.runtime.compilation import Compilation
+from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.devices import HostAddress
 from opweld.runtime.executable import Executable, has_stand_in
 from opweld.runtime.report import Fallback, KernelReport, Report, describe_kernel, is_collective

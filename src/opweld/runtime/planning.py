@@ -10,7 +10,8 @@ from opweld.backends.cpu.module import Module
 from opweld.ir.graph import leaves_in
 from opweld.ir.loops import Call, Kernel, ReadSize, Step
 from opweld.ir.sizes import Size
-from opweld.runtime.compilation import Compilation, Job, compiler_settings
+from opweld.runtime.compilation import Compilation, Job
+from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.plan import HostCall, Phase, Plan, to_formula
 from opweld.runtime.report import describe_kernel
 from opweld.schedule.memory import capacity

@@ -10,8 +10,9 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Value
 from opweld.ir.source import current_source
+from opweld.ops.checks import check
 from opweld.ops.indexing import take_slices
-from opweld.ops.pointwise import cast, check, equal, minimum, sqrt, where, widen
+from opweld.ops.pointwise import cast, equal, minimum, sqrt, where, widen
 from opweld.ops.reductions import reduce
 from opweld.ops.row_sparse import Rows, put_rows, rows_of
 from opweld.ops.sources import full_like

@@ -12,8 +12,9 @@ from opweld.ir.dtypes import INT32, INT64
 from opweld.ir.graph import Form, Value
 from opweld.ir.sizes import Size
 from opweld.ir.source import at_source, current_source
+from opweld.ops.checks import Check, check
 from opweld.ops.indexing import ScatterReduce, Take, along_axis
-from opweld.ops.pointwise import Check, cast, check
+from opweld.ops.pointwise import cast
 from opweld.ops.reductions import Reduce
 from opweld.ops.sources import Full, full, iota, zeros_like
 from opweld.ops.views import Broadcast, Reshape, Transpose, reshape

@@ -3,9 +3,10 @@
 from opweld.ir.graph import Graph
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.halves import widen_halves
-from opweld.transforms.index_rewrites import group_scatters, rewrite_indexing
+from opweld.transforms.index_rewrites import rewrite_indexing
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.pairing import pair_products
+from opweld.transforms.scatter_groups import group_scatters
 from opweld.transforms.segments import sort_scatters
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals

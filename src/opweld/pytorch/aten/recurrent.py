@@ -8,10 +8,11 @@ from torch import Tensor
 
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Type, Value
-from opweld.ops import relu, sigmoid, tanh, where
+from opweld.ops import where
 from opweld.ops.products import matmul
-from opweld.ops.views import narrow, transpose
+from opweld.ops.views import transpose
 from opweld.pytorch import private
+from opweld.pytorch.aten.cells import CELLS
 from opweld.pytorch.aten.packed import packing_of
 from opweld.pytorch.aten.table import lowers
 from opweld.runtime.recurrence import recur
@@ -27,33 +28,6 @@ _library.define(
 _library.impl(
     "recur", lambda _, x, ys, *__: [y.new_empty(x.shape[0], *y.shape) for y in ys], "Meta"
 )
-
-
-def _gates(x: Value, count: int) -> list[Value]:
-    width = x.shape[1] // count
-    return [narrow(x, 1, number * width, width) for number in range(count)]
-
-
-def _lstm(x: Value, h: Value, state: Sequence[Value], *projection: Value) -> list[Value]:
-    admit, forget, new, show = _gates(x + h, 4)
-    cell = sigmoid(forget) * state[1] + sigmoid(admit) * tanh(new)
-    hidden = sigmoid(show) * tanh(cell)
-    return [matmul(hidden, transpose(projection[0])) if projection else hidden, cell]
-
-
-def _gru(x: Value, h: Value, state: Sequence[Value]) -> list[Value]:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = _gates(x, 3), _gates(h, 3)
-    new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
-    return [(state[0] - new) * sigmoid(x_keep + h_keep) + new]
-
-
-# Each takes the linear maps of the input and of the hidden state, then the state itself.
-_CELLS: dict[str, Callable[..., list[Value]]] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda x, h, _: [tanh(x + h)],
-    "rnn_relu": lambda x, h, _: [relu(x + h)],
-}
 
 
 @lowers("opweld::recur")
@@ -76,7 +50,7 @@ def _lower_recur(
     mapped = [matmul(elements[0], transpose(shared[0])), matmul(state[0], transpose(shared[1]))]
     if biased:
         mapped = [mapped[0] + shared[2], mapped[1] + shared[3]]
-    results = _CELLS[cell](*mapped, state, *shared[4 if biased else 2 :])
+    results = CELLS[cell](*mapped, state, *shared[4 if biased else 2 :])
     if present is not None:
         results = [where(elements[1], *pair) for pair in zip(results, state, strict=True)]
     step = Graph((*state, *elements, *shared), tuple(results))
@@ -150,4 +124,4 @@ def _substitute(cell: str) -> Callable[..., Any]:
     return layers
 
 
-SUBSTITUTES = {getattr(torch, cell): _substitute(cell) for cell in _CELLS}
+SUBSTITUTES = {getattr(torch, cell): _substitute(cell) for cell in CELLS}

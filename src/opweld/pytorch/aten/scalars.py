@@ -18,8 +18,9 @@ from opweld.ir.graph import DataSize, Value
 from opweld.ir.sizes import Poly, Size
 from opweld.ir.source import current_source
 from opweld.ops import arithmetic, elementary, pointwise, statistics
+from opweld.ops.checks import check
 from opweld.ops.indexing import Take, along_axis, check_index
-from opweld.ops.pointwise import cast, check, maximum, where
+from opweld.ops.pointwise import cast, maximum, where
 from opweld.ops.sources import as_size, iota
 from opweld.ops.views import narrow
 

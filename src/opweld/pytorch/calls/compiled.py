@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from opweld.ir.graph import Graph
 from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.pytorch import private
+from opweld.pytorch.calls.families import Family
 from opweld.pytorch.calls.form import CallForm
 from opweld.pytorch.calls.history import History
 from opweld.pytorch.calls.profiling import profile_model
@@ -25,11 +26,12 @@ from opweld.pytorch.capture.forward import Capture, describe
 from opweld.pytorch.capture.geometric import declare_caches
 from opweld.pytorch.capture.lazy import materialize
 from opweld.pytorch.capture.recording import record, sizes_of
-from opweld.pytorch.layouts import Layout, layout_of
+from opweld.pytorch.layouts import layout_of
 from opweld.pytorch.markers import marked_losses
-from opweld.pytorch.survey import Call, Survey, Watch
+from opweld.pytorch.survey import Call, Survey
+from opweld.pytorch.watch import Watch
 from opweld.runtime.archives.contents import write_archive
-from opweld.runtime.compilation import compiler_settings
+from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.forks import new_lock
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.profiling.results import Profile
@@ -39,25 +41,6 @@ logger = logging.getLogger("opweld")
 MAX_VERSIONS = 64
 MAX_BINDINGS = 256
 Versions = list[tuple[Program, list[Tensor]]]
-
-
-@dataclass
-class Family:
-    """The versions for calls that differ only in their sizes."""
-
-    first_sizes: tuple[int, ...]
-    form: CallForm
-    state_names: list[str]
-    state_key: Hashable
-    key_but_layouts: Hashable
-    layouts: tuple[Layout, ...]
-    varying: set[int] = field(default_factory=set)
-    programs: list[Program] = field(default_factory=list)
-
-    def stands_in_for(self, other: "Family") -> bool:
-        """Whether it is another family that computes the same from a copy of the arguments."""
-        is_alike = self is not other and self.key_but_layouts == other.key_but_layouts
-        return is_alike and not any(layout.repeated for layout in self.layouts)
 
 
 @dataclass(frozen=True)
@@ -262,7 +245,7 @@ class CompiledModel:
     ) -> tuple[Program, list[Tensor], tuple[int, ...]]:
         sizes, count = sizes_of(arguments), len(arguments.tensors)
         for position, program in enumerate(family.programs):
-            symbol_values = program.capture.symbol_values(sizes)
+            symbol_values = program.capture.sizes.symbol_values(sizes)
             state = None if symbol_values is None else self._state_tensors(program.capture)
             if state is not None and symbol_values is not None:
                 if not program.constants_hold(tensors := [*arguments.tensors, *state]):
@@ -273,7 +256,7 @@ class CompiledModel:
 
         with compiler_settings():
             capture = self._capture(family, call, arguments)
-            state, symbol_values = self._state_tensors(capture), capture.symbol_values(sizes)
+            state, symbol_values = self._state_tensors(capture), capture.sizes.symbol_values(sizes)
             assert state is not None and symbol_values is not None, "a trace fits its own call"
             program = self._compile(capture, [*arguments.tensors, *state], count)
         family.programs.append(program)
@@ -306,17 +289,4 @@ class CompiledModel:
         return attempt(())
 
     def _sizes_to_vary(self, family: Family, arguments: Survey) -> set[int]:
-        pairs = enumerate(zip(sizes_of(arguments), family.first_sizes, strict=True))
-        if changed := {position for position, (now, first) in pairs if now != first}:
-            family.varying |= changed | _likely_to_vary(arguments)
-        return family.varying if changed else set()
-
-
-def _likely_to_vary(arguments: Survey) -> set[int]:
-    """The first axis of each tensor, every axis of an index or mask, and integers in objects."""
-    flags = [
-        axis == 0 or not tensor.is_floating_point()
-        for tensor in arguments.tensors
-        for axis in range(tensor.ndim)
-    ]
-    return {i for i, flag in enumerate([*flags, *[True] * len(arguments.numbers)]) if flag}
+        return family.sizes_to_vary(arguments)

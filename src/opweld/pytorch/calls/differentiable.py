@@ -10,7 +10,8 @@ from opweld.ir.graph import Graph
 from opweld.ops.views import inverse_order
 from opweld.pytorch import private
 from opweld.pytorch.calls.higher_gradients import Differentiable, Held
-from opweld.pytorch.calls.launch import Launcher, OverlapCheck, draw_seed
+from opweld.pytorch.calls.launch import Launcher, draw_seed
+from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.program import Program, Run
 from opweld.pytorch.capture.forward import Output
 from opweld.pytorch.layouts import Layout, layout_of
@@ -42,7 +43,9 @@ class DifferentiableProgram(Program):
         self._saved = [positions[value] for value in partition.saved]
         self._backwards: dict[Any, tuple[Launcher, dict[int, int]]] = {}
         # With `create_graph`, the backward starts from the inputs instead of what was saved.
-        self._whole = Differentiable(graph, self.capture.symbols, self.options, self.capture.device)
+        self._whole = Differentiable(
+            graph, self.capture.sizes.symbols, self.options, self.capture.device
+        )
         read = [i for i, x in enumerate(inputs) if x.stored in partition.read]
         self._kept = [i for i in read if i in self._saved and i not in self.capture.changes]
         self._held = [i for i in read if i not in self._kept]
@@ -118,7 +121,7 @@ class DifferentiableProgram(Program):
             for position, (grad, output) in enumerate(zip(grads, self.outputs, strict=True))
             if grad is not None and output.differentiable
         }
-        sizes = context.sizes[: len(self.capture.symbols)]
+        sizes = context.sizes[: len(self.capture.sizes.symbols)]
         found = self._whole.pull(stored, incoming, self._targets, sizes)
         orders = (inverse_order(x.layout.order) for x in inputs)
         return [found[i].permute(order) if i in found else None for i, order in enumerate(orders)]
@@ -127,7 +130,7 @@ class DifferentiableProgram(Program):
         """The backward, and how many of its results belong to each input that it reaches."""
         graph, counts = self._partition.backward({i: x.receive for i, x in layouts.items()})
         reached = {target: n for target, n in zip(self._targets, counts, strict=True) if n}
-        symbols = [*self.capture.symbols, *self._partition.symbols]
+        symbols = [*self.capture.sizes.symbols, *self._partition.symbols]
         orders = [self.capture.inputs[i].layout for i, n in reached.items() for _ in range(n)]
         return Launcher(graph, self.options, symbols, orders, device=self.capture.device), reached
 

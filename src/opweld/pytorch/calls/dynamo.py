@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.options import Options
-from opweld.pytorch.calls.compiled import Family
+from opweld.pytorch.calls.families import Family
 from opweld.pytorch.calls.models import CompiledLayer
 from opweld.pytorch.calls.output_views import example, split_off_views
 from opweld.pytorch.survey import Survey

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from opweld.ir.graph import reject
-from opweld.pytorch.survey import Call, Survey, rebuild
+from opweld.pytorch.rebuilding import rebuild
+from opweld.pytorch.survey import Call, Survey
 
 
 def split_call(call: Call, count: int) -> list[Call]:

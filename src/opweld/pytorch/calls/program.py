@@ -11,7 +11,8 @@ from opweld.errors import Unsupported
 from opweld.ir.graph import Graph
 from opweld.ir.source import current_source
 from opweld.options import Options
-from opweld.pytorch.calls.launch import Launcher, OverlapCheck, draw_seed
+from opweld.pytorch.calls.launch import Launcher, draw_seed
+from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.capture.forward import Capture, Output, with_seed
 from opweld.pytorch.markers import is_constant
 from opweld.runtime.executable import Executable
@@ -61,7 +62,7 @@ class Program:
     def build(self, graph: Graph, constants: Sequence[int]) -> Launcher:
         updates = dict(enumerate(self.writes, start=len(self.outputs)))
         layouts = [x.layout for x in self.outputs]
-        symbols, device = self.capture.symbols, self.capture.device
+        symbols, device = self.capture.sizes.symbols, self.capture.device
         return Launcher(graph, self.options, symbols, layouts, updates, constants, device=device)
 
     def executables(self) -> list[Executable]:

@@ -45,12 +45,12 @@ def contents_of(
             refuse(f"its argument {path} is a {type(value).__name__}, not a tensor, number or text")
     state = _State()
     # A version for fixed sizes adds nothing to a symbolic one that covers them.
-    symbolic = [program.capture for program, _ in versions if program.capture.symbols]
+    symbolic = [program.capture.sizes for program, _ in versions if program.capture.sizes.symbols]
     saved = [
         _version(program, form.names, tensors, state)
-        for program, tensors in sorted(versions, key=lambda x: len(x[0].capture.symbols))
-        if program.capture.symbols
-        or all(x.symbol_values(program.capture.fixed_sizes) is None for x in symbolic)
+        for program, tensors in sorted(versions, key=lambda x: len(x[0].capture.sizes.symbols))
+        if program.capture.sizes.symbols
+        or all(x.symbol_values([*program.capture.sizes.fixed.values()]) is None for x in symbolic)
     ]
     return Contents(kind, form.parameters, form.names, form.values, saved, state.arrays)
 
@@ -156,8 +156,8 @@ def _result(capture: Capture, traced: Any) -> Any:
 def _condition(capture: Capture, shapes: Sequence[Sequence[Size]]) -> str:
     """What the trace assumed, restated in the graph's named sizes."""
     axes = [size for shape in shapes for size in shape]
-    text = capture.size_condition or "True"
-    for number, position in enumerate(capture.varying):
+    text = capture.sizes.condition or "True"
+    for number, position in enumerate(capture.sizes.varying):
         if position >= len(axes):
             refuse("an integer inside one of its arguments varies; pass the tensors themselves")
         size = axes[position]

@@ -19,8 +19,8 @@ from opweld.pytorch.private import assert_all, check
 # A loop that only an exception ends would be traced for ever.
 _MOST_VISITS = 1000
 _BETWEEN_TEST_AND_JUMP = ("TO_BOOL", "EXTENDED_ARG")
-# These give the same shape either way, and demand nothing of a tensor that is empty.
-_SHAPE_RULES = ("logsumexp", "cummaxmin")
+# These shape rules give the same shape either way, and demand nothing of a tensor that is empty.
+_INDIFFERENT = ("logsumexp", "cummaxmin")
 _LIBRARIES = ("torch", "torch_geometric")
 _LEAVING = ("RETURN", "YIELD")
 
@@ -44,7 +44,7 @@ class Assertions:
             return None
         truth, if_empty = self._way_on(frame), _answer_if_empty(condition.node.expr)
         if truth is None and if_empty is not None:
-            if frame.f_code.co_name in _SHAPE_RULES and get_proxy_mode() is None:
+            if frame.f_code.co_name in _INDIFFERENT and get_proxy_mode() is None:
                 return if_empty
             # Libraries ask this so as to be thorough. A user who asks it expects empty tensors.
             if frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:

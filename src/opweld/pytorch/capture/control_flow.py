@@ -5,12 +5,13 @@ A region is the nodes between a `begin` and an `end` marker. `regions.py` import
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opweld.pytorch.capture.custom_functions import incoming
+from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import current_value, pytree, tree_leaves
 
@@ -44,8 +45,7 @@ class _Scope:
 class ControlFlow:
     """Its methods take what PyTorch's higher-order ops of the same names take."""
 
-    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
-        self._refuse = refuse
+    def __init__(self) -> None:
         self._scopes: list[_Scope] = []
 
     def note_reads(self, operands: Any) -> None:
@@ -63,7 +63,7 @@ class ControlFlow:
             return (if_true if predicate else if_false)(*operands)
         first, second = (self._region(body, operands) for body in (if_true, if_false))
         if first.structure != second.structure:
-            self._refuse(
+            refuse(
                 f"cond needs branches that return the same structure, got {first.structure} "
                 f"and {second.structure}"
             )
@@ -92,7 +92,7 @@ class ControlFlow:
         tested, stepped = (self._region(on_slots(body), (), repeats=True) for body in (test, step))
         self._require_alike("while_loop needs a body whose results", stepped.tensors, initial)
         if [(x.dtype, x.numel()) for x in tested.tensors] != [(torch.bool, 1)]:
-            self._refuse("while_loop needs a condition that gives one bool")
+            refuse("while_loop needs a condition that gives one bool")
         results = _markers.while_loop([tested.end, stepped.end], slots, initial)
         others = (x for x in stepped.read if not any(x is slot for slot in slots))
         if not any(x.requires_grad for x in (*initial, *others)):
@@ -110,14 +110,14 @@ class ControlFlow:
             marked_losses.reset(token)
             self._scopes.pop()
         if any(current_value(x) is not before for x, before in scope.read.values()):
-            self._refuse("a branch or loop body cannot change a tensor from outside it; clone it")
+            refuse("a branch or loop body cannot change a tensor from outside it; clone it")
         traced.read = [x for x, _ in scope.read.values()]
         return traced
 
     def _require_alike(self, what: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
         types = [[(x.dtype, tuple(x.shape)) for x in side] for side in (first, second)]
         if types[0] != types[1]:
-            self._refuse(f"{what} agree in shape and dtype, got {types[0]} and {types[1]}")
+            refuse(f"{what} agree in shape and dtype, got {types[0]} and {types[1]}")
 
 
 class _Traced:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from opweld.errors import Error
 from opweld.ir.graph import Value, as_tuple
 from opweld.pytorch.aten.table import lowers
+from opweld.pytorch.capture.user_lines import refuse
 from opweld.transforms.custom_gradient import CustomGradient, Incoming, NoGradient
 
 _library = torch.library.Library("opweld", "FRAGMENT")
@@ -49,9 +50,7 @@ def keep_gradient(new: Tensor, old: Tensor) -> Tensor:
     return torch.ops.opweld.custom_gradient([new, slot, old, slot], 1)[0]
 
 
-def attach_backward(
-    function: type, args: Sequence[Any], results: Any, refuse: Callable[[str], NoReturn]
-) -> Any:
+def attach_backward(function: type, args: Sequence[Any], results: Any) -> Any:
     """The `results` of `function.apply(*args)`, with its backward traced as their gradient."""
     outputs = list(as_tuple(results))
     live = [i for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.requires_grad]
@@ -106,12 +105,7 @@ def _with_history(backward: Callable[[], Sequence[Any]], label: str, read: Seque
     return [None if g is None else torch.ops.opweld.no_gradient(g, sources, label) for g in found]
 
 
-def attach_hook(
-    x: Tensor,
-    hook: Callable[[Tensor], Any],
-    graph: torch.fx.Graph,
-    refuse: Callable[[str], NoReturn],
-) -> Any:
+def attach_hook(x: Tensor, hook: Callable[[Tensor], Any], graph: torch.fx.Graph) -> Any:
     """Traces a tensor's hook as the gradient of a new value. `apply_hooks` puts that in its place."""
     slot = incoming(x)
     marker = next(iter(reversed(graph.nodes)))

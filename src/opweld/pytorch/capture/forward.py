@@ -1,6 +1,6 @@
 """A model's forward as a graph of our ops, with all that a call needs around that graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from opweld.errors import Unsupported
-from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Graph, Type, Value
-from opweld.ir.sizes import Symbol
 from opweld.ops.pointwise import cast
 from opweld.options import Options
 from opweld.pytorch import devices
@@ -19,9 +17,12 @@ from opweld.pytorch.aten.scalars import SCALAR_DTYPES
 from opweld.pytorch.capture.fallback import Carried, unpack
 from opweld.pytorch.capture.importer import import_graph
 from opweld.pytorch.capture.recording import Recording
+from opweld.pytorch.capture.traced_sizes import TracedSizes
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.layouts import Layout, axis_order
-from opweld.pytorch.survey import Survey, assign, rebuild
+from opweld.pytorch.rebuilding import rebuild
+from opweld.pytorch.snapshots import assign
+from opweld.pytorch.survey import Survey
 from opweld.transforms.checkpoints import drop_checkpoint
 from opweld.transforms.custom_gradient import Incoming
 from opweld.transforms.decomposition import to_prim
@@ -61,11 +62,11 @@ class Capture:
         self, recording: Recording, arguments: Survey, state: Survey, options: Options
     ) -> None:
         count, operands = len(arguments.tensors), recording.operands
-        symbols = self._name_sizes(recording)
+        self.sizes = sizes = TracedSizes(recording)
         names = dict(zip(map(id, state.tensors), state.names, strict=True))
         self.inputs = []
         for operand in operands:
-            shape = tuple(_to_size(size, symbols) for size in operand.fake.shape)
+            shape = tuple(map(sizes.convert, operand.fake.shape))
             type = Type(shape, from_torch(operand.real.dtype))
             views = operand.layout.receive(type, names.get(id(operand.real), ""))
             self.inputs.append(Input(operand.layout, *views, operand.real.requires_grad))
@@ -77,10 +78,9 @@ class Capture:
         self._kept_alive = arguments.opaque, state.opaque
 
         self.seed = Value(Type((), INT64), name="seed")
-        numbers = [_to_size(number, symbols) for number in recording.numbers]
-        given = [*(x.value for x in self.inputs), *numbers]
+        given = [*(x.value for x in self.inputs), *map(sizes.convert, recording.numbers)]
         values = import_graph(
-            recording.module, given, symbols, seed=self.seed, strict=options.strict
+            recording.module, given, sizes.meanings, seed=self.seed, strict=options.strict
         )
         self.outputs = [_output(*pair) for pair in zip(recording.results, values, strict=False)]
         self.changes = {}
@@ -117,37 +117,6 @@ class Capture:
         mixed = iter(mixed_values(values, options.precision, options.amp_level))
         self.outputs = [replace(x, value=next(mixed)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(mixed)) for i, x in self.changes.items()}
-
-    def _name_sizes(self, recording: Recording) -> dict[Any, sizes.Size]:
-        """Makes our symbols, and the test of what the trace assumed of the sizes."""
-        symbols: dict[Any, sizes.Size] = {}
-        self.symbols: list[Symbol] = []
-        self._symbol_positions = []
-        for position, size in enumerate(recording.sizes):
-            expression = size.node.expr if isinstance(size, torch.SymInt) else None
-            if expression is not None and expression.is_Symbol and expression not in symbols:
-                self.symbols.append(Symbol(f"s{len(symbols)}", size.node.hint, 2))
-                self._symbol_positions.append(position)
-                symbols[expression] = self.symbols[-1].size
-        shapes = recording.shapes
-        self._fixed = [(i, n) for i, n in enumerate(recording.sizes) if isinstance(n, int)]
-        self.varying = [i for i, n in enumerate(recording.sizes) if not isinstance(n, int)]
-        varying = [recording.sizes[i] for i in self.varying]
-        code = shapes.produce_guards_expression(varying, ignore_static=False) if varying else None
-        # In this Python text, L['t0'] is the first of the sizes that vary.
-        self.size_condition, self.fixed_sizes = code, [size for _, size in self._fixed]
-        self._holds: Callable[[list[int]], bool] = lambda given: (
-            not code or shapes.evaluate_guards_expression(code, given)
-        )
-        return symbols
-
-    def symbol_values(self, given: Sequence[int]) -> tuple[int, ...] | None:
-        """The value of each symbol for arguments of these sizes, or None if they do not fit."""
-        varying = [given[i] for i in self.varying]
-        fits = all(given[i] == size for i, size in self._fixed) and min(varying, default=2) >= 2
-        if not fits or not self._holds(varying):
-            return None
-        return tuple(given[i] for i in self._symbol_positions)
 
     def state_tensors(self, state: Survey) -> list[Tensor] | None:
         """The inputs that follow the arguments, or None if they are not of the traced kinds."""
@@ -218,20 +187,3 @@ def _output(traced: Any, value: Any) -> Output:
 def _example(size: Any) -> Any:
     """The size in the traced call, or None if it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def _to_size(size: Any, symbols: dict[Any, sizes.Size]) -> sizes.Size:
-    """An argument's size, which the trace may have found to be a polynomial in the others."""
-
-    def convert(term: Any) -> sizes.Size:
-        if term.is_Integer or term in symbols:
-            return symbols.get(term) or int(term)
-        if term.is_Add:
-            return sum(map(convert, term.args), start=0)
-        if term.is_Mul:
-            return sizes.product(map(convert, term.args))
-        if term.is_Pow and term.exp.is_Integer and term.exp > 0:
-            return sizes.product([convert(term.base)] * int(term.exp))
-        raise Unsupported(f"an argument's size cannot be symbolic, as it must equal {term}")
-
-    return convert(size.node.expr) if isinstance(size, torch.SymInt) else size

@@ -1,11 +1,8 @@
 """Turns a functional graph of ATen ops into our graph."""
 
-import contextlib
 import functools
 import inspect
 import operator
-import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +15,7 @@ from opweld.errors import InternalError, InvalidArgument, Unsupported
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Shape, Size
-from opweld.ir.source import Source, at_source, current_source, is_ours
+from opweld.ir.source import at_source, current_source
 from opweld.ops.pointwise import stop_gradient
 from opweld.ops.sources import constant
 from opweld.ops.views import reshape, transpose
@@ -26,12 +23,11 @@ from opweld.pytorch.aten.scalars import SYMBOLIC, Symbols, calculate
 from opweld.pytorch.aten.table import Decline, Lowering, find_lowering
 from opweld.pytorch.capture.fallback import Carried, call_pytorch, pack
 from opweld.pytorch.capture.regions import MARKERS, Regions
+from opweld.pytorch.capture.user_lines import user_line
 from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy
 from opweld.pytorch.private import OpOverload, pytree
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
-_NOT_USER = os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
-_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
 def import_graph(
@@ -48,20 +44,6 @@ def import_graph(
     with `strict` raises. A tensor of a dtype that opweld lacks is a `Carried`.
     """
     return _Importer(module, Symbols(symbols), seed, strict).run(inputs)
-
-
-def is_library(file: str) -> bool:
-    return file.startswith(_NOT_USER) or is_ours(file)
-
-
-@functools.lru_cache(maxsize=4096)
-def user_line(stack_trace: str | None) -> Source | None:
-    """The innermost frame outside PyTorch and opweld, or else the innermost one."""
-    frames = [
-        Source(file, int(line), name) for file, line, name in _FRAME.findall(stack_trace or "")
-    ]
-    users = [frame for frame in frames if not is_library(frame.file) and frame.file[0] != "<"]
-    return (users or frames or [None])[-1]  # type: ignore[list-item]
 
 
 def _traced(argument: Any) -> Any:

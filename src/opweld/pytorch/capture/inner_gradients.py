@@ -1,8 +1,8 @@
 """`torch.autograd.grad` inside compiled code, as a marker that our autodiff expands."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from opweld.ir.graph import Value, as_tuple
 from opweld.ops.sources import zeros_like
 from opweld.pytorch.aten.table import lowers
+from opweld.pytorch.capture.user_lines import refuse
 from opweld.transforms.autodiff import backpropagate
 from opweld.transforms.checkpoints import Distinct
 
@@ -58,7 +59,6 @@ def separate_targets(graph: torch.fx.Graph) -> None:
 
 
 def grad(
-    refuse: Callable[[str], NoReturn],
     outputs: Sequence[Tensor],
     inputs: Any,
     grad_outputs: Any = None,

@@ -7,7 +7,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from opweld.pytorch.capture.geometric import has_empty_cache
-from opweld.pytorch.survey import Survey, copy_with
+from opweld.pytorch.rebuilding import copy_with
+from opweld.pytorch.survey import Survey
 
 
 def materialize(function: Callable[..., Any], call: Any, state: Survey) -> bool:

@@ -20,16 +20,20 @@ from opweld.errors import Error, IndexOutOfRange, InvalidArgument, Unsupported
 from opweld.ir.source import current_source
 from opweld.pytorch import devices, private
 from opweld.pytorch.aten.decompositions import decomposition_table
+from opweld.pytorch.aten.shape_rules import SHAPE_RULES
 from opweld.pytorch.capture.conversions import Retrace
 from opweld.pytorch.capture.custom_functions import apply_hooks
 from opweld.pytorch.capture.inner_gradients import separate_targets
-from opweld.pytorch.capture.tracing import Tracer, user_frame
+from opweld.pytorch.capture.tracing import Tracer
+from opweld.pytorch.capture.user_lines import user_frame
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.layouts import Layout, layout_of, overlaps_itself
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import FunctionalTensor, current_value
-from opweld.pytorch.survey import DELETED, Assignment, Call, Snapshot, Survey, copy_with
-from opweld.runtime.compilation import compiler_settings
+from opweld.pytorch.rebuilding import copy_with
+from opweld.pytorch.snapshots import DELETED, Assignment, Snapshot
+from opweld.pytorch.survey import Call, Survey
+from opweld.runtime.compiler_settings import compiler_settings
 
 
 @dataclass
@@ -86,7 +90,7 @@ class Recording:
         sizes = iter(self.sizes)
         fakes = [self._fake(x, [next(sizes) for _ in x.shape]) for x in arguments.tensors]
         table = decomposition_table()
-        with self._fake_mode, private.export_context(table):
+        with self._fake_mode, private.export_context(table, SHAPE_RULES):
             self.module = make_fx(lambda *given: self._trace(*given), table)(fakes, self.numbers)
         self._tidy(len(fakes))
 

@@ -4,8 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +12,16 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from opweld.errors import Unsupported
-from opweld.ir.source import Source
 from opweld.pytorch import markers, private
 from opweld.pytorch.aten import substitutes
 from opweld.pytorch.capture import control_flow, conversions, custom_functions, inner_gradients
 from opweld.pytorch.capture.assertions import Assertions
 from opweld.pytorch.capture.geometric import without_kernel_choice
-from opweld.pytorch.capture.importer import is_library
+from opweld.pytorch.capture.gradient_cuts import GradientCuts
+from opweld.pytorch.capture.sparse_products import SparseInputs
+from opweld.pytorch.capture.user_lines import refuse, traced_line
 from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
-from opweld.pytorch.sparse_inputs import SparseInputs
+from opweld.pytorch.rebuilding import map_tensors
 
 _REFUSED = {
     "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
@@ -30,42 +29,11 @@ _REFUSED = {
 }
 
 
-def user_frame(frames: Iterator[tuple[FrameType, int]]) -> Source | None:
-    """The first of `frames` that is in neither PyTorch nor opweld."""
-    for frame, line in frames:
-        code = frame.f_code
-        if not is_library(code.co_filename) and code.co_filename != "<string>":
-            return Source(code.co_filename, line, code.co_name)
-    return None
-
-
-def _callers() -> Iterator[tuple[FrameType, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
-
-
-def refuse(message: str) -> NoReturn:
-    raise Unsupported(message, user_frame(_callers()))
-
-
-def map_tensors(change: Callable[[Tensor], Any], x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return change(x)
-    if type(x) is dict:
-        return {name: map_tensors(change, item) for name, item in x.items()}
-    if isinstance(x, list | tuple) and not isinstance(x, torch.Size):
-        items = [map_tensors(change, item) for item in x]
-        return items if isinstance(x, list) else tuple(items)
-    return x
-
-
 class Tracer(TorchFunctionMode):
     """Sees each call into PyTorch.
 
     A real tensor, wherever the code found it, is replaced by `lift(tensor)`, so the model itself
-    is never patched. Each new node gets the user's line, and `no_grad` becomes `detach`.
+    is never patched. Each new node gets the user's line.
     """
 
     def __init__(self, lift: Callable[[Tensor], Tensor]) -> None:
@@ -74,10 +42,9 @@ class Tracer(TorchFunctionMode):
         self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         self._seed: int | None = torch.initial_seed()
         self._differentiating = torch.is_grad_enabled()
-        # From the id of an alias that has no gradient to itself and the tensor that has one.
-        self._detached: dict[int, tuple[Tensor, Tensor]] = {}
-        self.sparse = SparseInputs(self.stand_in, refuse)
-        self._control_flow = control_flow.ControlFlow(refuse)
+        self._cuts = GradientCuts()
+        self.sparse = SparseInputs(self.stand_in)
+        self._control_flow = control_flow.ControlFlow()
         self._assertions = Assertions()
         # The memory that `as_strided` has read, and whether it did so at an offset of its own.
         self.strided: list[tuple[torch.UntypedStorage, bool]] = []
@@ -99,11 +66,10 @@ class Tracer(TorchFunctionMode):
             if function is CheckpointFunction:
                 return control_flow.reentrant_checkpoint(*args)
             results = original(*args, **kwargs)
-            return custom_functions.attach_backward(function, args, results, refuse)
+            return custom_functions.attach_backward(function, args, results)
 
         def manual_seed(seed: int) -> torch.Generator:
-            if threading.get_ident() == thread:
-                self._seed = None  # It may be the seed that was set already.
+            self._seed = None  # It may be the seed that was set already.
             return torch.random.manual_seed(seed)
 
         def tensor_truth(x: Tensor) -> bool:
@@ -114,10 +80,11 @@ class Tracer(TorchFunctionMode):
             assumed = self._assertions.assume_of_sizes(x, sys._getframe(2))
             return x.node.bool_() if assumed is None else assumed
 
-        FunctionBase.apply, torch.manual_seed = classmethod(apply), manual_seed
+        FunctionBase.apply = classmethod(apply)
         try:
             with (
                 conversions.symbolic_conversions(),
+                private.replaced(torch, "manual_seed", manual_seed),
                 private.checkpoints_replaced(control_flow.checkpoint_steps),
                 private.truth_replaced(tensor_truth, size_truth),
                 without_kernel_choice(),
@@ -128,7 +95,6 @@ class Tracer(TorchFunctionMode):
                 yield
         finally:
             del FunctionBase.apply
-            torch.manual_seed = torch.random.manual_seed
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -143,11 +109,11 @@ class Tracer(TorchFunctionMode):
         if func is torch.autograd.grad:
             args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
             with self:
-                return inner_gradients.grad(refuse, *args, **kwargs or {})
+                return inner_gradients.grad(*args, **kwargs or {})
         if name == "register_hook" and self._differentiating:
             x, hook = args[0], (kwargs or {}).get("hook", args[-1])
             with self:
-                return custom_functions.attach_hook(self.stand_in(x), hook, self._graph, refuse)
+                return custom_functions.attach_hook(self.stand_in(x), hook, self._graph)
         if name == "__set__" and func.__self__.__name__ != "requires_grad":
             refuse(
                 f"assigning to a tensor's .{func.__self__.__name__} cannot be compiled; use copy_"
@@ -171,7 +137,7 @@ class Tracer(TorchFunctionMode):
             result = self.sparse.call(func, args, kwargs or {})
         else:
             args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
-            call = self._call_minding_gradients if self._differentiating else _call
+            call = self._cuts.call if self._differentiating else _call
             self._control_flow.note_reads((args, kwargs))
             self._note_strides(name, args, kwargs)
             result = call(func, args, kwargs)
@@ -201,62 +167,10 @@ class Tracer(TorchFunctionMode):
         for node in reversed(self._graph.nodes):
             if node.meta.get("stack_trace") or node.op == "placeholder":
                 return
-            if trace is None and (source := user_frame(_callers())):
+            if trace is None and (source := traced_line()):
                 trace = f'  File "{source.file}", line {source.line}, in {source.function}\n'
             node.meta["stack_trace"] = trace
             node.meta["reseeded"] = torch.initial_seed() != self._seed
-
-    def _call_minding_gradients(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Our autodiff sees only the graph, so whatever autograd would skip must show in it."""
-        name = getattr(func, "__name__", "")
-        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if name in ("__get__", "detach"):
-            result = func(*args, **kwargs)
-            owner = self._owner(given[0]) if isinstance(result, Tensor) else None
-            if owner is not None and not (result.requires_grad and torch.is_grad_enabled()):
-                result = result.detach()
-                self._detached[id(result)] = result, owner
-            return result
-        switches_off = name in ("requires_grad_", "__set__") and False in (
-            *args[1:],
-            *kwargs.values(),
-        )
-        if (switches_off or name == "detach_") and given[0].requires_grad:
-            refuse("a tensor's gradient cannot be switched off in place; use detach()")
-        if (
-            name in ("requires_grad_", "__set__")
-            and not switches_off
-            and not given[0].requires_grad
-        ):
-            inner_gradients.watch(given[0])
-
-        originals = {}
-        if not torch.is_grad_enabled():
-            cut = {id(x): x.detach() for x in given if x.requires_grad}
-            originals = {id(cut[id(x)]): x for x in given if x.requires_grad}
-            self._detached.update({id(cut[id(x)]): (cut[id(x)], x) for x in originals.values()})
-            args, kwargs, given = map_tensors(lambda x: cut.get(id(x), x), (args, kwargs, given))
-        aliases = [self._detached[id(x)] for x in given if id(x) in self._detached]
-        before = [(x._version, owner.clone()) for x, owner in aliases]
-        tracked = [(x, x._version, x.grad_fn) for x in given if x.requires_grad]
-
-        result = func(*args, **kwargs)
-
-        hidden = any(x._version != version and x.grad_fn is old for x, version, old in tracked)
-        if hidden and not aliases:
-            refuse(f"{name} changes a weight behind autograd's back; do that between calls")
-        for (alias, owner), (version, old) in zip(aliases, before, strict=True):
-            if alias._version != version:
-                with torch.no_grad():
-                    owner.copy_(custom_functions.keep_gradient(owner, old))
-            for x in tree_leaves(result):
-                if isinstance(x, Tensor) and _root(x) is _root(alias):
-                    self._detached[id(x)] = x, owner
-        return originals.get(id(result), result)
-
-    def _owner(self, x: Tensor) -> Tensor | None:
-        """The tensor with a gradient whose memory `x` shares, if there is one."""
-        return x if x.requires_grad else self._detached.get(id(x), (None, None))[1]
 
 
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
@@ -270,7 +184,3 @@ def _resize_outs(outs: Any) -> bool:
     for x, shape in stale:
         x.resize_(shape)
     return bool(stale)
-
-
-def _root(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base

@@ -10,7 +10,7 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import Value
 from opweld.ir.source import current_source
-from opweld.pytorch.calls.launch import OverlapCheck
+from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.program import Program, Run
 from opweld.pytorch.capture.forward import Capture, Output
 from opweld.pytorch.layouts import Layout

@@ -13,7 +13,8 @@ from opweld.errors import InvalidArgument
 from opweld.ir.graph import reject
 from opweld.options import Options
 from opweld.pytorch.steps.optimizers import TensorsIn, find_rule, state_or_like, tensor_kind
-from opweld.pytorch.survey import Survey, Watch
+from opweld.pytorch.survey import Survey
+from opweld.pytorch.watch import Watch
 from opweld.training.loss_scaling import FIRST_STATE, was_skipped
 from opweld.training.records import describe_choices
 from opweld.training.regularizers.base import Regularizer, as_regularizers, strengths_of

@@ -14,7 +14,8 @@ from opweld.ops.pointwise import widen
 from opweld.ops.reductions import reduce
 from opweld.ops.row_sparse import Rows
 from opweld.pytorch import devices
-from opweld.pytorch.calls.launch import Launcher, OverlapCheck
+from opweld.pytorch.calls.launch import Launcher
+from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.program import Program, Run
 from opweld.pytorch.capture.forward import Capture, Output
 from opweld.pytorch.dtypes import from_torch

@@ -14,7 +14,7 @@ from opweld.ir.source import Source
 from opweld.ir.spec import Spec, map_nested
 from opweld.options import Options
 from opweld.pytorch.calls.models import inference_model
-from opweld.pytorch.capture.importer import user_line
+from opweld.pytorch.capture.user_lines import user_line
 from opweld.pytorch.dtypes import from_torch, to_numpy, to_tensor
 from opweld.pytorch.private import pytree
 from opweld.runtime.profiling.results import Profile

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opweld.pytorch.private import pytree
-from opweld.pytorch.survey import Snapshot, Survey
+from opweld.pytorch.snapshots import Snapshot
+from opweld.pytorch.survey import Survey
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -14,9 +14,10 @@ from opweld.options import Options
 from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.calls.models import compile
 from opweld.pytorch.capture.forward import Capture
-from opweld.pytorch.capture.importer import import_graph, user_line
+from opweld.pytorch.capture.importer import import_graph
 from opweld.pytorch.capture.lazy import materialize
 from opweld.pytorch.capture.recording import record
+from opweld.pytorch.capture.user_lines import user_line
 from opweld.pytorch.dtypes import to_numpy, to_tensor
 from opweld.pytorch.survey import Survey
 from opweld.pytorch.tools.references import on_copies

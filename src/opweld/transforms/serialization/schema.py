@@ -12,9 +12,10 @@ from opweld import errors
 from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
+from opweld.ops.checks import Check
 from opweld.ops.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.ordering import After
-from opweld.ops.pointwise import TABLE, Cast, Check, Pointwise
+from opweld.ops.pointwise import TABLE, Cast, Pointwise
 from opweld.ops.products import Matmul
 from opweld.ops.reductions import UFUNCS, Reduce
 from opweld.ops.routines import Argsort, Nonzero, Scan

@@ -1,0 +1,56 @@
+"""Kernels assume that what they write overlaps nothing else that they are given."""
+
+import bisect
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from opweld.errors import Unsupported
+from opweld.ir.source import current_source
+from opweld.pytorch.layouts import byte_span
+
+
+class OverlapCheck:
+    """Refuses a call that would write to memory which another of its tensors covers.
+
+    The first `count` tensors are arguments. The others seldom move, so they are sorted only then.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], count: int, written: Sequence[int]) -> None:
+        self._spans, self._count = list(map(byte_span, tensors)), count
+        self._written = set(written)
+        self._writes_arguments = any(position < count for position in written)
+        self._others: list[int] | None = None
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+
+    def __call__(self, addresses: list[int]) -> None:
+        count, spans = self._count, self._spans
+        if self._writes_arguments or addresses[count:] != self._others:
+            self._check_all(addresses)
+        for position in range(count):
+            start, span = addresses[position], spans[position]
+            after = bisect.bisect_right(self._ends, start)
+            if span and after < len(self._starts) and self._starts[after] < start + span:
+                _refuse_overlap()
+
+    def _check_all(self, addresses: list[int]) -> None:
+        pairs = enumerate(zip(addresses, self._spans, strict=True))
+        ranges = sorted((start, start + span, i) for i, (start, span) in pairs if span)
+        end_of_any = end_of_written = 0
+        for start, end, position in ranges:
+            if start < (end_of_any if position in self._written else end_of_written):
+                _refuse_overlap()
+            end_of_any = max(end_of_any, end)
+            end_of_written = end if position in self._written else end_of_written
+        lasting = [x for x in ranges if x[2] >= self._count and x[2] in self._written]
+        self._starts, self._ends = [x[0] for x in lasting], [x[1] for x in lasting]
+        self._others = addresses[self._count :]
+
+
+def _refuse_overlap() -> None:
+    raise Unsupported(
+        "the call changes a tensor in place that shares memory with another of its arguments, "
+        "parameters or buffers; pass a clone",
+        current_source(),
+    )

@@ -1,0 +1,32 @@
+"""The state of the process while it traces or compiles."""
+
+import contextlib
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+
+from opweld.backends.cpu.jit import LLVM_LOCK
+from opweld.runtime.forks import wait_at_forks
+
+_compiling = threading.RLock()
+wait_at_forks(LLVM_LOCK)
+wait_at_forks(_compiling)
+
+
+@contextlib.contextmanager
+def compiler_settings() -> Iterator[None]:
+    """One thread at a time traces or compiles, with a deeper stack and fewer collections.
+
+    Passes recurse over expressions, whose depth is bounded but can pass Python's default. They also
+    make many small objects, and collecting those each time would walk all of PyTorch's.
+    """
+    with _compiling:
+        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
+        sys.setrecursionlimit(limit + 6000)
+        gc.set_threshold(200_000)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+            gc.set_threshold(*thresholds)
