@@ -176,3 +176,17 @@ def test_a_matmuls_last_panel_is_loaded_in_whole_vectors(width):
     compiled = opweld.build(opweld.trace(ops.matmul, x, weight))
     np.testing.assert_allclose(compiled(x, weight), x @ weight, atol=1e-4)
     assert not any("gather" in kernel.code for kernel in compiled.profile(x, weight).kernels)
+
+
+def test_kernels_that_differ_only_in_a_run_time_size_share_their_code():
+    def function(*tables):
+        return [ops.exp(x[ops.sum(x, 1) > 0]) for x in tables]
+
+    inputs = arrays((3000, 40), (3000, 40))
+    compiled = opweld.build(opweld.trace(function, *inputs))
+    results = compiled(*inputs)
+    assert results[0].shape != results[1].shape
+    for ours, x in zip(results, inputs, strict=True):
+        np.testing.assert_allclose(ours, np.exp(x[x.sum(1) > 0]), rtol=1e-6)
+    codes = [kernel.code for kernel in compiled.profile(*inputs).kernels if "exp" in kernel.summary]
+    assert len(codes) == 2 and codes[0] == codes[1]

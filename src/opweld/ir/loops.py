@@ -1,7 +1,7 @@
 """The loop IR: a program as kernels of scalar loop nests. Every back end starts from it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,6 @@ from opweld.ir.scalar import (
     Expr,
     Load,
     Loop,
-    Rewriter,
     apply,
     computed_in,
     walk,
@@ -93,27 +92,6 @@ class Kernel:
         stored = dict.fromkeys(store.buffer for nest in self.nests for store in nest.stores)
         shared = [buffer for buffer in stored if buffer not in self.private]
         return (*shared, self.scratch) if self.scratch else tuple(shared)
-
-    def with_buffers(self, change: Callable[[Buffer], Buffer]) -> "Kernel":
-        """The same code on other buffers."""
-        new = Rewriter(rule=lambda e: Load(change(e.buffer), e.index) if isinstance(e, Load) else e)
-
-        def store(old: Store) -> Store:
-            index = tuple(map(new.size, old.index))
-            return Store(change(old.buffer), index, new.expr(old.value), old.combine)
-
-        nests = tuple(
-            replace(
-                x,
-                loops=tuple(loop.rebuild(new.size) for loop in x.loops),
-                stores=tuple(map(store, x.stores)),
-                prefetches=tuple(Load(change(y.buffer), y.index) for y in x.prefetches),
-            )
-            for x in self.nests
-        )
-        private = {change(buffer): offset for buffer, offset in self.private.items()}
-        scratch = self.scratch and change(self.scratch)
-        return replace(self, nests=nests, private=private, scratch=scratch)
 
     @cached_property
     def can_fail(self) -> bool:

@@ -1,17 +1,16 @@
 """Writes a module: one function for each distinct kernel, and one for each run of kernels."""
 
-import copy
 from collections.abc import Hashable, Sequence
 
 from opweld.backends.cpu import frame
 from opweld.backends.cpu.expressions import Environment, Evaluator
 from opweld.backends.cpu.frame import FrameLayout
 from opweld.backends.cpu.kernels import FIRST_OPERAND, FRAME, write_kernel
+from opweld.backends.cpu.outlines import Outline
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.writer import Function, Register
 from opweld.ir import sizes
 from opweld.ir.loops import Kernel
-from opweld.ir.scalar import Buffer
 from opweld.schedule.machine import GRAIN
 
 # Less text than this is not worth a thread, in characters.
@@ -76,8 +75,7 @@ class Module:
     def __init__(self, target: Target, layout: FrameLayout) -> None:
         self.target, self.layout = target, layout
         self._declarations: dict[str, None] = {}
-        self._stand_ins: dict[Hashable, Buffer] = {}
-        self._kernels: dict[Hashable, tuple[str, list[Hashable]]] = {}
+        self._kernels: dict[Hashable, tuple[str, list[int]]] = {}
         self._functions: dict[str, str] = {}
 
     def texts(self) -> list[str]:
@@ -132,18 +130,11 @@ class Module:
 
     def _kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
         """The function's name and its operands. Like layers share one function."""
-        stand_ins: dict[Buffer, Buffer] = {}
-
-        def stand_in(buffer: Buffer) -> Buffer:
-            key = len(stand_ins), buffer.shape, buffer.dtype, buffer.layout
-            return stand_ins.setdefault(buffer, self._stand_ins.setdefault(key, copy.copy(buffer)))
-
-        like = kernel.with_buffers(stand_in)
-        key = like.grid, like.tiles, like.nests, like.scratch, tuple(like.private.items())
-        if key not in self._kernels:
+        outline = Outline(kernel)
+        if (known := self._kernels.get(outline.key)) is None:
             f, name = Function(self._declarations), f"kernel{len(self._kernels)}"
-            self._kernels[key] = name, write_kernel(f, like, self.target, self.layout.failures)
+            operands = write_kernel(f, kernel, self.target, self.layout.failures)
             self._functions[name] = f.text(f"define void @{name}(ptr %arguments) {_ATTRIBUTES}")
-        name, operands = self._kernels[key]
-        actual: dict[Hashable, Buffer] = {new: old for old, new in stand_ins.items()}
-        return name, [actual.get(operand, operand) for operand in operands]
+            known = self._kernels[outline.key] = name, [outline.positions[x] for x in operands]
+        name, positions = known
+        return name, [outline.parts[at] for at in positions]
