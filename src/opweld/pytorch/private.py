@@ -13,7 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
 from torch._export.utils import (
-    _collect_all_valid_cia_ops,
+    _collect_all_valid_cia_ops_for_aten_namespace,
     _compiling_state_context,
     _special_op_to_preserve_cia,
 )
@@ -135,7 +135,7 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
 @contextlib.contextmanager
 def export_context(decomposed: Container[Any], shape_rules: Mapping[Any, Any]) -> Iterator[None]:
     """Traces as `torch.export` does. A composite ATen op stays whole unless it is `decomposed`."""
-    whole = [op for op in _composites() if op not in decomposed]
+    whole = [op for op in _collect_all_valid_cia_ops_for_aten_namespace() if op not in decomposed]
     for op in shape_rules.keys() & whole:
         register_op_impl(op)(shape_rules[op])
     with (
@@ -204,9 +204,9 @@ def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = 
     return is_causal is True
 
 
-@functools.cache
-def _composites() -> list[Any]:
-    return [op for op in _collect_all_valid_cia_ops() if op.name().startswith("aten::")]
+def default_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Export's rules for ATen. Its public table searches every other namespace too, slowly."""
+    return torch.export.default_decompositions().decomp_table
 
 
 # For the importer.

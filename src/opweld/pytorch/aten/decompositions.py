@@ -72,7 +72,7 @@ def _stays_whole(op: Any) -> bool:
 @functools.cache
 def _candidates() -> dict[Any, Callable[..., Any]]:
     extra = private.get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA])
-    defaults: dict[Any, Any] = torch.export.default_decompositions().materialize()
+    defaults = private.default_decompositions()
     return {**extra, **{op: rule for op, rule in defaults.items() if op.namespace == "aten"}}
 
 
