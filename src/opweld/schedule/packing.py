@@ -12,7 +12,7 @@ from opweld.schedule.stages import Stage
 # An operand that is read fewer times than this is not worth a copy.
 REUSE = 48
 # Terms that lie this many bytes apart crowd into a few sets of the cache.
-FAR_APART = 2048
+FAR_APART = 1024
 
 
 class Packer:
@@ -118,7 +118,9 @@ def _needs_turning(
 ) -> bool:
     """Whether a matmul's left operand is stored transposed, and is read for several panels."""
     assert stage.lane and isinstance(stage.value, Fold)
-    if not isinstance(operand, Load) or stage.chunk is not None or not stage.value.loops:
+    if not isinstance(operand, Load) or not stage.value.loops:
+        return False
+    if machine.is_gpu and stage.chunk is not None:
         return False
     step = sizes.stride(operand.address, variables[-1]) or 0
     count = sizes.estimate(sizes.product(v.extent for v in variables))

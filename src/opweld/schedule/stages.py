@@ -177,8 +177,10 @@ def cost(exprs: Iterable[Expr]) -> int:
 
 def reuse_loops(loops: Sequence[Loop], product: Fold) -> list[Loop]:
     """A matmul's rows: the loops along which the operand in the vector lanes stays the same."""
-    in_lanes = [x for x in product.body.children if loops and loops[-1].variable in x.leaves]
-    return [loop for loop in loops[:-1] if all(loop.variable not in x.leaves for x in in_lanes)]
+    in_lanes = [x.leaves for x in product.body.children if loops and loops[-1].variable in x.leaves]
+    # Each chunk has terms of its own.
+    moving = frozenset().union(*in_lanes, *(sizes.leaves(term.start) for term in product.loops))
+    return [loop for loop in loops[:-1] if loop.variable not in moving]
 
 
 def places(exprs: Iterable[Expr]) -> Iterator[Size]:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.loops import fitting_lanes, step_through
-from opweld.backends.cpu.prefetching import prefetch_panel, prefetch_rows
+from opweld.backends.cpu.prefetching import LONG_PRODUCT, prefetch_panel, prefetch_rows
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.scalar import Apply, Expr, Fold, Loop, Rewriter
 from opweld.ir.sizes import Size
+from opweld.schedule.machine import Machine
 
 # Vector `i` of an interleaved fold goes to accumulator `i % ACCUMULATORS`.
 ACCUMULATORS = 4
@@ -59,17 +60,33 @@ def _combine(evaluator: Evaluator, fold: Fold, a: Register, b: Register) -> Regi
     return instructions.operate(evaluator.f, scalar.COMBINERS[fold.kind], (a, b), fold.dtype)
 
 
+def _terms_at_once(terms: Loop, accumulators: int, machine: Machine) -> int:
+    """In a small register tile, counting the terms one by one takes a fifth of the instructions.
+
+    Only whole tiles over many terms are worth the longer code.
+    """
+    is_whole = 2 * accumulators >= machine.registers
+    is_long = isinstance(terms.count, int) and terms.count >= LONG_PRODUCT
+    return 4 if machine.registers < 32 and is_whole and is_long else 1
+
+
 def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[Register]:
+    machine = evaluator.environment.target.machine
+
     def enter(
         scope: Scope, loops: Sequence[Loop], bodies: list[Expr], totals: list[Register]
     ) -> list[Register]:
         if not loops:
-            if folds[0].kind == "dot" and folds[0].loops:
-                prefetch_panel(evaluator, scope, folds[0], bodies[0])
             run_folds(evaluator, bodies)
             return list(map(add_term, folds, bodies, totals))
 
+        is_product = folds[0].kind == "dot" and len(loops) == 1
+        copies = _terms_at_once(loops[0], len(folds), machine) if is_product else 1
+
         def visit(inner: Scope, points: list[Size], totals: list[Register]) -> list[Register]:
+            if is_product:
+                term = Rewriter({loops[0].variable: points[0]}).expr(bodies[0])
+                prefetch_panel(evaluator, inner, folds[0], term, len(points))
             for point in points:
                 if loops[0].typical is not None:
                     prefetch_rows(evaluator, inner, loops[0], point, bodies)
@@ -78,7 +95,7 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
                 totals = enter(inner, rest, [change.expr(body) for body in bodies], totals)
             return totals
 
-        return step_through(evaluator, scope, loops[0], visit, totals)
+        return step_through(evaluator, scope, loops[0], visit, totals, copies=copies)
 
     def add_term(fold: Fold, body: Expr, total: Register) -> Register:
         if isinstance(body, Apply) and body.function == "multiply_pairs":

@@ -11,7 +11,6 @@ _FLOAT_BINARY = {
     "add": "fadd",
     "subtract": "fsub",
     "multiply": "fmul",
-    "divide": "fdiv",
     "equal": "fcmp oeq",
     "not_equal": "fcmp une",
     "less": "fcmp olt",
@@ -59,18 +58,25 @@ def operate(f: Function, function: str, operands: Sequence[Register], dtype: DTy
 
 def _on_floats(f: Function, function: str, operands: Sequence[Register]) -> Register:
     a = operands[0]
+    if function == "divide":  # which LLVM turns into a product if it sees a power of two
+        return f.binary("fdiv", *operands)
     if function in _FLOAT_BINARY:
-        return f.binary(_FLOAT_BINARY[function], *operands)
+        return f.binary(_FLOAT_BINARY[function], *_held(f, operands))
     if function in _FLOAT_INTRINSICS:
-        return f.intrinsic(_FLOAT_INTRINSICS[function], *operands)
+        return f.intrinsic(_FLOAT_INTRINSICS[function], *_held(f, operands))
     if function == "negative":
         return f.pure(f"fneg {a}", a.element, a.lanes, a)
     if function in ("maximum", "minimum"):
         # The comparison lets a NaN in `b` through. With a constant as `a`, that is all it takes.
         a, b = operands if operands[1].name.startswith("%") else operands[::-1]
-        best = f.select(f.binary("fcmp ogt" if function == "maximum" else "fcmp olt", a, b), a, b)
+        x, y = _held(f, (a, b))
+        best = f.select(f.binary("fcmp ogt" if function == "maximum" else "fcmp olt", x, y), x, y)
         return f.select(f.binary("fcmp uno", a, a), a, best)
     return _library_call(f, {"power": "pow"}.get(function, function), f.align(*operands))
+
+
+def _held(f: Function, operands: Sequence[Register]) -> list[Register]:
+    return [f.hold(x) for x in f.align(*operands)]
 
 
 def _library_call(f: Function, function: str, operands: Sequence[Register]) -> Register:
@@ -155,9 +161,11 @@ def _round_to_half(f: Function, x: Register, target: DType) -> Register:
         return f.convert("bitcast", f.convert("fptrunc", x, "half"), "i16")
     assert target == BFLOAT16
     bits = f.convert("bitcast", x, "i32")
-    to_even = f.binary("and", f.binary("lshr", bits, 16), 1)
-    rounded = f.binary("add", f.binary("add", bits, 0x7FFF), to_even)
-    kept = f.select(f.binary("fcmp uno", x, x), f.constant(0x7FC00000, "i32"), rounded)
+    one, almost_half = (f.hold(f.constant(n, "i32", x.lanes)) for n in (1, 0x7FFF))
+    to_even = f.binary("and", f.binary("lshr", bits, 16), one)
+    rounded = f.binary("add", f.binary("add", bits, almost_half), to_even)
+    # All ones is a NaN, and the mask of a comparison already holds it.
+    kept = f.select(f.binary("fcmp uno", x, x), f.constant(-1, "i32"), rounded)
     return f.convert("trunc", f.binary("lshr", kept, 16), "i16")
 
 

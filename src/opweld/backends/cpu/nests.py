@@ -25,6 +25,8 @@ from opweld.schedule.stages import cost, reuse_loops
 
 # This many copies of a body are written instruction by instruction, so that their latencies overlap.
 WOVEN = 4
+# A long chain of arithmetic keeps the core busy once this much of a row goes through it at a time.
+WOVEN_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,8 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
             if turned := transposed_loads(nest, level.loop, lanes):
                 others = [x for x in outer if x is not level]
                 return [*others, Level(last.loop, lanes), Level(level.loop, 1, lanes)], turned
-        has_room = machine.registers >= 32 and isinstance(vectors, int)
-        copies = 2 if has_room and 16 < cost(nest.exprs) < 128 else 1
+        is_chain = isinstance(vectors, int) and 10 < cost(nest.exprs) < 128
+        copies = min(WOVEN, WOVEN_BYTES // machine.vector_bytes) if is_chain else 1
         return [*outer, Level(last.loop, lanes, copies)], ()
 
     def across(most: int) -> Level:

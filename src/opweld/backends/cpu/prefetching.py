@@ -17,10 +17,12 @@ LOOKAHEAD, LINE_BYTES, MOST_LINES = 24, 64, 8
 LONG_PRODUCT = 32
 
 
-def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr) -> None:
-    """Asks for one line of the next panel with each term, so that memory is never waited for.
+def prefetch_panel(
+    evaluator: Evaluator, scope: Scope, product: Fold, term: Expr, count: int
+) -> None:
+    """Asks for one line of the next panel with each `count` terms, so memory is never waited for.
 
-    The register tiles that pass by a panel take turns at the lines of each of its rows.
+    The register tiles that pass by a panel take turns at the lines of those terms.
     """
     machine, last = evaluator.environment.target.machine, product.loops[-1].variable
     for whole, here in zip(product.body.children, term.children, strict=True):
@@ -29,7 +31,8 @@ def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr
             is_far = _is_far(whole.buffer, machine)
             if is_far and sizes.stride(whole.address, last) == width:
                 panel = width * sizes.product(loop.variable.extent for loop in product.loops)
-                ahead = here.address + panel + evaluator.tile_number % max(1, width // line) * line
+                turn = evaluator.tile_number % max(1, count * width // line)
+                ahead = here.address + panel + turn * line
                 evaluator.prefetch(scope, here.buffer, ahead, level=2)
 
 

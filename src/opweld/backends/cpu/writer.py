@@ -99,6 +99,14 @@ class Function:
         code = f"insertelement {vector_type(x.element, lanes)} poison, {x}, i32 0"
         return self.shuffle([0] * lanes, self.pure(code, x.element, lanes, x))
 
+    def hold(self, x: Register) -> Register:
+        """A constant vector as a value that is made once, and stays in a register or on the stack.
+
+        LLVM would fetch it at each use, through an address of 64 bits that takes a register too.
+        """
+        is_fetched = x.name.startswith("splat") and x != self.constant(0, x.element, x.lanes)
+        return self.pure(f"freeze {x}", x.element, x.lanes) if is_fetched else x
+
     def shuffle(self, lanes: Sequence[int], a: Register, b: Register | None = None) -> Register:
         if list(lanes) == list(range(a.lanes)):
             return a
@@ -149,7 +157,8 @@ class Function:
         ]
         results = body(inner, counter, current)
         following = self.emit(inner, f"add nuw nsw {counter}, 1", "i64")
-        again = self.emit(inner, f"icmp slt {following}, {count.name}", "i1")
+        # With a test for equality, LLVM can drop the counter and compare an address instead.
+        again = self.emit(inner, f"icmp ne {following}, {count.name}", "i1")
         enter = self.emit(scope, f"icmp sgt {count}, 0", "i1")
         edges = [
             f"phi {first.type} [{first.name}, %{scope.label}], [{last.name}, %{inner.label}]"
