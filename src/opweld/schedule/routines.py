@@ -1,5 +1,6 @@
 """Scans, masks and groupings, as kernels whose nests run in order."""
 
+import dataclasses
 from collections.abc import Callable
 
 from opweld.ir import dtypes, scalar, sizes
@@ -84,10 +85,14 @@ def _group_by(call: Call, machine: Machine) -> list[Kernel]:
         fill([], flat(offsets, count), total),
     )
     place = put(flat(order, as_size(cursor)), Index(own.variable.size))
+    # Places are scattered, so each is asked for some keys before it is written.
+    later = flat(keys, sizes.minimum(own.variable.size + 16, edges - 1))
+    ahead = flat(order, as_size(Load(cursors, (p, as_size(later)))))
+    placing = dataclasses.replace(in_order([own], place, advance), prefetches=(ahead,))
     return [
         kernel(call, [each_part], 2 * edges, *counting),
         kernel(call, [], count, *summing),
-        kernel(call, [each_part], 4 * edges, in_order([own], place, advance)),
+        kernel(call, [each_part], 4 * edges, placing),
     ]
 
 

@@ -50,6 +50,8 @@ class Evaluator:
         self.written: Container[Buffer] = ()
         # Which register tile of a matmul is being written, counted down its rows.
         self.tile_number: Size = 0
+        # How many lanes are active, where that is known now.
+        self._counts: dict[Atom | None, int] = {}
         self._numbers = itertools.count()
 
     def counter(self, register: Register, extent: Size) -> Size:
@@ -68,6 +70,7 @@ class Evaluator:
             self.f.sequence(range(width), "i32"),
         )
         if isinstance(active, int):
+            self._counts[lane] = active
             self.masks[lane] = self.f.sequence([at < active for at in range(width)], "i1")
         else:
             count = self.f.convert("trunc", self.index(sizes.minimum(active, width)), "i32")
@@ -199,6 +202,10 @@ class Evaluator:
         f, element = self.f, _memory_type(target.dtype)
         pointer, lanes, mask = self._place(target.buffer, target.address)
         value = f.splat(f.convert("zext", value, element), lanes)
+        count = self._counts.get(lane_of(target.leaves))
+        if count and pointer.lanes == 1 and "avx512f" not in self.environment.target.features:
+            # A masked store takes dozens of cycles on some of these CPUs, so LLVM splits a short one.
+            value, mask = f.shuffle(range(count), value), None
         if pointer.lanes == 1 and mask is None:
             scope.lines.append(f"store {value}, {pointer}, align {target.dtype.itemsize}")
         else:

@@ -5,6 +5,7 @@ its square.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ from opweld.schedule.stages import cost, reuse_loops
 WOVEN = 4
 # A long chain of arithmetic keeps the core busy once this much of a row goes through it at a time.
 WOVEN_BYTES = 128
+# A fold takes this much of each row in one pass over its terms.
+ROW_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     evaluator.written = {store.buffer for store in nest.stores}
     levels, turned = _plan(nest, environment.target.machine)
     if nest.ordered and len(levels) == 1 and not nest.lanes:
-        return _emit_in_order(evaluator, scope, nest.loops[0], stores)
+        return _emit_in_order(evaluator, scope, nest, stores)
     shallow = [e for e in outside_folds(value for _, value in stores) if not isinstance(e, Fold)]
     late = tail_accesses(nest, shallow, environment.target.machine)
 
@@ -92,15 +95,17 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
 
 
 def _emit_in_order(
-    evaluator: Evaluator, scope: Scope, loop: Loop, stores: Sequence[tuple[Load, Expr]]
+    evaluator: Evaluator, scope: Scope, nest: Nest, stores: Sequence[tuple[Load, Expr]]
 ) -> None:
     """One point after another. A buffer of one number stays in a register meanwhile."""
-    counters = [target for target, _ in stores if not target.buffer.shape]
+    (loop,), counters = nest.loops, [target for target, _ in stores if not target.buffer.shape]
 
     def visit(inner: Scope, points: list[Size], state: list[Register]) -> list[Register]:
         change = Rewriter({loop.variable: points[0]})
         evaluator.pinned = {target.buffer: inner for target, _ in stores}
         evaluator.values.update(zip(counters, state, strict=True))
+        for hint in nest.prefetches:
+            evaluator.prefetch(inner, hint.buffer, change.size(hint.address))
         values = {target: evaluator.value(change.expr(value)) for target, value in stores}
         for target, value in values.items():
             if target not in counters:
@@ -149,8 +154,10 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
         panel, rows = across(machine.tile_vectors), reuse_loops(nest.loops, folds[0])
         batch = [level for level in outer if level.loop not in rows]
         return [*batch, panel, *_stack(rows, machine.tile_rows(panel.copies))], ()
-    accumulators = max(1, min(8, machine.registers // 2 // len(folds)))
-    row = across(min(4, accumulators))
+    # Folds over different loops run one after the other.
+    together = max(Counter(fold.loops for fold in folds).values())
+    accumulators = max(1, min(8, max(12, machine.registers // 2) // together))
+    row = across(min(ROW_BYTES // machine.vector_bytes, accumulators))
     bounds = [size for fold in folds for x in fold.loops for size in (x.start, x.count)]
     if not outer or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
         return [*outer, row], ()

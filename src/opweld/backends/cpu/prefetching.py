@@ -58,9 +58,10 @@ def prefetch_rows(
     """At `point` of `loop`, asks for the rows that `exprs` will gather some points later."""
     variable, environment = loop.variable, evaluator.environment
     lines: dict[tuple[Buffer, Size], None] = {}
-    for load in walk(exprs):
-        if not isinstance(load, Load) or not load.children:
-            continue
+    gathers = [x for x in walk(exprs) if isinstance(x, Load) and x.children]
+    # An index that is itself gathered has to arrive before the row that it names can be asked for.
+    indices = set(walk(child for x in gathers for child in x.children))
+    for load in gathers:
         sources = [x for x in walk(load.children) if isinstance(x, Load | Fold)]
         is_ready = all(isinstance(x, Load) and x.buffer not in evaluator.written for x in sources)
         if not is_ready or not _is_far(load.buffer, environment.target.machine):
@@ -68,7 +69,7 @@ def prefetch_rows(
         # An index that this kernel makes is there only as far as the loop itself reads it.
         is_settled = all(isinstance(x, Load) and x.buffer in environment.settled for x in sources)
         end = variable.extent if is_settled else loop.start + loop.count
-        ahead = sizes.minimum(point + LOOKAHEAD, end - 1)
+        ahead = sizes.minimum(point + LOOKAHEAD * (1 + (load in indices)), end - 1)
         inner = {x for x in load.leaves - {variable} if isinstance(x, Variable)}
         inner -= evaluator.variables.keys()
         if not any(variable in x.leaves for x in sources) or any(inner & x.leaves for x in sources):
