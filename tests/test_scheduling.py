@@ -1,5 +1,6 @@
 """What fusion and the memory plan make of typical graphs, and how inputs are overwritten."""
 
+import dataclasses
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 import opweld
 from opweld import ops, testing
+from opweld.backends.cpu.target import host_target
 from opweld.ops.indexing import ScatterReduce, along_axis, check_index
 from opweld.runtime.executable import Executable
 
@@ -29,7 +31,16 @@ def trained(function, *inputs):
     return run(opweld.vjp(graph), [*inputs, *arrays(graph.outputs[0].shape)])[1]
 
 
-def test_a_layer_norm_and_its_backward_keep_no_activation():
+@pytest.fixture(params=[256, 512, 1280, 2048])
+def each_cache_size(request, monkeypatch):
+    """What is stored must not depend on the size of this CPU's second cache, here in KiB."""
+    host = host_target()
+    machine = dataclasses.replace(host.machine, level2_bytes=request.param << 10)
+    target = dataclasses.replace(host, machine=machine)
+    monkeypatch.setattr("opweld.runtime.executable.host_target", lambda: target)
+
+
+def test_a_layer_norm_and_its_backward_keep_no_activation(each_cache_size):
     x, weight = arrays((4096, 300), (300,))
     report = trained(lambda x, w: ops.tanh(ops.layer_norm(x, w).output), x, weight)
     assert len(report.kernels) == 2
@@ -37,7 +48,7 @@ def test_a_layer_norm_and_its_backward_keep_no_activation():
 
 
 @pytest.mark.parametrize(("layout", "shape"), [("NCHW", (8, 256, 900)), ("NHWC", (64, 900, 32))])
-def test_a_batch_norm_and_its_backward_keep_no_activation(layout, shape):
+def test_a_batch_norm_and_its_backward_keep_no_activation(layout, shape, each_cache_size):
     def function(x, mean, variance):
         return ops.relu(ops.batch_norm(x, mean, variance, training=True, layout=layout).output)
 
@@ -45,11 +56,12 @@ def test_a_batch_norm_and_its_backward_keep_no_activation(layout, shape):
     assert trained(function, x, *statistics).scratch_bytes < x.nbytes / 10
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_never_stores_its_scores(causal):
-    inputs = arrays(*[(2, 4096, 16)] * 3)
-    report = trained(lambda *qkv: ops.attention(*qkv, causal=causal), *inputs)
-    assert report.scratch_bytes < 4096 * 4096 * 4
+@pytest.mark.parametrize(("length", "causal"), [(4096, False), (4096, True), (12_000, False)])
+def test_attention_never_stores_its_scores(length, causal, each_cache_size):
+    inputs = arrays(*[(2, length, 16)] * 3)
+    with threadpool_limits(2):
+        report = trained(lambda *qkv: ops.attention(*qkv, causal=causal), *inputs)
+    assert report.scratch_bytes < length * length * 4
 
 
 def test_long_attention_has_the_gradient_of_its_decomposition():

@@ -215,8 +215,9 @@ class Fusion:
         cuts = [cut for x in a.cuts for y in b.cuts if (cut := combine(x, y, accesses))]
         if not cuts:
             return "one reads rows that other threads write"
-        if all(not all(map(self._is_wasteful, group.cuts)) for group in (a, b)):
-            cuts = [cut for cut in cuts if not self._is_wasteful(cut)]
+        least = max(min((x.row_bytes for x in g.cuts if x.matmul_rows), default=0) for g in (a, b))
+        if not any(all(self._is_wasteful(cut, least) for cut in g.cuts) for g in (a, b)):
+            cuts = [cut for cut in cuts if not self._is_wasteful(cut, least)]
             if not cuts:
                 return "their tile would not suit the cache"
         alone = max(min(self._wanted_tasks(g.cycles), max(map(_tasks, g.cuts))) for g in (a, b))
@@ -228,7 +229,7 @@ class Fusion:
             cuts = [cut for cut in cuts if _row_bytes(cut) <= most]
         return cuts[:8] or "too few rows would be left for the threads"
 
-    def _is_wasteful(self, cut: Cut) -> bool:
+    def _is_wasteful(self, cut: Cut, least_row_bytes: int) -> bool:
         # A chunk that is summed in lanes is long, so it suits only rows of single numbers.
         if cut.whole_chunks and cut.chunk == LANE_RUN and cut.row_bytes > 8:
             return True
@@ -236,8 +237,9 @@ class Fusion:
         is_short = cut.chunk is not None and sizes.estimate(cut.chunk) < 2 * cut.matmul_rows
         if is_short and cut.shared_bytes > self.machine.level2_bytes:
             return True
-        # A cut across all of attention's heads has such tiles, where one for each head would fit.
-        if cut.matmul_rows > 1 and not cut.fits(self.machine):
+        # A cut across all of attention's heads has such tiles. If even one head's rows are too long
+        # for the cache, a tile of them is still better than the whole matrix of scores.
+        if cut.matmul_rows > 1 and not cut.fits(self.machine) and cut.row_bytes > least_row_bytes:
             return True
         return cut.is_choppy(self.machine)
 
