@@ -1,6 +1,7 @@
 """Fetches the next tile's rows while the present tile is being computed.
 
-A tile reads its rows in one burst and then works from cache, so memory would sit idle meanwhile.
+A tile reads its rows in one burst, works from cache, and writes in another burst, so memory would
+sit idle meanwhile.
 """
 
 import dataclasses
@@ -18,23 +19,11 @@ from opweld.schedule.tiling import Tiling
 def prefetch_next_tile(
     nests: Sequence[Nest], stages: Sequence[Stage], cut: Cut, tiling: Tiling, machine: Machine
 ) -> list[Nest]:
-    """Gives each large input's prefetches to a busy nest that has one point for each element."""
-    result, written = list(nests), {stage.buffer for stage in stages}
+    """Gives each stream's prefetches to a busy nest that has one point for each element."""
+    result = list(nests)
     if len(nests) == 1:
         return result
-    streams: dict[Buffer, sizes.Size] = {}
-    for stage in stages:
-        for load in stage.loads:
-            width = sizes.exact_quotient(sizes.product(load.buffer.shape), cut.extent)
-            is_large = estimated_bytes(load.buffer) > 4 * machine.level2_bytes
-            if (
-                width
-                and is_large
-                and load.buffer not in written
-                and load.address // width == cut.row(stage)
-            ):
-                streams[load.buffer] = width
-    for buffer, width in streams.items():
+    for buffer, width in _streams(nests, stages, cut, machine).items():
         hosts = [
             at
             for at, nest in enumerate(result)
@@ -55,3 +44,20 @@ def prefetch_next_tile(
             )
             result[at] = dataclasses.replace(result[at], prefetches=(*result[at].prefetches, ahead))
     return result
+
+
+def _streams(
+    nests: Sequence[Nest], stages: Sequence[Stage], cut: Cut, machine: Machine
+) -> dict[Buffer, sizes.Size]:
+    """The large inputs and results that the kernel goes through row by row, with a row's length."""
+    written = {stage.buffer for stage in stages}
+    results = {store.buffer for nest in nests for store in nest.stores}
+    accesses = [(x, stage) for stage in stages for x in stage.loads if x.buffer not in written]
+    accesses += [(stage.target, stage) for stage in stages if stage.buffer in results]
+    streams = {}
+    for access, stage in accesses:
+        width = sizes.exact_quotient(sizes.product(access.buffer.shape), cut.extent)
+        is_large = estimated_bytes(access.buffer) > 4 * machine.level2_bytes
+        if width and is_large and access.address // width == cut.row(stage):
+            streams[access.buffer] = width
+    return streams

@@ -135,7 +135,8 @@ def _interleaved(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[
             state += [_combine(evaluator, *x) for x in zip(folds, oldest, terms, strict=True)]
         return state
 
-    is_short = len(outside_folds(fold.body for fold in folds)) <= 12
+    # Unless the loop is unrolled, each fold's accumulators are moved round at every step.
+    is_short = len(outside_folds(fold.body for fold in folds)) <= 24 * len(folds)
     copies = ACCUMULATORS if is_short and isinstance(loop.count, int) else 1
     start = [f.splat(x, lanes) for x in neutral] * depth
     state = step_through(evaluator, scope, loop, visit, start, lanes=lanes, copies=copies)

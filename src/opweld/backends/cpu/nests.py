@@ -13,7 +13,7 @@ from opweld.backends import maths
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import evaluate_all, outside_folds, run_folds
 from opweld.backends.cpu.loops import fitting_lanes, step_through
-from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
+from opweld.backends.cpu.prefetching import LINE_BYTES, prefetch_rows, tail_accesses
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import sizes
@@ -81,7 +81,7 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
         for first in range(0, len(copies), WOVEN):
             woven = copies[first : first + WOVEN]
             for hint in nest.prefetches:
-                for copy in woven:
+                for copy in woven[:: _copies_in_line(levels[-1], hint)]:
                     evaluator.prefetch(scope, hint.buffer, copy.size(hint.address))
             for expr in shallow:
                 for copy in woven:
@@ -92,6 +92,11 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
                     evaluator.store(scope, target.rebuild(copy.expr, copy.size), value)
 
     enter(scope, 0, [{}])
+
+
+def _copies_in_line(level: Level, access: Load) -> int:
+    """How many vectors side by side lie in one cache line."""
+    return max(1, LINE_BYTES // (level.lanes * access.dtype.itemsize)) if level.lanes > 1 else 1
 
 
 def _emit_in_order(
