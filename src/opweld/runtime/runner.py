@@ -67,7 +67,7 @@ class Runner:
         results = self._run(self._phases, arena, addresses, values, allocate, observe)
         self._latest = arena
         self._idle.append(arena)
-        return [results[position] for position in self._positions]
+        return list(map(results.__getitem__, self._positions))
 
     def scratch_bytes(self) -> int:
         """The scratch memory that the latest call needed."""

@@ -105,7 +105,7 @@ class Program:
         if self.random:
             seed = draw_seed() if seed is None else seed
             addresses.append(address_of(seed))
-        written = [tensors[position] for position in self.writes]
+        written = list(map(tensors.__getitem__, self.writes))
         try:
             results = self.launcher.run(addresses, sizes)
             if written:

@@ -104,10 +104,12 @@ class Capture:
         self.device = devices.common_device([*(x.real for x in operands), *on_gpu])
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
         self._fetched = {id(x) for x in tensors if x.is_cpu and self.device.startswith("cuda")}
-        self._is_one_tensor = isinstance(self.result, Tensor) and not (
-            self.assigns or self._fetched
+        is_new_tensor = isinstance(self.result, Tensor) and any(
+            x is self.result for x in self._results[:1]
         )
-        self._is_one_tensor &= bool(self._results) and self._results[0] is self.result
+        # The dtype of a result that is one new tensor, and needs no more done than to return it.
+        is_plain = is_new_tensor and not (self.assigns or self._fetched)
+        self._plain_dtype = self.result.dtype if is_plain else None
 
     def _mix_precision(self, options: Options) -> None:
         values = [x.value for x in (*self.outputs, *self.changes.values())]
@@ -138,8 +140,8 @@ class Capture:
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], surveys: Sequence[Survey]
     ) -> Any:
         """What the model returns. Repeats its assignments in the state and arguments surveyed."""
-        if self._is_one_tensor:
-            return unpack(outputs[0], self.result.dtype)
+        if self._plain_dtype is not None:
+            return unpack(outputs[0], self._plain_dtype)
         parts = self._shared | {key: inputs[position] for key, position in self._passed.items()}
         for traced, output in zip(self._results, outputs, strict=False):
             is_tensor = isinstance(traced, Tensor)
