@@ -24,6 +24,10 @@ def prefetch_next_tile(
     if len(nests) == 1:
         return result
     for buffer, width in _streams(nests, stages, cut, machine).items():
+        # Rows that come too early would push the present tile out of the cache.
+        tile_bytes = sizes.estimate(tiling.height * width) * buffer.dtype.itemsize
+        if tile_bytes > machine.level2_bytes // 8:
+            continue
         hosts = [
             at
             for at, nest in enumerate(result)
