@@ -13,6 +13,7 @@ from opweld import ops, testing
 from opweld.backends.cpu.target import host_target
 from opweld.ops.indexing import ScatterReduce, along_axis, check_index
 from opweld.runtime.executable import Executable
+from opweld.transforms.pipeline import prepare_loops
 
 
 def arrays(*shapes):
@@ -170,6 +171,21 @@ def test_operands_that_are_packed_keep_their_values(function, shapes):
     pairs = zip(opweld.build(backward)(*inputs), opweld.interpret(backward)(*inputs), strict=True)
     for ours, expected in pairs:
         np.testing.assert_allclose(ours, expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("shapes", [[(40, 8), (8, 3000)], [(3, 33, 5), (3, 5, 700)]])
+def test_a_product_that_is_returned_transposed_is_never_copied(shapes):
+    def turned(a, b):
+        return ops.transpose(a @ b, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
+
+    inputs = arrays(*shapes)
+    graph = opweld.trace(turned, *inputs)
+    assert prepare_loops(graph, None).outputs[0].op.name == "matmul"
+    plain = opweld.build(opweld.trace(ops.matmul, *inputs))(*inputs)
+    np.testing.assert_array_equal(opweld.build(graph)(*inputs), plain.swapaxes(-1, -2))
+
+    both = opweld.trace(lambda a, b: (turned(a, b), a @ b), *inputs)
+    assert prepare_loops(both, None).op_names().count("matmul") == 1
 
 
 def test_a_total_over_many_short_rows_leaves_the_tiles_small():

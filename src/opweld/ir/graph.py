@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
+from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -237,6 +238,10 @@ class Graph:
     @cached_property
     def nodes(self) -> list[Node]:
         return nodes_behind(self.outputs)
+
+    def uses(self) -> Counter[Value]:
+        """How often each value is an operand or an output."""
+        return Counter([*self.outputs, *(x for node in self.nodes for x in node.needs)])
 
     def with_new(self, new: Mapping[Value, Value]) -> Graph:
         """The graph with each output replaced by its entry in `new`, if it has one."""

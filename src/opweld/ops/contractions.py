@@ -15,7 +15,7 @@ from opweld.ir.graph import Op, Type, Value, reject
 from opweld.ir.sizes import Size, product
 from opweld.ops.indexing import Take, along_axis
 from opweld.ops.pointwise import cast
-from opweld.ops.products import Matmul
+from opweld.ops.products import SHORTEST_MATRIX_AXIS, Matmul
 from opweld.ops.reductions import normalize_axes, reduce
 from opweld.ops.sources import iota
 from opweld.ops.views import (
@@ -26,9 +26,6 @@ from opweld.ops.views import (
     squeeze,
     transpose,
 )
-
-# A matrix axis shorter than this does not fill a register tile.
-_SHORTEST_MATRIX_AXIS = 16
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,7 @@ def _matrix_axis(group: str, holders: Sequence[_Term], others: tuple[int, int]) 
     runs = [run for run in runs if all(run in term.labels for term in holders)]
     best = max(runs, key=lambda run: _estimate(run, extents), default="")
     length = _estimate(best, extents)
-    worthwhile = length >= _SHORTEST_MATRIX_AXIS and length * sum(others) >= math.prod(others)
+    worthwhile = length >= SHORTEST_MATRIX_AXIS and length * sum(others) >= math.prod(others)
     return best if worthwhile else group
 
 

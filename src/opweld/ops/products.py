@@ -20,6 +20,9 @@ from opweld.ops.views import (
     swap_axes,
 )
 
+# A matrix axis shorter than this does not fill a register tile.
+SHORTEST_MATRIX_AXIS = 16
+
 
 @dataclass(frozen=True)
 class Matmul(Op):

@@ -1,6 +1,5 @@
 """Folds a batch norm whose statistics are frozen into the convolution in front of it."""
 
-from collections import Counter
 from collections.abc import Collection
 
 from opweld.ir.dtypes import HALVES
@@ -20,7 +19,7 @@ def fold_batch_norms(graph: Graph, constants: Collection[int], log: RewriteLog) 
     if not constants:
         return graph
     frozen = {graph.inputs[at] for at in constants}
-    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.needs)])
+    uses = graph.uses()
     chosen = set()
     for node in graph.nodes:
         if node.op.form is not Form.HOST and frozen.issuperset(node.needs):

@@ -5,6 +5,7 @@ from opweld.transforms.decomposition import to_prim
 from opweld.transforms.halves import widen_halves
 from opweld.transforms.index_rewrites import rewrite_indexing
 from opweld.transforms.log import RewriteLog
+from opweld.transforms.orientation import turn_products
 from opweld.transforms.pairing import pair_products
 from opweld.transforms.scatter_groups import group_scatters
 from opweld.transforms.segments import sort_scatters
@@ -21,5 +22,5 @@ def optimize(graph: Graph, log: RewriteLog) -> Graph:
 
 def prepare_loops(graph: Graph, scratch_limit: int | None, bfloat16_dot: bool = False) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    graph = sort_scatters(split_totals(to_prim(graph)), scratch_limit)
+    graph = sort_scatters(split_totals(turn_products(to_prim(graph))), scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)
