@@ -23,7 +23,7 @@ from opweld.schedule.nests import merge_nests
 from opweld.schedule.reshaping import Values, join
 from opweld.schedule.rows import Cut
 from opweld.schedule.stages import Stage, places
-from opweld.schedule.streaming import prefetch_next_tile
+from opweld.schedule.streaming import prefetch_later_tile
 from opweld.schedule.tiling import Tiling, choose_tiling
 
 
@@ -34,7 +34,7 @@ def build_kernel(
     tiling = choose_tiling(stages, cut, machine)
     shrunk = _shrink(stages, cut, tiling, exported)
     nests = [_join_loops(_nest(stage, cut, tiling, shrunk), machine) for stage in stages]
-    nests = prefetch_next_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
+    nests = prefetch_later_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
 
     small = {local for local, _ in shrunk.values()}
     uses = [

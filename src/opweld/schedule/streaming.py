@@ -1,4 +1,4 @@
-"""Fetches the next tile's rows while the present tile is being computed.
+"""Fetches the rows of a later tile while the present tile is being computed.
 
 A tile reads its rows in one burst, works from cache, and writes in another burst, so memory would
 sit idle meanwhile.
@@ -15,8 +15,11 @@ from opweld.schedule.rows import Cut
 from opweld.schedule.stages import Stage, cost, estimated_bytes
 from opweld.schedule.tiling import Tiling
 
+# A row that is asked for late in one tile would not arrive before the next tile needs it.
+TILES_AHEAD = 2
 
-def prefetch_next_tile(
+
+def prefetch_later_tile(
     nests: Sequence[Nest], stages: Sequence[Stage], cut: Cut, tiling: Tiling, machine: Machine
 ) -> list[Nest]:
     """Gives each stream's prefetches to a busy nest that has one point for each element."""
@@ -43,9 +46,8 @@ def prefetch_next_tile(
             point = sizes.flatten(
                 [x.variable.size - x.start for x in loops], [x.count for x in loops]
             )
-            ahead = Load(
-                buffer, ((tiling.base + tiling.rows.start + tiling.height) * width + point,)
-            )
+            row = tiling.base + tiling.rows.start + TILES_AHEAD * tiling.height
+            ahead = Load(buffer, (row * width + point,))
             result[at] = dataclasses.replace(result[at], prefetches=(*result[at].prefetches, ahead))
     return result
 

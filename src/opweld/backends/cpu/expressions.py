@@ -215,8 +215,8 @@ class Evaluator:
                 f.call("void", name, value, pointer, mask or f.constant(1, "i1", lanes))
             )
 
-    def prefetch(self, scope: Scope, buffer: Buffer, address: Size, level: int = 1) -> None:
-        """Asks for the cache line of the first lane."""
+    def prefetch(self, scope: Scope, buffer: Buffer, address: Size, level: int = 2) -> None:
+        """Asks for the first lane's cache line; in level 2 it displaces nothing that is in use."""
         lane = lane_of(sizes.leaves(address))
         pointer = self.pointer(buffer, sizes.substitute(address, {lane: 0} if lane else {}))
         flags = (self.f.constant(flag, "i32") for flag in (0, 4 - level, 1))

@@ -75,7 +75,7 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
             load_transposed(evaluator, [copy.expr(load) for copy in copies])
         for access in late:
             for copy in copies:
-                evaluator.prefetch(scope, access.buffer, copy.size(access.address), level=2)
+                evaluator.prefetch(scope, access.buffer, copy.size(access.address))
         if any(isinstance(expr, Fold) for expr in nest.exprs):
             run_folds(evaluator, [copy.expr(value) for copy in copies for _, value in stores])
         for first in range(0, len(copies), WOVEN):
@@ -110,7 +110,7 @@ def _emit_in_order(
         evaluator.pinned = {target.buffer: inner for target, _ in stores}
         evaluator.values.update(zip(counters, state, strict=True))
         for hint in nest.prefetches:
-            evaluator.prefetch(inner, hint.buffer, change.size(hint.address))
+            evaluator.prefetch(inner, hint.buffer, change.size(hint.address), level=1)
         values = {target: evaluator.value(change.expr(value)) for target, value in stores}
         for target, value in values.items():
             if target not in counters:

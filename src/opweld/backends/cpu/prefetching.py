@@ -33,7 +33,7 @@ def prefetch_panel(
                 panel = width * sizes.product(loop.variable.extent for loop in product.loops)
                 turn = evaluator.tile_number % max(1, count * width // line)
                 ahead = here.address + panel + turn * line
-                evaluator.prefetch(scope, here.buffer, ahead, level=2)
+                evaluator.prefetch(scope, here.buffer, ahead)
 
 
 def tail_accesses(nest: Nest, tail: Iterable[Expr], machine: Machine) -> list[Load]:
