@@ -17,7 +17,8 @@ from opweld.schedule.stages import Stage, Unit, cost, estimated_bytes
 INSTRUCTION = 0.16
 STORE = 1.5
 # The most instructions worth repeating inside a kernel, to save a row in each level of cache.
-LEVEL1_OPS, LEVEL2_OPS = 2, 26
+# The second level costs by the 64-byte line, so narrower vectors get fewer instructions each.
+LEVEL1_OPS, LEVEL2_OPS_PER_LINE = 2, 26
 LONGEST = 96
 
 
@@ -106,8 +107,10 @@ class Recomputation:
         cut = self.fusion.best_cut(self.fusion.group_of[stage])
         rows = sizes.estimate(cut.chunk) if cut.whole_chunks and cut.chunk else 1
         tile_bytes = estimated_bytes(stage.buffer) * rows // max(1, sizes.estimate(cut.extent))
-        fits = tile_bytes <= self.fusion.machine.level1_bytes // 2
-        return cost(stage.exprs) <= (LEVEL1_OPS if fits else LEVEL2_OPS)
+        machine = self.fusion.machine
+        if tile_bytes <= machine.level1_bytes // 2:
+            return cost(stage.exprs) <= LEVEL1_OPS
+        return cost(stage.exprs) <= LEVEL2_OPS_PER_LINE * machine.vector_bytes // 64
 
     def _pays_outside(self, stage: Stage, home: Group, group: Group, stores: float) -> bool:
         size, count = estimated_bytes(stage.buffer), sizes.estimate(stage.points)
