@@ -6,7 +6,7 @@
     python sweep.py --avx2            both held to AVX2
     python sweep.py layer_norm mlp    some families only
 
-Both run in one process and take turns. A time is the median of three rounds' medians. The exit
+Both run in one process and take turns. A time is the median of seven rounds' medians. The exit
 code is 1 if a result is wrong or a point is slower than eager.
 """
 
@@ -105,7 +105,7 @@ def measure(make: Callable[[int], Workload], size: int, symbolic: bool) -> tuple
     for inputs in [make(size + 1000).inputs] * symbolic + [workload.inputs]:
         expected, result = (step(*inputs) for step in steps)
         torch.testing.assert_close(result, expected, rtol=2e-3, atol=2e-3)
-    rounds = [[round_time(step, workload.inputs) for step in steps] for _ in range(3)]
+    rounds = [[round_time(step, workload.inputs) for step in steps] for _ in range(7)]
     theirs, ours = map(statistics.median, zip(*rounds, strict=True))
     return theirs, ours
 
