@@ -101,8 +101,16 @@ for lock in (compiler_settings(), ffi.lib._lock, step._stepping):
     subprocess.run([sys.executable, "-c", script, archive], check=True, timeout=300, env=settings)
 
 
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("accumulation", [1, 2])
-def test_ctrl_c_leaves_a_whole_step_or_none(accumulation, monkeypatch):
+def test_ctrl_c_leaves_a_whole_step_or_none(accumulation, monkeypatch, ctrl_c_interrupts):
     model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4))
     twin, x, y = copy.deepcopy(model), torch.randn(8, 4), torch.randn(8, 4)
     step, calm = (trainer(m, gradient_accumulation=accumulation) for m in (model, twin))
