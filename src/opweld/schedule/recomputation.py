@@ -17,8 +17,8 @@ from opweld.schedule.stages import Stage, Unit, cost, estimated_bytes
 INSTRUCTION = 0.16
 STORE = 1.5
 # The most instructions worth repeating inside a kernel, to save a row in each level of cache.
-# The second level costs by the 64-byte line, so narrower vectors get fewer instructions each.
-LEVEL1_OPS, LEVEL2_OPS_PER_LINE = 2, 26
+# The second level also costs by the 64-byte line, of which a narrow vector pays only its share.
+LEVEL1_OPS, LEVEL2_OPS, LINE_OPS = 2, 8, 18
 LONGEST = 96
 
 
@@ -110,7 +110,7 @@ class Recomputation:
         machine = self.fusion.machine
         if tile_bytes <= machine.level1_bytes // 2:
             return cost(stage.exprs) <= LEVEL1_OPS
-        return cost(stage.exprs) <= LEVEL2_OPS_PER_LINE * machine.vector_bytes // 64
+        return cost(stage.exprs) <= LEVEL2_OPS + LINE_OPS * machine.vector_bytes // 64
 
     def _pays_outside(self, stage: Stage, home: Group, group: Group, stores: float) -> bool:
         size, count = estimated_bytes(stage.buffer), sizes.estimate(stage.points)
