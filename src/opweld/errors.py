@@ -13,11 +13,14 @@ class InvalidArgument(Error, ValueError):
     """A shape, axis, dtype, name or value that an op or a call does not accept."""
 
 
-class IndexOutOfRange(Error, IndexError):
-    """An index, label or id outside the tensor that it points into."""
+class IndexOutOfRange(Error, IndexError, RuntimeError):
+    """An index, label or id outside the tensor that it points into.
+
+    PyTorch raises one or the other of its two bases, by the op.
+    """
 
 
-class DivisionByZero(Error, ZeroDivisionError):
+class DivisionByZero(Error, ZeroDivisionError, RuntimeError):
     """An integer divided by zero."""
 
 

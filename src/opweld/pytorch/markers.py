@@ -11,7 +11,7 @@ from opweld.pytorch.survey import Survey
 
 T = TypeVar("T")
 
-# The losses marked so far in the trace that is running, if one is.
+# The losses marked so far in the trace or the step that is running, if one is.
 marked_losses: ContextVar[list[Tensor] | None] = ContextVar("marked_losses", default=None)
 # Whether PyTorch's own loss functions mark their results too, as they do in PopTorch.
 builtin_losses_count: ContextVar[bool] = ContextVar("builtin_losses_count", default=False)
@@ -48,7 +48,7 @@ def declare_constant(x: T) -> T:
     Passing another tensor, or changing this one in place, is safe but compiles again.
     """
     survey = Survey(x, data=True)
-    tensors: list[Any] = [*survey.tensors, *(matrix for matrix, _, _ in survey.sparse)]
+    tensors: list[Any] = [*survey.tensors, *survey.sparse]
     if not tensors:
         message = f"declare_constant needs a tensor or an object with some, got {type(x).__name__}"
         raise InvalidArgument(message, current_source())

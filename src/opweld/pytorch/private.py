@@ -1,52 +1,111 @@
 """Every use of PyTorch's private modules, so that a new release has one file to check."""
 
 import contextlib
-import functools
 import operator
-import threading
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher  # noqa: F401
+from torch._dynamo import config as dynamo_config  # noqa: F401
+from torch._dynamo.exc import TorchDynamoException  # noqa: F401
 from torch._dynamo.source import ConstantSource
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._export.utils import (
     _collect_all_valid_cia_ops_for_aten_namespace,
     _compiling_state_context,
     _special_op_to_preserve_cia,
 )
-from torch._subclasses.fake_impls import register_op_impl
+from torch._subclasses.fake_impls import register_op_impl  # noqa: F401
 from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,  # noqa: F401
 )
 from torch._subclasses.functional_tensor import (
-    FunctionalTensor,
+    FunctionalTensor,  # noqa: F401
     FunctionalTensorMode,  # noqa: F401
 )
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd import forward_ad as _forward_ad
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx._symbolic_trace import _maybe_revert_all_patches
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.nn.modules import module as _module
 from torch.optim import optimizer as _optimizer
-from torch.utils import checkpoint as _checkpoint
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves  # noqa: F401
 
-FORWARD_HOOKS = (_module._global_forward_hooks, _module._global_forward_pre_hooks)
-BACKWARD_HOOKS = (_module._global_backward_hooks, _module._global_backward_pre_hooks)
 BACKWARD_HOOKS_OF = operator.attrgetter("_backward_hooks")
 ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
 NoTorchFunction = torch._C.DisableTorchFunction
+BelowAutograd = torch._C._AutoDispatchBelowAutograd
 set_grad_enabled = torch._C._set_grad_enabled
+set_cudnn_enabled = torch._C._set_cudnn_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 # It skips the dispatcher, which would take a third of a small call.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 any_autocast = torch._C._is_any_autocast_enabled
 outside_trace = _disable_current_modes
-FunctionBase: Any = _SingleLevelFunction
+# It lets indexing and `torch.tensor` take symbolic sizes without fixing them.
+SymbolicIndexing = _NonStrictTorchFunctionHandler
+without_fx_patches = _maybe_revert_all_patches
+composite_ops = _collect_all_valid_cia_ops_for_aten_namespace
+compiling = _compiling_state_context
+detect_causal_mask = torch.nn.modules.transformer._detect_is_causal_mask
+AUTOGRAD_KEYS = torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA
+# The files whose wrappers only switch Dynamo on or off.
+DYNAMO_WRAPPERS = torch._compile.__file__, torch._dynamo.eval_frame.__file__
+_function_modes = torch._C._len_torch_function_stack
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforms = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+
+
+def onlooker() -> str | None:
+    """What must see each op that this thread runs, if anything does."""
+    if _is_jit_tracing():
+        return "torch.jit.trace"
+    if _transforms():
+        return "a transform of torch.func"
+    if _forward_ad._current_level >= 0:
+        return "forward-mode autograd"
+    if _dispatch_modes():
+        return "a TorchDispatchMode"
+    if _function_modes() and not all(type(x) is DeviceContext for x in _active_function_modes()):
+        return "a TorchFunctionMode"
+    return None
+
+
+def _active_function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def default_device() -> Any:
+    return _function_modes() and torch.get_default_device()
+
+
+def overrides_functions(kind: Any) -> bool:
+    """Whether ops on a tensor of this class run its code, or give tensors of the class."""
+    is_off = kind.__torch_function__ is torch._C._disabled_torch_function_impl
+    return kind is not torch.Tensor and not is_off
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Inside a trace, ops run as they do outside."""
+    with outside_trace(), NoTorchFunction(), no_python_dispatcher():
+        yield
+
+
+def keeping_whole(ops: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    return _override_composite_implicit_decomp(dict.fromkeys(ops, _special_op_to_preserve_cia))
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo compiles neither the function nor what it calls. Unlike `disable`, it costs nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def is_bookkeeping(x: Any) -> bool:
@@ -65,45 +124,9 @@ def graph_is_kept() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-@contextlib.contextmanager
-def replaced(module: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Inside, this thread calls `function` in place of one of the module's."""
-    thread, original = threading.get_ident(), getattr(module, name)
-
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (function if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    setattr(module, name, either)
-    try:
-        yield
-    finally:
-        setattr(module, name, original)
-
-
-def checkpoints_replaced(
-    steps: Callable[..., Iterator[None]],
-) -> contextlib.AbstractContextManager[None]:
-    """Has this thread's checkpoints run between two `steps`, if they are not reentrant."""
-    return replaced(_checkpoint, "_checkpoint_without_reentrant_generator", steps)
-
-
-@contextlib.contextmanager
-def truth_replaced(of_tensor: Callable[..., bool], of_size: Callable[..., bool]) -> Iterator[None]:
-    """Has these answer this thread's `bool(tensor)` and `bool(size > 1)`, which no mode sees."""
-    with (
-        replaced(FunctionalTensor, "__bool__", of_tensor),
-        replaced(torch.SymBool, "__bool__", of_size),
-    ):
-        yield
-
-
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test that tensors have the type, dtype, device, sizes and strides of these."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return any((*BACKWARD_HOOKS, module._backward_hooks, module._backward_pre_hooks))
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
@@ -132,76 +155,15 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
     return shapes.create_symintnode(symbol, hint=size, source=source)
 
 
-@contextlib.contextmanager
-def export_context(decomposed: Container[Any], shape_rules: Mapping[Any, Any]) -> Iterator[None]:
-    """Traces as `torch.export` does. A composite ATen op stays whole unless it is `decomposed`."""
-    whole = [op for op in _collect_all_valid_cia_ops_for_aten_namespace() if op not in decomposed]
-    for op in shape_rules.keys() & whole:
-        register_op_impl(op)(shape_rules[op])
-    with (
-        _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
-        enable_python_dispatcher(),
-        _compiling_state_context(),
-        _without_cudnn(),
-    ):
-        # Export's own autograd kernel for these ops would put a `detach` into the trace.
-        for op in whole:
-            for key in (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA):
-                op.py_kernels[key] = functools.partial(_call_whole, op)
-        yield
-
-
-@contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """On a GPU, batch norms and recurrent layers would otherwise be traced as ops of cuDNN's."""
-    before = torch.backends.cudnn.enabled
-    torch._C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_cudnn_enabled(before)
-
-
-class _Whole(torch.autograd.Function):
-    """Gives an op's results a history, so that they require gradients. It never runs backward."""
-
-    @staticmethod
-    def forward(context: Any, run: Callable[[], Any], *inputs: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return run()
-
-
-def _call_whole(op: Any, *args: Any, **kwargs: Any) -> Any:
-    structure = []
-
-    def run() -> tuple[Any, ...]:
-        leaves, found = pytree.tree_flatten(op(*args, **kwargs))
-        structure.append(found)
-        return tuple(leaves)
-
-    results = super(FunctionBase, _Whole).apply(run, *tree_leaves((args, kwargs)))
-    return pytree.tree_unflatten(results, structure[0])
+def hint_of(shapes: Any, symbol: Any) -> Any:
+    """The value that a symbol for an argument's size has in the call that is traced."""
+    known = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+    return known.get(symbol)
 
 
 def call_parts(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a composite op as the ops that it is made of, though a trace keeps it whole."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def symbolic_python() -> Iterator[None]:
-    """Lets indexing, `min` and `max` take symbolic sizes without fixing them."""
-    with (
-        _override_builtin_ops(),
-        _NonStrictTorchFunctionHandler(),
-        replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
-    ):
-        yield
-
-
-def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """`nn.Transformer` reads its mask to find a shortcut. Applying the mask gives the same."""
-    return is_causal is True
 
 
 def default_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -212,6 +174,7 @@ def default_decompositions() -> dict[Any, Callable[..., Any]]:
 # For the importer.
 HigherOrderOperator = torch._ops.HigherOrderOperator
 OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
 pytree = torch.utils._pytree
 assert_all = torch._assert_async
 check = torch._check

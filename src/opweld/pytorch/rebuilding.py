@@ -36,6 +36,8 @@ def map_tensors(change: Callable[[Tensor], Any], x: Any) -> Any:
         return change(x)
     if type(x) is dict:
         return {name: map_tensors(change, item) for name, item in x.items()}
+    if type(x) is slice:
+        return slice(*(map_tensors(change, item) for item in (x.start, x.stop, x.step)))
     if isinstance(x, list | tuple) and not isinstance(x, torch.Size):
         items = [map_tensors(change, item) for item in x]
         return items if isinstance(x, list) else tuple(items)

@@ -8,17 +8,17 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds back a Ctrl-C until the block ends."""
+def uninterrupted() -> Iterator[list[Any]]:
+    """Holds back a Ctrl-C until the block ends. Gives a list that is empty until one comes."""
+    held: list[Any] = []
     handler = signal.getsignal(signal.SIGINT)
     # Python runs signal handlers in the main thread only.
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
+        yield held
         return
-    held: list[Any] = []
     signal.signal(signal.SIGINT, lambda *details: held.append(details))
     try:
-        yield
+        yield held
     finally:
         signal.signal(signal.SIGINT, handler)
         if held:

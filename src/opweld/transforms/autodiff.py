@@ -1,6 +1,6 @@
 """Reverse-mode differentiation. Gradients are ordinary nodes, so it can be applied again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from opweld.errors import InternalError, Unsupported
 from opweld.ir.dtypes import FLOATS
@@ -11,12 +11,17 @@ from opweld.transforms.rewriting import replay
 
 
 def backpropagate(
-    seeds: Iterable[tuple[Value, Value]], targets: Sequence[Value]
+    seeds: Iterable[tuple[Value, Value]],
+    targets: Sequence[Value],
+    *,
+    stops: Collection[Value] = (),
+    edges: dict[Node, list[Value]] | None = None,
 ) -> list[Value | None]:
     """The gradient of each target, given pairs of an output and its gradient.
 
     A target that no output depends on gets None. One that only sparse lookups read gets a
-    `RowSparse` value.
+    `RowSparse` value. No gradient goes back past `stops`. `edges` is filled with the inputs to
+    which each node passes one.
     """
     seeds = list(seeds)
     nodes = nodes_behind(output for output, _ in seeds)
@@ -37,11 +42,13 @@ def backpropagate(
     for output, seed in seeds:
         add(output, seed)
     for node in reversed(nodes):
-        incoming = [gradients.get(output) for output in node.outputs]
+        incoming = [None if y in stops else gradients.get(y) for y in node.outputs]
         if any(g is not None for g in incoming) and not active.isdisjoint(node.inputs):
             with at_source(node.source):
                 for value, gradient in zip(node.inputs, _pull(node, incoming), strict=True):
                     add(value, gradient)
+                    if edges is not None and gradient is not None and value in active:
+                        edges.setdefault(node, []).append(value)
     return [gradients.get(target) for target in targets]
 
 

@@ -25,23 +25,25 @@ class Partition:
     An input in `overwritten` will not last until the backward, so the forward copies it. Nor
     will the outputs after the first `returned`, which are written over inputs.
 
-    `forward` gives the graph's outputs, then `extra` values. `saved` lists the inputs and outputs
-    of `forward` that a backward reads, and `counts` its outputs that hold data-dependent sizes.
+    `forward` gives the graph's outputs, then `extra` values. For each stage, `saved` lists the
+    inputs and outputs of `forward` that its backward reads. A stage is the positions of some
+    outputs, and the values at which their gradient stops. `counts` are the outputs of `forward`
+    that hold data-dependent sizes.
     `read` holds the inputs from which the gradients can be computed with nothing else saved.
     """
 
     def __init__(
         self,
         graph: Graph,
-        differentiable: Sequence[int],
+        stages: Sequence[tuple[Sequence[int], Sequence[Value]]],
         targets: Sequence[Value],
         overwritten: Collection[Value] = (),
         returned: int | None = None,
     ) -> None:
-        self._graph, self._targets = graph, targets
+        self._graph, self._targets, self._stages = graph, targets, stages
         self._primitives = to_prim(graph)
         outputs = self._primitives.outputs
-        gradients = [x for parts in self._gradients(differentiable) for x in parts]
+        by_stage = [[x for parts in self._gradients(*stage) for x in parts] for stage in stages]
         stored = {
             value
             for node in self._primitives.nodes
@@ -49,49 +51,52 @@ class Partition:
             for value in node.outputs
         }
         available = stored.union(graph.inputs)
-        nodes = nodes_behind(gradients, stored)
-        needed = dict.fromkeys([*gradients, *(x for node in nodes for x in node.needs)])
-        self.saved = [value for value in needed if value in available]
+        self.saved = []
+        for own in by_stage:
+            needed = [*own, *(x for node in nodes_behind(own, stored) for x in node.needs)]
+            self.saved.append([value for value in dict.fromkeys(needed) if value in available])
+        saved = list(dict.fromkeys(x for own in self.saved for x in own))
 
-        leaves = leaves_in([*self.saved, *outputs])
+        leaves = leaves_in([*saved, *outputs])
         self._data_sizes = sorted(
             (leaf for leaf in leaves if isinstance(leaf, DataSize)), key=lambda leaf: leaf.serial
         )
         self.counts = [leaf.value for leaf in self._data_sizes]
         self.symbols = [Symbol(f"saved{at}", x.typical, 0) for at, x in enumerate(self._data_sizes)]
-        kept = [x for x in self.saved if x in overwritten or x.node and x not in outputs[:returned]]
+        kept = [x for x in saved if x in overwritten or x.node and x not in outputs[:returned]]
         self.extra = [*kept, *self.counts]
         self.forward = Graph(graph.inputs, (*outputs, *self.extra))
-        behind = nodes_behind([*gradients, *self.counts])
+        behind = nodes_behind([*(x for own in by_stage for x in own), *self.counts])
         self.read = {x for node in behind for x in node.inputs if not x.node}
 
-    def backward(self, incoming: Mapping[int, Receive]) -> tuple[Graph, list[int]]:
-        """The backward for gradients of some outputs, and how many outputs it has for each target.
+    def backward(self, stage: int, incoming: Mapping[int, Receive]) -> tuple[Graph, list[int]]:
+        """A stage's backward for gradients of some outputs, and how many outputs it has for each
+        target, then for each value at which it stops.
 
         That is 1 for a dense gradient, 2 for the ids and values of a sparse one, and 0 for none.
         Its inputs are `saved`, then the gradients. It takes `counts` as the sizes `symbols`.
         """
         pairs = list(zip(self._data_sizes, self.symbols, strict=True))
         known: dict[Atom, Size] = {leaf: symbol.size for leaf, symbol in pairs}
-        inputs = [Value(x.type.with_sizes(known), name=x.name) for x in self.saved]
-        given = dict(zip(self.saved, inputs, strict=True))
+        inputs = [Value(x.type.with_sizes(known), name=x.name) for x in self.saved[stage]]
+        given = dict(zip(self.saved[stage], inputs, strict=True))
         given.update({leaf.value: full((), symbol.size, INT64) for leaf, symbol in pairs})
         for position, receive in incoming.items():
             type = self._primitives.outputs[position].type
             stored, given[Incoming(f"output {position}", type)()] = receive(type.with_sizes(known))
             inputs.append(stored)
-        gradients = self._gradients(list(incoming))
+        gradients = self._gradients(list(incoming), self._stages[stage][1])
         found = replay((x for parts in gradients for x in parts), given, sizes=known)
         graph = Graph(tuple(inputs), found)
         if lost := {x for node in graph.nodes for x in node.inputs if not x.node} - set(inputs):
             raise InternalError(f"the backward needs {lost}, which the forward did not save")
         return graph, list(map(len, gradients))
 
-    def _gradients(self, positions: Sequence[int]) -> list[list[Value]]:
+    def _gradients(self, positions: Sequence[int], cuts: Sequence[Value]) -> list[list[Value]]:
         """In primitives. Nodes are interned, so these share the forward's own nodes."""
         outputs = self._graph.outputs
         seeds = [(outputs[i], Incoming(f"output {i}", outputs[i].type)()) for i in positions]
-        gradients = backpropagate(seeds, self._targets)
+        gradients = backpropagate(seeds, [*self._targets, *cuts], stops=set(cuts))
         parts = [() if g is None else rows_of(g) or (g,) for g in gradients]
         present = tuple(x for own in parts for x in own)
         found = iter(to_prim(Graph(self._graph.inputs, present)).outputs)

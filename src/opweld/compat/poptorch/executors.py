@@ -1,11 +1,13 @@
 """`inferenceModel`, `trainingModel`, and the executor that they return."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import opweld.options
 from opweld.compat.poptorch import replicas
@@ -14,8 +16,7 @@ from opweld.compat.poptorch.options import Options, refuse
 from opweld.ir.graph import Graph, reject
 from opweld.pytorch.calls.micro_batches import join_results, split_call
 from opweld.pytorch.calls.models import InferenceModel
-from opweld.pytorch.capture.forward import Capture
-from opweld.pytorch.markers import builtin_losses_count
+from opweld.pytorch.markers import builtin_losses_count, note_call
 from opweld.pytorch.steps.training import TrainingModel
 from opweld.pytorch.survey import Survey
 from opweld.runtime.report import Report
@@ -31,12 +32,32 @@ _ON_HARDWARE = {
 
 
 class _Step(TrainingModel):
-    def _capture(self, *request: Any) -> Capture:
-        token = builtin_losses_count.set(True)
-        try:
-            return super()._capture(*request)
-        finally:
-            builtin_losses_count.reset(token)
+    # Dynamo would hide the calls of loss functions.
+    _cuts = False
+
+    def _select(self, *request: Any) -> Any:
+        with _losses_counting():
+            return super()._select(*request)
+
+    def _forward_lower(self, *request: Any) -> Any:
+        with _losses_counting(), _NotingLosses():
+            return super()._forward_lower(*request)
+
+
+@contextlib.contextmanager
+def _losses_counting() -> Iterator[None]:
+    token = builtin_losses_count.set(True)
+    try:
+        yield
+    finally:
+        builtin_losses_count.reset(token)
+
+
+class _NotingLosses(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        note_call(getattr(func, "__name__", ""), result)
+        return result
 
 
 class _Predictor(InferenceModel):
@@ -112,7 +133,7 @@ class PoplarExecutor:
         self._is_attached = True
 
     def isCompiled(self) -> bool:
-        return self._compiled._latest is not None
+        return bool(self._compiled._latest or self._compiled._lower.fallbacks)
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """A new optimizer of the same class that has no state takes over the old one's."""

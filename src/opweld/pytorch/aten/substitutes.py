@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opweld.pytorch.aten import cells, packed, recurrent
-from opweld.pytorch.private import assert_all, is_all_true
+from opweld.pytorch.private import assert_all, is_all_true, tree_leaves
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:
@@ -36,6 +36,15 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
 def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     first: Any = start.item() if isinstance(start, Tensor) else start
     return torch.narrow(input, dim, first, length)
+
+
+def _squeeze(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # PyTorch's shape rule takes a size that depends on data not to be 1, so it is asked first.
+    named = [*args, *kwargs.values()]
+    axes = tree_leaves(named) if named and input.ndim else range(input.ndim)
+    for axis in axes:
+        bool(input.size(axis) == 1)
+    return input.squeeze(*args, **kwargs)
 
 
 def _cov(
@@ -134,7 +143,7 @@ def _axes_taken(items: list[Any]) -> int:
 
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(owner, name): substitute
-    for substitute in (_equal, _allclose, _masked_select, _narrow, _cov, _corrcoef)
+    for substitute in (_equal, _allclose, _masked_select, _narrow, _squeeze, _cov, _corrcoef)
     for name in [substitute.__name__.removeprefix("_")]
     for owner in (torch, Tensor)
 }

@@ -1,35 +1,27 @@
-"""What every compiled model shares: it finds or makes the version that fits each call."""
+"""What every compiled model shares: it runs each call by the version that fits, or in a lower tier."""
 
-import contextlib
 import functools
-import logging
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from opweld.errors import Error, InvalidArgument, Unsupported
+from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Graph
 from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.pytorch import private
-from opweld.pytorch.calls.families import Family
-from opweld.pytorch.calls.form import CallForm
-from opweld.pytorch.calls.history import History
-from opweld.pytorch.calls.profiling import profile_model
-from opweld.pytorch.calls.program import Program, Run
-from opweld.pytorch.calls.saving import contents_of, refuse
+from opweld.pytorch.calls import history, saving
+from opweld.pytorch.calls.catalogue import MAX_VERSIONS, Catalogue
+from opweld.pytorch.calls.profiling import is_rehearsal, profile_model
+from opweld.pytorch.calls.program import Program, RunFailed
+from opweld.pytorch.calls.tiers import Departure, LowerTiers
+from opweld.pytorch.calls.versions import Binding, Found, Version
 from opweld.pytorch.capture.forward import Capture, describe
-from opweld.pytorch.capture.geometric import declare_caches
-from opweld.pytorch.capture.lazy import materialize
-from opweld.pytorch.capture.recording import record, sizes_of
-from opweld.pytorch.layouts import layout_of
-from opweld.pytorch.markers import marked_losses
+from opweld.pytorch.capture.recording import Recording, Request, torch_settings
+from opweld.pytorch.guards.watcher import EagerOnly, current_watcher
 from opweld.pytorch.survey import Call, Survey
-from opweld.pytorch.watch import Watch
 from opweld.runtime.archives.contents import write_archive
 from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.forks import new_lock
@@ -37,22 +29,7 @@ from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.profiling.results import Profile
 from opweld.runtime.report import Report, join_reports
 
-logger = logging.getLogger("opweld")
-MAX_VERSIONS = 64
 MAX_BINDINGS = 256
-Versions = list[tuple[Program, list[Tensor]]]
-
-
-@dataclass(frozen=True)
-class Binding:
-    """A version, made ready for arguments of exact sizes and for the model's present tensors."""
-
-    program: Program
-    run: Run
-    state: list[Tensor]
-    state_fits: Callable[..., bool]
-    arguments_fit: Callable[..., bool]
-    is_flat: bool  # the arguments are distinct tensors and nothing else
 
 
 class CompiledModel:
@@ -60,6 +37,8 @@ class CompiledModel:
 
     # Whether the last argument of a call goes to a loss function.
     _takes_target = False
+    # Whether Dynamo may cut the model into pieces.
+    _cuts = True
 
     def __init__(self, model: Callable[..., Any], options: Options | None) -> None:
         if not callable(model):
@@ -68,13 +47,13 @@ class CompiledModel:
             raise InvalidArgument(f"options must be an opweld.Options, got {options!r}")
         self.__wrapped__ = self._function = model
         self._options = options or Options()
-        self._families: dict[Hashable, Family] = {}
-        self._bindings: dict[Hashable, Binding] = {}
-        self._last: tuple[Binding, Hashable] | None = None
-        self._latest: Program | None = None
-        self._watch: Watch | None = None
+        self._catalogue = Catalogue(model, self._options)
+        self._history = self._catalogue.history
+        self._lower = LowerTiers(self._options, self._cuts)
+        self._last: Binding | None = None
+        # What the last call ran, unless that was in a lower tier.
+        self._latest: Binding | None = None
         self._compilations = 0
-        self._history = History()
         self._lock = new_lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -82,21 +61,33 @@ class CompiledModel:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
     def __reduce__(self) -> Any:
         raise TypeError("a compiled model cannot be copied or pickled; do that to the model itself")
 
     def report(self) -> Report:
-        """The kernels, rewrites, fallbacks and memory of the version that ran last."""
-        executables = self._latest.executables() if self._latest else []
-        return join_reports((x.report() for x in executables), self._compilations)
+        """The kernels, rewrites, fallbacks and memory of what ran last, and why any call has not
+        been compiled whole."""
+        left = Report(fallbacks=tuple(self._lower.fallbacks))
+        if self._latest is None:
+            pieces = self._lower.reports()
+            count = self._compilations + sum(x.compilations for x in pieces)
+            return join_reports([left, *pieces], count)
+        parts = (x.report() for x in self._latest.program.executables())
+        return join_reports([left, *parts], self._compilations)
 
     def graph(self, stage: str = "optimized") -> Graph:
         """The graph of the version that ran last, as "captured" or "optimized"."""
         if stage not in ("captured", "optimized"):
             raise InvalidArgument(f'graph needs "captured" or "optimized", got {stage!r}')
         if self._latest is None:
-            raise InvalidArgument("graph needs a model that has been called once")
-        program = self._latest
+            raise InvalidArgument("graph needs a model that has been called once, and compiled whole")
+        program = self._latest.program
         return program.capture.graph() if stage == "captured" else program.launcher.executable.graph
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -112,20 +103,13 @@ class CompiledModel:
         """
         with self._lock:
             if self._options.device_iterations > 1:
-                refuse("it makes several steps in a call; save one with device_iterations=1")
-            family = next((x for x in self._families.values() if self._latest in x.programs), None)
-            if family is None:
-                refuse("it has not been called yet")
-            self._refresh()
-            # An archive takes dense arrays, so the strides of a version's arguments do not matter.
-            alike = (x for x in self._families.values() if x.stands_in_for(family))
-            programs = [*(p for x in alike for p in x.programs), *family.programs][-MAX_VERSIONS:]
-            versions = [(x, self._state_tensors(x.capture)) for x in programs]
-            usable = [(x, tensors) for x, tensors in versions if tensors is not None]
-            if self._state.names != family.state_names or not usable:
-                refuse("the model's tensors have changed since its last call; call it again")
-            kind, complete = self._prepare_to_save(usable, family.state_key)
-            write_archive(path, contents_of(kind, family.form, complete))
+                saving.refuse("it makes several steps in a call; save one with device_iterations=1")
+            if self._latest is None:
+                left = next(reversed(self._lower.fallbacks), None)
+                saving.refuse(f"it is not whole: {left.name}" if left else "it has not been called yet")
+            parts = saving.parts_for(self._function, self._latest, self._catalogue.versions)
+            kind, complete = self._prepare_to_save(parts)
+            write_archive(path, saving.contents_of(kind, self._function, self._latest, complete))
 
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As much of a call as leads to compiled code."""
@@ -139,154 +123,171 @@ class CompiledModel:
         """Whether `_rehearse` runs several executables, and itself sees that nothing changes."""
         return False
 
-    def _prepare_to_save(self, versions: Versions, state_key: Any) -> tuple[str, Versions]:
+    def _prepare_to_save(self, parts: list[saving.Part]) -> tuple[str, list[saving.Part]]:
         """The kind of step, and its versions with any further tensors that they read."""
-        return "inference", versions
-
-    def _prepare(self, call: Call) -> None:
-        """Compiles for a call, and runs nothing."""
-        with self._lock:
-            self._latest = self._find_binding(call, Survey(call, data=True), self._mode()).program
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if marked_losses.get() is not None:  # inside the trace of another model
-            return self._function(*args, **kwargs)
-        mode = self._mode()
-        if (last := self._last) and not kwargs and self._is_current():
-            binding = last[0]
-            if (
-                last[1] == mode
-                and len(args) + len(binding.state) == len(binding.program.capture.inputs)
-                and binding.arguments_fit(*args)
-                and len(set(map(id, args))) == len(args)
-                and binding.state_fits(*binding.state)
-            ):
-                tensors = [*args, *binding.state]
-                if binding.program.constants_hold(tensors):
-                    return binding.program.capture.finish(binding.run(tensors), tensors, ())
-        with self._lock:
-            arguments = Survey((args, kwargs), data=True)
-            binding = self._find_binding((args, kwargs), arguments, mode)
-            self._last, self._latest = (binding, mode) if binding.is_flat else None, binding.program
-            surveys = self._state, arguments
-        tensors = [*arguments.tensors, *binding.state]
-        # Here Python may have its own part of the step to do, after the compiled code's.
-        with uninterrupted() if binding.program.has_effects else contextlib.nullcontext():
-            return binding.program.capture.finish(binding.run(tensors), tensors, surveys)
-
-    def _mode(self) -> Hashable:
-        """The settings of PyTorch that a trace depends on."""
-        autocast = private.any_autocast() and tuple(
-            torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")
-        )
-        return self._differentiates(), autocast, torch.get_default_dtype()
+        return "inference", parts
 
     def _differentiates(self) -> bool:
         raise NotImplementedError
 
-    def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
+    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
         raise NotImplementedError
 
-    def _state_tensors(self, capture: Capture) -> list[Tensor] | None:
-        return capture.state_tensors(self._state)
+    def _request(self, state: Survey) -> Request:
+        return Request()
 
-    def _is_current(self) -> bool:
-        return self._watch is not None and self._watch.unchanged()
+    def _program_key(self, tensors: list[Tensor]) -> Hashable:
+        """What shapes a program, besides its trace."""
+        return None
 
-    def _refresh(self, *also_watched: Any) -> None:
-        """Surveys the model anew."""
-        self._state = Survey((self._function, private.FORWARD_HOOKS))
-        declare_caches(self._state)
-        self._state_key: Hashable = self._state.key
-        watched = (*self._state.containers, *self._state.bindings, *private.BACKWARD_HOOKS)
-        self._watch = Watch((*watched, *also_watched))
-        self._bindings.clear()
-        self._last = None
+    def _pinned(self, program: Program, tensors: list[Tensor]) -> Sequence[int]:
+        """The positions at which a binding cannot take another tensor of the same kind."""
+        return ()
 
-    def _find_binding(self, call: Call, arguments: Survey, mode: Hashable) -> Binding:
-        if not self._is_current():
-            self._refresh()
-            if materialize(self._function, call, self._state):
-                self._refresh()
-        sizes = sizes_of(arguments)
-        exact = mode, arguments.key, sizes, tuple(map(describe, arguments.tensors))
-        binding = self._bindings.get(exact)
-        if binding and binding.state_fits(*binding.state):
-            if binding.program.constants_hold([*arguments.tensors, *binding.state]):
-                return binding
-        elif binding:
-            self._refresh()
-        if len(self._bindings) >= MAX_BINDINGS:
-            self._bindings.clear()
+    def _as_given(self, capture: Capture, tensors: list[Tensor]) -> list[Tensor]:
+        """The tensors that the compiled code gets for these."""
+        return tensors
 
-        kinds = tuple(describe(x)[2] for x in arguments.tensors)
-        layouts = tuple(map(layout_of, arguments.tensors))
-        key = (mode, self._state_key, arguments.key, kinds), layouts
-        if key not in self._families:
-            form = CallForm.of(self.__wrapped__, call, arguments, self._takes_target)
-            self._families[key] = Family(sizes, form, self._state.names, self._state_key, *key)
-        family, compilations = self._families[key], self._compilations
-        program, state, symbol_values = self._find_program(family, call, arguments)
-        if self._compilations > compilations:
-            surveys = arguments, self._state
-            self._history.note(self.__wrapped__, family.form, *surveys, self._differentiates())
-        count = len(arguments.tensors)
-        run = program.bind([*arguments.tensors, *state], count, symbol_values)
-        args, kwargs = call
-        flat = not kwargs and list(map(id, args)) == list(map(id, arguments.tensors))
-        guards = map(private.tensor_guard, (state, arguments.tensors))
-        flat = flat and not program.capture.assigns and not program.copied_back
-        binding = Binding(program, run, state, *guards, flat)  # type: ignore[call-arg, arg-type]
-        self._bindings[exact] = binding
-        return binding
+    def _may_rerun(self) -> bool:
+        """Whether a call whose run has failed can be made again in another way."""
+        return True
 
-    def _find_program(
-        self, family: Family, call: Call, arguments: Survey
-    ) -> tuple[Program, list[Tensor], tuple[int, ...]]:
-        sizes, count = sizes_of(arguments), len(arguments.tensors)
-        for position, program in enumerate(family.programs):
-            symbol_values = program.capture.sizes.symbol_values(sizes)
-            state = None if symbol_values is None else self._state_tensors(program.capture)
-            if state is not None and symbol_values is not None:
-                if not program.constants_hold(tensors := [*arguments.tensors, *state]):
-                    with compiler_settings():
-                        family.programs[position] = self._compile(program.capture, tensors, count)
-                    self._bindings.clear()
-                return family.programs[position], state, symbol_values
+    def _run_lower(self, departure: Departure, call: Call) -> Any:
+        return self._lower.run(departure, self._function, call)
 
+    def _prepare(self, call: Call) -> None:
+        """Compiles for a call, and runs nothing."""
+        with self._lock:
+            found, _ = self._select(call, (self._differentiates(), *torch_settings()), {})
+        if isinstance(found, Departure) and found.may_be_wrong:
+            raise found.error
+        self._latest = None if isinstance(found, Departure) else found
+
+    def _call_inside_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watcher: Any = current_watcher.get()
+        watcher.ledger.pin(self)
+        watcher.ledger.adopt(self._function)
+        return watcher.call(self._function, *args, **kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if current_watcher.get() is not None:
+            return self._call_inside_trace(args, kwargs)
+        if onlooker := private.onlooker():
+            error = EagerOnly(f"{onlooker} must see each op; call the model outside it", current_source())
+            return self._leave(Departure(error), (args, kwargs))
+        self._history.calls += 1
+        mode = self._differentiates(), *torch_settings()
+        failed: dict[Version, Exception] = {}
+        binding, found = self._last, None
+        if binding is not None and binding.version.mode == mode:
+            found = binding.version.fetch(self._function, args, kwargs)
+        while True:
+            if failed or not (binding and found and self._still_takes(binding, found)):
+                with self._lock:
+                    chosen, found = self._select((args, kwargs), mode, failed)
+                if isinstance(chosen, Departure):
+                    return self._leave(chosen, (args, kwargs), found, mode)
+                self._last = binding = chosen
+            self._latest = binding
+            try:
+                return self._execute(binding, found)
+            except RunFailed as failure:
+                error = failed[binding.version] = failure.error
+            if not self._may_rerun() or binding.program.capture.device != "cpu" and (
+                not binding.version.decisions and isinstance(error, IndexError)
+            ):
+                raise error  # On a GPU, PyTorch would meet a bad index by losing the device.
+            if not binding.version.decisions:
+                return self._leave(Departure(error, may_be_wrong=True), (args, kwargs))
+
+    def _still_takes(self, binding: Binding, found: Any) -> bool:
+        tensors = found[0]
+        return binding.takes(tensors, found[1]) and binding.program.constants_hold(binding.given(tensors))
+
+    def _execute(self, binding: Binding, found: Any) -> Any:
+        tensors, capture = found[0], binding.program.capture
+        if not binding.program.has_effects:
+            return capture.finish(binding.run(binding.given(tensors)), tensors, found[3])
+        with uninterrupted():
+            outputs = binding.run(binding.given(tensors))
+            return capture.finish(outputs, tensors, found[3], not is_rehearsal.get())
+
+    def _leave(
+        self, departure: Departure, call: Call, recording: Any = None, mode: Hashable = None
+    ) -> Any:
+        if self._options.strict or is_rehearsal.get():
+            raise departure.error
+        if recording and not departure.may_be_wrong:
+            self._catalogue.refuse(recording, departure, mode)
+        result = self._run_lower(departure, call)
+        if recording and recording.error and departure.may_be_wrong:
+            self._catalogue.refuse(recording, departure, mode)
+        self._latest = None
+        return result
+
+    def _select(
+        self, call: Call, mode: Hashable, failed: dict[Version, Exception]
+    ) -> tuple[Binding, Found] | tuple[Departure, Recording | None]:
+        catalogue, function = self._catalogue, self._function
+        for version in catalogue.versions:
+            if version.mode == mode and version not in failed:
+                found = version.fetch(function, *call)
+                if found and (binding := self._binding(version, found)):
+                    return binding, found
+        if departure := catalogue.refusal_of(function, call, mode):
+            return departure, None
         with compiler_settings():
-            capture = self._capture(family, call, arguments)
-            state, symbol_values = self._state_tensors(capture), capture.sizes.symbol_values(sizes)
-            assert state is not None and symbol_values is not None, "a trace fits its own call"
-            program = self._compile(capture, [*arguments.tensors, *state], count)
-        family.programs.append(program)
-        del family.programs[:-MAX_VERSIONS]
-        for stale in list(self._families)[:-MAX_VERSIONS]:
-            del self._families[stale]
-        return program, state, symbol_values
+            traced, recording = catalogue.trace(
+                function, call, mode, self._request, failed, self._takes_target
+            )
+            if isinstance(traced, Departure):
+                return traced, recording
+            try:
+                found = traced.fetch(function, *call)
+                binding = self._binding(traced, found) if found else None
+            except Unsupported as error:
+                return Departure(error), recording
+        if not found or not binding:
+            error = Unsupported("the model was changed while it was compiled; wait for the call")
+            return Departure(error), None
+        catalogue.add(traced)
+        return binding, found
 
-    def _compile(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
-        program = self._build(capture, tensors, count)
+    def _binding(self, version: Version, found: Found) -> Binding | None:
+        tensors, integers = found[0], found[1]
+        key = tuple(describe(tensors[at]) for at in version.sized), tuple(integers)
+        if (binding := version.bindings.get(key)) and self._still_takes(binding, found):
+            return binding
+        if (symbol_values := version.symbol_values(tensors, integers)) is None:
+            return None
+        capture, program_key = version.capture, self._program_key(tensors)
+        given = self._as_given(capture, tensors)
+        program = version.programs.get(program_key)
+        if program is None or not program.constants_hold(given):
+            with compiler_settings():
+                program = self._compile(capture, given)
+            self._history.note(history.UNNAMED if version.programs else self._catalogue.cause)
+            version.programs[program_key] = program
+            for stale in list(version.programs)[:-MAX_VERSIONS]:
+                del version.programs[stale]
+            version.bindings.clear()
+        run, pinned = program.bind(given, capture.count, symbol_values), self._pinned(program, tensors)
+        others = {at: given[at] for at in pinned if given[at] is not tensors[at]}
+        fits, originals = private.tensor_guard(tensors), [tensors[at] for at in pinned]
+        if len(version.bindings) >= MAX_BINDINGS:
+            version.bindings.clear()
+        version.bindings[key] = Binding(version, program, run, fits, integers, pinned, originals, others)
+        return version.bindings[key]
+
+    def _unbind(self) -> None:
+        self._last = None
+        for version in self._catalogue.versions:
+            version.bindings.clear()
+
+    def _compile(self, capture: Capture, tensors: list[Tensor]) -> Program:
+        program = self._build(capture, tensors)
         self._compilations += 1
         return program
 
-    def _capture(self, family: Family, call: Call, arguments: Survey) -> Capture:
-        differentiates = self._differentiates()
-        if differentiates and any(map(private.has_backward_hooks, self._state.modules)):
-            message = "a module's backward hook cannot be compiled; use a torch.autograd.Function"
-            raise Unsupported(message, current_source())
 
-        def attempt(varying: Sequence[int]) -> Capture:
-            with torch.inference_mode(False), torch.set_grad_enabled(differentiates):
-                recording = record(self._function, call, arguments, self._state, varying)
-            return Capture(recording, arguments, self._state, self._options)
-
-        if varying := self._sizes_to_vary(family, arguments):
-            try:
-                return attempt(sorted(varying))
-            except Error as error:
-                logger.info("compiling for fixed sizes, as symbolic ones failed: %s", error)
-        return attempt(())
-
-    def _sizes_to_vary(self, family: Family, arguments: Survey) -> set[int]:
-        return family.sizes_to_vary(arguments)
+private.hide_from_dynamo(CompiledModel._run)

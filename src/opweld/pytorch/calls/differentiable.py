@@ -1,6 +1,7 @@
 """A compiled forward that autograd can go back through."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +18,32 @@ from opweld.pytorch.capture.forward import Output
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.runtime.executable import Executable
 from opweld.transforms.partition import Partition
+from opweld.transforms.stages import split_stages
+
+
+@dataclass
+class _Stage:
+    """One node of autograd's graph. It gives `outputs`, and takes `sources`: inputs, then cuts.
+
+    `sources` and `saved` are positions among a call's inputs, seed and results, in that order.
+    """
+
+    number: int
+    outputs: list[int]
+    sources: list[int]
+    saved: list[int] = field(default_factory=list)
+    # For the layouts of the gradients that arrive: a backward, and its results for each source.
+    backwards: dict[Any, tuple[Launcher, dict[int, int]]] = field(default_factory=dict)
+
+
+@dataclass
+class _Forward:
+    """What a run leaves for its stages."""
+
+    everything: list[Tensor]
+    sizes: tuple[int, ...]
+    seeds: list[Tensor]
+    held: Held
 
 
 class DifferentiableProgram(Program):
@@ -25,79 +52,100 @@ class DifferentiableProgram(Program):
     def overwrites(self, position: int, change: Output) -> bool:
         return super().overwrites(position, change) and not change.differentiable
 
+    def extend(self, tensors: Sequence[Tensor]) -> None:
+        self._targets = {x.stored: i for i, x in enumerate(self.capture.inputs) if x.requires_grad}
+        results = [x.value for x in self.outputs if x.differentiable]
+        self._plan = split_stages(results, list(self._targets))
+        joints = (x for stage in self._plan for x in stage.outputs if x not in results)
+        self.outputs += [Output(Layout(tuple(range(x.ndim))), x, True) for x in joints]
+
     def build(self, graph: Graph, constants: Sequence[int]) -> Launcher:
-        inputs = self.capture.inputs
-        self._targets = [i for i, x in enumerate(inputs) if x.requires_grad]
+        inputs, self._first = self.capture.inputs, len(graph.inputs)
+        live = [(i, x.value) for i, x in enumerate(self.outputs) if x.differentiable]
+        self._places = self._targets | {x: self._first + i for i, x in reversed(live)}
+        self._stages = []
+        for number, stage in enumerate(self._plan):
+            sources = [*map(self._targets.get, stage.targets), *map(self._places.get, stage.cuts)]
+            own = [i for i, x in live if x in stage.outputs]
+            self._stages.append(_Stage(number, own, sources))  # type: ignore[arg-type]
         overwritten = {inputs[i].stored for i in self.capture.changes}
-        self._partition = partition = Partition(
-            graph,
-            [i for i, x in enumerate(self.outputs) if x.differentiable],
-            [inputs[i].stored for i in self._targets],
-            overwritten,
-            len(self.outputs),
-        )
-        outputs = partition.forward.outputs
-        fresh = (*outputs[: len(self.outputs)], *partition.extra)
+        parts = [(x.outputs, y.cuts) for x, y in zip(self._stages, self._plan, strict=True)]
+        partition = Partition(graph, parts, list(self._targets), overwritten, len(self.outputs))
+        self._partition = partition
+        fresh = (*partition.forward.outputs[: len(self.outputs)], *partition.extra)
         positions = {value: i for i, value in enumerate((*graph.inputs, *fresh))}
         positions.update({x: i for i, x in enumerate(graph.inputs) if x not in overwritten})
-        self._saved = [positions[value] for value in partition.saved]
-        self._backwards: dict[Any, tuple[Launcher, dict[int, int]]] = {}
+        for own_stage, saved in zip(self._stages, partition.saved, strict=True):
+            own_stage.saved = [positions[value] for value in saved]
         # With `create_graph`, the backward starts from the inputs instead of what was saved.
         self._whole = Differentiable(
             graph, self.capture.sizes.symbols, self.options, self.capture.device
         )
         read = [i for i, x in enumerate(inputs) if x.stored in partition.read]
-        self._kept = [i for i in read if i in self._saved and i not in self.capture.changes]
+        everywhere = (i for i in read if all(i in stage.saved for stage in self._stages))
+        self._kept = [i for i in everywhere if i not in self.capture.changes]
         self._held = [i for i in read if i not in self._kept]
         return super().build(partition.forward, constants)
 
     def executables(self) -> list[Executable]:
-        latest = list(self._backwards.values())[-1:]
+        latest = (x for stage in self._stages[::-1] for x in list(stage.backwards.values())[-1:])
         return [*super().executables(), *(launcher.executable for launcher, _ in latest)]
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
-        changed = list(self.capture.changes)
+        changed, first = list(self.capture.changes), self._first
         check = OverlapCheck(tensors, count, changed) if changed else None
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
+            for position in self.capture.switched_on:
+                tensors[position].requires_grad_()
             held = Held({i: tensors[i] for i in self._held}, changed)
-            return self.write_back(_Call.apply(self, (sizes, check, held), *tensors), tensors)
+            seeds = [draw_seed()] if self.random else []
+            results = self.launch(tensors, sizes, check, *seeds)
+            counts = results[len(results) - len(self._partition.counts) :]
+            everything = [*tensors, *seeds, *results]
+            done = _Forward(everything, (*sizes, *map(int, counts)), seeds, held)
+            for stage in self._stages:
+                outputs = _Call.apply(self, stage, done, *map(everything.__getitem__, stage.sources))
+                for position, output in zip(stage.outputs, outputs, strict=True):
+                    everything[first + position] = output
+            return self.write_back(everything[first:], tensors)
 
         return run
 
-    def forward(self, context: Any, call: Any, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        sizes, check, context.held = call
-        context.seeds = seeds = [draw_seed()] if self.random else []
-        results = self.launch(tensors, sizes, check, *seeds)
-        everything = [*tensors, *seeds, *results]
-        context.save_for_backward(*(everything[i] for i in self._saved))
-        counts = results[len(results) - len(self._partition.counts) :]
-        context.program, context.sizes = self, (*sizes, *map(int, counts))
-        context.shapes = {position: tensors[position].shape for position in self._targets}
+    def forward(self, context: Any, stage: _Stage, done: _Forward) -> tuple[Tensor, ...]:
+        everything, first = done.everything, self._first
+        saved = [everything[i] for i in stage.saved]
+        if len(self._stages) > 1:  # To hold a later stage's output would make a cycle.
+            foreign = (i >= first and i - first not in stage.outputs for i in stage.saved)
+            saved = [x.detach() if other else x for x, other in zip(saved, foreign, strict=True)]
+        context.save_for_backward(*saved)
+        context.program, context.stage, context.sizes = self, stage, done.sizes
+        context.held, context.seeds = done.held, done.seeds
+        context.shapes = {position: everything[position].shape for position in stage.sources}
         context.set_materialize_grads(False)
-        pairs = list(zip(results, self.outputs, strict=False))
-        context.mark_non_differentiable(*(y for y, output in pairs if not output.differentiable))
-        return tuple(y for y, _ in pairs)
+        return tuple(everything[first + position] for position in stage.outputs)
 
-    def backward(self, context: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        inputs = self.capture.inputs
-        saved, held = dict(zip(self._saved, context.saved_tensors, strict=True)), context.held
+    def backward(self, context: Any, given: Sequence[Tensor | None]) -> list[Tensor | None]:
+        inputs, stage = self.capture.inputs, context.stage
+        grads = {i: x for i, x in zip(stage.outputs, given, strict=True) if x is not None}
+        saved, held = dict(zip(stage.saved, context.saved_tensors, strict=True)), context.held
         if not private.graph_is_kept():
             context.held = None
+        if not grads:
+            return [None] * len(stage.sources)
         if torch.is_grad_enabled():
-            given = {i: saved[i] for i in self._kept} | held.tensors()
-            return self._backward_with_history(context, given, grads)
+            originals = {i: saved[i] for i in self._kept} | held.tensors()
+            return self._backward_with_history(context, originals, grads)
         tensors = [inputs[i].layout.pack(x) if i in self.copied_in else x for i, x in saved.items()]
         layouts = {}
-        for position, grad in enumerate(grads):
-            if grad is not None and self.outputs[position].differentiable:
-                stored = grad.detach().to_dense().permute(self.outputs[position].layout.order)
-                layouts[position] = layout = layout_of(stored)
-                tensors.append(stored if layout.packed else layout.pack(stored))
+        for position, grad in grads.items():
+            stored = grad.detach().to_dense().permute(self.outputs[position].layout.order)
+            layouts[position] = layout = layout_of(stored)
+            tensors.append(stored if layout.packed else layout.pack(stored))
         key = tuple(layouts.items())
-        if key not in self._backwards:
-            self._backwards[key] = self._build_backward(layouts)
-        launcher, reached = self._backwards[key]
+        if key not in stage.backwards:
+            stage.backwards[key] = self._build_backward(stage, layouts)
+        launcher, reached = stage.backwards[key]
         results = iter(launcher.run(list(map(launcher.address_of, tensors)), context.sizes))
         found = {}
         for position, count in reached.items():
@@ -108,38 +156,41 @@ class DifferentiableProgram(Program):
                 found[position] = torch.sparse_coo_tensor(
                     ids, values, shape, check_invariants=False
                 )
-        return [found.get(position) for position in range(len(inputs))]
+        return list(map(found.get, stage.sources))
 
     def _backward_with_history(
-        self, context: Any, given: dict[int, Tensor], grads: Sequence[Tensor | None]
+        self, context: Any, given: dict[int, Tensor], grads: dict[int, Tensor]
     ) -> list[Tensor | None]:
-        inputs = self.capture.inputs
+        inputs, sources = self.capture.inputs, context.stage.sources
         stored = {i: inputs[i].layout.as_stored(x) for i, x in given.items()}
         stored.update(enumerate(context.seeds, start=len(inputs)))
-        incoming = {
-            position: grad.to_dense().permute(output.layout.order)
-            for position, (grad, output) in enumerate(zip(grads, self.outputs, strict=True))
-            if grad is not None and output.differentiable
-        }
+        incoming = {i: x.to_dense().permute(self.outputs[i].layout.order) for i, x in grads.items()}
         sizes = context.sizes[: len(self.capture.sizes.symbols)]
-        found = self._whole.pull(stored, incoming, self._targets, sizes)
-        orders = (inverse_order(x.layout.order) for x in inputs)
-        return [found[i].permute(order) if i in found else None for i, order in enumerate(orders)]
+        found = self._whole.pull(stored, incoming, [i for i in sources if i < len(inputs)], sizes)
+        return [
+            found[i].permute(inverse_order(inputs[i].layout.order)) if i in found else None
+            for i in sources
+        ]
 
-    def _build_backward(self, layouts: dict[int, Layout]) -> tuple[Launcher, dict[int, int]]:
-        """The backward, and how many of its results belong to each input that it reaches."""
-        graph, counts = self._partition.backward({i: x.receive for i, x in layouts.items()})
-        reached = {target: n for target, n in zip(self._targets, counts, strict=True) if n}
+    def _build_backward(
+        self, stage: _Stage, layouts: dict[int, Layout]
+    ) -> tuple[Launcher, dict[int, int]]:
+        receivers = {i: x.receive for i, x in layouts.items()}
+        graph, counts = self._partition.backward(stage.number, receivers)
+        cuts = self._plan[stage.number].cuts
+        places = [*self._targets.values(), *(self._places[x] for x in cuts)]
+        reached = {place: n for place, n in zip(places, counts, strict=True) if n}
         symbols = [*self.capture.sizes.symbols, *self._partition.symbols]
-        orders = [self.capture.inputs[i].layout for i, n in reached.items() for _ in range(n)]
+        known = dict(enumerate(x.layout for x in self.capture.inputs))
+        orders = [known.get(i, Layout(())) for i, n in reached.items() for _ in range(n)]
         return Launcher(graph, self.options, symbols, orders, device=self.capture.device), reached
 
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, program: Any, call: Any, *tensors: Tensor) -> Any:
-        return program.forward(context, call, list(tensors))
+    def forward(context: Any, program: Any, stage: Any, done: Any, *sources: Tensor) -> Any:
+        return program.forward(context, stage, done)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
-        return None, None, *context.program.backward(context, grads)
+        return None, None, None, *context.program.backward(context, grads)

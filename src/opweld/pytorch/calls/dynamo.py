@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,15 @@ from torch.fx import GraphModule, Node
 
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.options import Options
-from opweld.pytorch.calls.families import Family
+from opweld.pytorch import private
 from opweld.pytorch.calls.models import CompiledLayer
 from opweld.pytorch.calls.output_views import example, split_off_views
-from opweld.pytorch.survey import Survey
+from opweld.pytorch.calls.tiers import Departure, running_pieces
+from opweld.pytorch.capture.operands import Variation
+from opweld.pytorch.capture.recording import Request
+from opweld.pytorch.guards.places import argument_path
+from opweld.pytorch.survey import Call, Survey
+from opweld.runtime.report import Report
 
 logger = logging.getLogger("opweld")
 
@@ -34,6 +38,8 @@ def backend(
         raise InvalidArgument(f"options needs fields of opweld.Options: {error}") from None
     if settings.freeze:
         raise InvalidArgument("Options.freeze needs opweld.inference_model")
+    # Otherwise a hook that is added later never runs. Dynamo builds its guards after this call.
+    private.dynamo_config.skip_nnmodule_hook_guards = False
     return Piece(module, settings)
 
 
@@ -41,11 +47,10 @@ class Piece:
     """The code between two graph breaks. If it cannot be compiled, PyTorch runs it."""
 
     def __init__(self, module: GraphModule, options: Options) -> None:
-        self._original, self._strict, self._reported = module, options.strict, False
+        self._reported = False
         inputs = module.graph.find_nodes(op="placeholder")
         self._tensors = [i for i, x in enumerate(inputs) if isinstance(example(x), Tensor)]
         self._floats = [i for i in self._tensors if _holds_python_float(inputs[i])]
-        self._floats_are_fixed = False
         # Dynamo passes each symbolic size as an integer too. Most can be read from a tensor.
         axes = {
             str(size): (number, axis)
@@ -62,56 +67,69 @@ class Piece:
         def forward(*given: Any) -> Any:
             args = dict(zip(tensors, given, strict=False))
             args.update({i: given[number].shape[axis] for i, (number, axis) in sizes.items()})
-            args.update({i: x.value for i, x in zip(numbers, given[len(tensors) :], strict=True)})
+            args.update(zip(numbers, given[len(tensors) :], strict=True))
             return run(*map(args.get, range(count)))
 
-        shapes = (example(inputs[position]).shape for position in self._tensors)
-        symbolic = [isinstance(size, torch.SymInt) for shape in shapes for size in shape]
-        self._layer: _Layer | None = _Layer(forward, options, symbolic)
+        shapes = enumerate(example(inputs[position]).shape for position in self._tensors)
+        variation = Variation(
+            {
+                (argument_path(number), axis)
+                for number, shape in shapes
+                for axis, size in enumerate(shape)
+                if isinstance(size, torch.SymInt)
+            },
+            {argument_path(len(tensors) + number) for number in range(len(numbers))},
+        )
+        self._layer = _Layer(forward, options, variation, bool(self._floats))
+
+    def report(self) -> Report:
+        return self._layer.report()
 
     def __call__(self, *args: Any) -> Any:
-        while self._layer is not None:
-            try:
-                results = self._layer(*self._arguments(args))
-            except Unsupported as error:
-                self._give_way(error)
-            else:
-                self._report_once(self._layer)
-                return self._tail(*results)
-        return self._original(*args)
+        if (running := running_pieces.get()) is not None:
+            running[self] = None
+        try:
+            results = self._layer(*self._arguments(args))
+        except _FloatsMatter:
+            results = self._layer(*self._arguments(args))
+        if not self._reported and running is None:
+            self._reported = True
+            for name in self._layer.ops_left_to_pytorch():
+                logger.warning("%s falls back to PyTorch", name)
+        return self._tail(*results)
 
     def _arguments(self, args: Sequence[Any]) -> list[Any]:
-        fixed = self._floats if self._floats_are_fixed else ()
+        fixed = () if self._layer.floats_vary else self._floats
         tensors = (np.float64(args[i].item()) if i in fixed else args[i] for i in self._tensors)
-        # An integer inside an object may be symbolic, like the size of a tensor.
-        return [*tensors, *(SimpleNamespace(value=args[i]) for i in self._numbers)]
+        return [*tensors, *(args[i] for i in self._numbers)]
 
-    def _give_way(self, error: Unsupported) -> None:
-        if self._floats and not self._floats_are_fixed:
-            self._floats_are_fixed = True  # Some ops need a float's value, such as dropout's rate.
-        elif self._strict:
-            raise error
-        else:
-            logger.warning("PyTorch runs one graph of torch.compile, since %s", error)
-            self._layer = None
 
-    def _report_once(self, layer: CompiledLayer) -> None:
-        if not self._reported:
-            self._reported = True
-            for name in dict.fromkeys(x.name for x in layer.report().fallbacks):
-                logger.warning("%s falls back to PyTorch", name)
+class _FloatsMatter(Exception):
+    """Some ops need a float's value, such as dropout's rate."""
 
 
 class _Layer(CompiledLayer):
-    """Exactly the sizes that are symbolic for Dynamo are so here, from the first call."""
+    """The sizes that are symbolic for Dynamo are so here, from the first call."""
 
-    def __init__(self, function: Any, options: Options, symbolic: Sequence[bool]) -> None:
+    _cuts = False
+    floats_vary = False
+
+    def __init__(self, function: Any, options: Options, variation: Variation, floats: bool) -> None:
         super().__init__(function, options)
-        self._symbolic = symbolic
+        self._variation, self.floats_vary = variation, floats
 
-    def _sizes_to_vary(self, family: Family, arguments: Survey) -> set[int]:
-        flags = [*self._symbolic, *[True] * len(arguments.numbers)]
-        return {position for position, flag in enumerate(flags) if flag}
+    def ops_left_to_pytorch(self) -> list[str]:
+        found = (x.name for x in self.report().fallbacks if x not in self._lower.fallbacks)
+        return list(dict.fromkeys(found))
+
+    def _request(self, state: Survey) -> Request:
+        return Request(self._variation)
+
+    def _leave(self, departure: Departure, call: Call, *details: Any) -> Any:
+        if self.floats_vary and isinstance(departure.error, Unsupported):
+            self.floats_vary = False
+            raise _FloatsMatter
+        return super()._leave(departure, call, *details)
 
 
 def _holds_python_float(node: Node) -> bool:

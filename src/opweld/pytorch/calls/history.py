@@ -1,107 +1,113 @@
-"""Says why each version of a model was compiled, and warns when that keeps happening."""
+"""Says why each version of a model was compiled, and when that has happened too often."""
 
-import inspect
 import logging
 import reprlib
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opweld.ir.source import current_source
-from opweld.pytorch.calls.form import CallForm
+from opweld.pytorch.calls.versions import Version
+from opweld.pytorch.capture.forward import describe
+from opweld.pytorch.guards import kinds, places
+from opweld.pytorch.guards.places import Place, Test
 from opweld.pytorch.layouts import axis_order
-from opweld.pytorch.survey import Survey
+from opweld.pytorch.survey import Call
 
-WARN_AFTER = 16
-_ABSENT = "absent"
-_UNNAMED = (
-    "an object that the model holds, the contents of a constant, or the optimizer's settings "
-    "changed"
-)
+# So many traces within so many calls cost more than they gain. New sizes are allowed more, as they
+# tend to come again.
+MOST_TRACES, MOST_FOR_SIZES, RECENT_CALLS = 16, 64, 256
+UNNAMED = "the contents of a constant, or the optimizer's settings changed"
+_SETTINGS = "gradient mode", "autocast", "the default dtype", "the default device"
 
 logger = logging.getLogger("opweld")
 
 
 class History:
-    """`causes` has a sentence for each of the latest compilations."""
+    """`causes` has a sentence for each of the latest compilations. `calls` counts all calls."""
 
     def __init__(self) -> None:
         self.causes: deque[str] = deque(maxlen=100)
-        self._earlier: deque[dict[str, str]] = deque(maxlen=8)
+        self.calls = 0
+        self._traces: deque[tuple[int, bool]] = deque(maxlen=MOST_FOR_SIZES)
 
-    def note(
-        self,
-        model: Callable[..., Any],
-        form: CallForm,
-        arguments: Survey,
-        state: Survey,
-        gradients: bool,
-    ) -> None:
-        now = dict(_facts(model, form, arguments, state))
-        now["gradient mode"] = "on" if gradients else "off"
-        # The cause is what sets this call apart from the most alike of the earlier ones.
-        found = [_differences(before, now) for before in reversed(self._earlier)]
-        changes = min(filter(None, found), key=len, default=[]) if found and found[0] else []
-        more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
-        cause = "; ".join(changes[:3]) + more or (_UNNAMED if found else "the first call")
-        self._earlier.append(now)
+    def note(self, cause: str) -> None:
         self.causes.append(cause)
         logger.info("compiled a version: %s", cause)
-        if len(self.causes) == WARN_AFTER:
-            source = current_source()
-            warnings.warn_explicit(
-                f"opweld has compiled this model {WARN_AFTER} times, last because {cause}. "
-                "Pass a number that keeps changing as a tensor.",
-                RuntimeWarning,
-                *((source.file, source.line) if source else ("opweld", 0)),
-            )
+
+    def allows_trace(self, for_sizes: bool) -> bool:
+        recent = [x for call, x in self._traces if call > self.calls - RECENT_CALLS]
+        self._traces.append((self.calls, for_sizes))
+        return len(recent) < MOST_FOR_SIZES and (for_sizes or recent.count(False) < MOST_TRACES)
 
 
-def _differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    pairs = {name: (before.get(name, _ABSENT), now.get(name, _ABSENT)) for name in now | before}
-    return [
-        f"{name} changed from {old} to {new}" for name, (old, new) in pairs.items() if old != new
-    ]
+def explain(versions: Sequence[Version], function: Any, call: Call, mode: Any) -> tuple[str, bool]:
+    """What sets a call apart from the most alike of the versions, and whether that is only sizes."""
+    if not versions:
+        return "the first call", False
+    found = (list(_differences(x, function, call, mode)) for x in versions[:-9:-1])
+    changes = min(found, key=len)
+    more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+    only_sizes = bool(changes) and all(x.startswith("the shape of") for x in changes)
+    return "; ".join(changes[:3]) + more or "the values took another branch", only_sizes
 
 
-def _facts(
-    model: Callable[..., Any], form: CallForm, arguments: Survey, state: Survey
-) -> Iterator[tuple[str, str]]:
-    for name, value in form.values.items():
-        yield f"the argument {name}", reprlib.repr(value)
-    for name, tensor in zip(form.names, arguments.tensors, strict=True):
-        yield from _tensor_facts(name, tensor)
-    for paths in form.tensors:
-        yield from ((f"the argument {x}", f"the same tensor as {paths[0]}") for x in paths[1:])
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    yield "autocast", str(autocast or "off")
-    yield "the default dtype", str(torch.get_default_dtype())
-
-    variables: dict[str, Any] = {}
-    if inspect.isfunction(model):
-        cells = zip(model.__code__.co_freevars, next(iter(state.bindings), ()), strict=False)
-        used = {name: model.__globals__.get(name) for name in model.__code__.co_names}
-        variables = {f"the variable {name}": x for name, x in (used | dict(cells)).items()}
-    for prefix, module in model.named_modules() if isinstance(model, nn.Module) else ():
-        attributes = ((f"{prefix}.{name}".lstrip("."), x) for name, x in vars(module).items())
-        variables |= {f"the attribute {name}": x for name, x in attributes}
-    for name, value in variables.items():
-        if isinstance(value, int | float | str | None):
-            yield name, reprlib.repr(value)
-    for name, tensor in zip(state.names, state.tensors, strict=True):
-        if not nn.parameter.is_lazy(tensor):
-            yield from _tensor_facts(f"the model's {name or 'tensor'}", tensor)
+def _differences(version: Version, function: Any, call: Call, mode: Any) -> Iterator[str]:
+    for name, old, new in zip(_SETTINGS, version.mode, mode, strict=True):  # type: ignore[call-overload]
+        if old != new:
+            yield f"{name} changed from {_setting(old)} to {_setting(new)}"
+    values, changed = version.guard.compare(function, *call)
+    for place, value in changed:
+        yield f"{_title(version, place, function)} changed from {_old(place)} to {_show(value)}"
+    for place, old in zip(version.places, version.described, strict=True):
+        if isinstance(tensor := values.get(place.number), Tensor) and not nn.parameter.is_lazy(tensor):
+            own = version.form.path_of(place)
+            name = own if place.in_arguments else f"the model's {'.'.join(place.names())}"
+            before = dict(_facts(old))
+            for what, fact in _facts(describe(tensor)):
+                if before[what] != fact:
+                    yield f"{what} of {name} changed from {before[what]} to {fact}"
 
 
-def _tensor_facts(name: str, tensor: Tensor) -> Iterator[tuple[str, str]]:
-    yield f"the shape of {name}", str(list(tensor.shape))
-    yield f"the dtype of {name}", str(tensor.dtype)
-    yield f"the device of {name}", str(tensor.device)
-    yield f"requires_grad of {name}", str(tensor.requires_grad)
-    if tensor.layout == torch.strided:
-        order = f"axes {list(axis_order(tensor.shape, tensor.stride()))}, not contiguous"
-        yield f"the layout of {name}", "contiguous" if tensor.is_contiguous() else order
+def _setting(value: Any) -> str:
+    if isinstance(value, tuple):
+        return str(next(filter(None, value), "off"))
+    return "on" if value is True else str(value or "off")
+
+
+def _title(version: Version, place: Place, function: Any) -> str:
+    name = ".".join(place.names())
+    if place.in_arguments:
+        title = f"the argument {version.form.path_of(place)}"
+    else:
+        root = place
+        while root.owner:
+            root = root.owner
+        is_attribute = root.number == 0 and isinstance(function, nn.Module)
+        title = f"the {'attribute' if is_attribute else 'variable'} {name}"
+    return f"the length of {title}" if place.fetch is places.length else title
+
+
+def _old(place: Place) -> str:
+    if place.test is Test.ALIAS:
+        return f"the same object as {'.'.join(place.expected.names())}"
+    return f"a {place.expected.__name__}" if place.test is Test.TYPE else _show(place.expected)
+
+
+def _show(x: Any) -> str:
+    is_brief = kinds.is_plain(x) or kinds.is_unique(x)
+    return reprlib.repr(x) if is_brief else f"a {type(x).__name__}"
+
+
+def _facts(description: tuple[Any, ...]) -> Iterator[tuple[str, str]]:
+    shape, strides, (dtype, device, requires_grad, _) = description
+    yield "the shape", str(list(shape))
+    yield "the dtype", str(dtype)
+    yield "the device", str(device)
+    yield "requires_grad", str(requires_grad)
+    if strides is None or torch.empty_strided(shape, strides, device="meta").is_contiguous():
+        yield "the layout", "contiguous" if strides is not None else "sparse"
+    else:
+        yield "the layout", f"axes {list(axis_order(shape, strides))}, not contiguous"

@@ -1,27 +1,35 @@
 """`compile` and `inference_model`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from opweld.errors import InvalidArgument, Unsupported
-from opweld.ir.source import current_source
+from opweld.errors import InvalidArgument
 from opweld.options import Options
 from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.calls.differentiable import DifferentiableProgram
 from opweld.pytorch.calls.micro_batches import join_results, split_call
 from opweld.pytorch.calls.program import Program
+from opweld.pytorch.calls.saving import Part
+from opweld.pytorch.calls.stand_ins import standing_in
+from opweld.pytorch.calls.tiers import Departure
 from opweld.pytorch.capture.forward import Capture
+from opweld.pytorch.capture.recording import Request
+from opweld.pytorch.guards.trust import passes_on
+from opweld.pytorch.guards.watcher import current_watcher
 from opweld.pytorch.layouts import byte_span
-from opweld.pytorch.markers import marked_losses
-from opweld.pytorch.ranks.modules import unwrapped
+from opweld.pytorch.ranks.modules import UNWRAPPED
+from opweld.pytorch.survey import Call, Survey
 
 
 class CompiledLayer(CompiledModel):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @passes_on
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._function(*args, **kwargs)
         return self._run(args, kwargs)
 
     def _differentiates(self) -> bool:
@@ -30,13 +38,7 @@ class CompiledLayer(CompiledModel):
     def _has_backward(self) -> bool:
         return torch.is_grad_enabled()
 
-    def _capture(self, *request: Any) -> Capture:
-        if any(isinstance(x, DistributedDataParallel) for x in self._state.modules):
-            message = "compile cannot average the gradients of a DistributedDataParallel"
-            raise Unsupported(f"{message}; use training_model", current_source())
-        return super()._capture(*request)
-
-    def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
+    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
         needs_backward = any(
             x.differentiable for x in (*capture.outputs, *capture.changes.values())
         )
@@ -50,31 +52,45 @@ class InferenceModel(CompiledModel):
         # From the id of a frozen tensor to itself and its snapshot, which all versions share.
         self._snapshots: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if marked_losses.get() is not None:
+    @passes_on
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
             with torch.no_grad():
-                return self._run(args, kwargs)
-        if (count := self._options.device_iterations) == 1:
+                return self._function(*args, **kwargs)
+        if (count := self._options.device_iterations) == 1 or current_watcher.get():
             return self._run(args, kwargs)
         return join_results([self._run(*call) for call in split_call((args, kwargs), count)])
 
     def _differentiates(self) -> bool:
         return False
 
-    def _capture(self, *request: Any) -> Capture:
-        with unwrapped():
-            return super()._capture(*request)
+    def _request(self, state: Survey) -> Request:
+        return Request(substitutes=UNWRAPPED)
 
-    def _state_tensors(self, capture: Capture) -> list[Tensor] | None:
-        tensors = super()._state_tensors(capture)
-        if tensors is None or not self._options.freeze:
-            return tensors
-        first = len(capture.inputs) - len(tensors)
-        for position, tensor in enumerate(tensors):
-            if first + position in capture.changes:
-                self._snapshots.pop(id(tensor), None)
-            elif capture.inputs[first + position].layout.packed:
-                tensors[position] = self._snapshot(tensor)
+    def _call_inside_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch.no_grad():
+            return super()._call_inside_trace(args, kwargs)
+
+    def _run_lower(self, departure: Departure, call: Call) -> Any:
+        with torch.no_grad():
+            return super()._run_lower(departure, call)
+
+    def _pinned(self, program: Program, tensors: list[Tensor]) -> Sequence[int]:
+        return program.capture.state if self._options.freeze else ()
+
+    def _prepare_to_save(self, parts: list[Part]) -> tuple[str, list[Part]]:
+        def frozen(tensors: list[Tensor]) -> list[Tensor]:
+            return [self._snapshots.get(id(x), (x, x))[1] for x in tensors]
+
+        return "inference", [replace(x, tensors=frozen(x.tensors)) for x in parts]
+
+    def _as_given(self, capture: Capture, tensors: list[Tensor]) -> list[Tensor]:
+        tensors = list(tensors)
+        for position in capture.state if self._options.freeze else ():
+            if position in capture.changes:
+                self._snapshots.pop(id(tensors[position]), None)
+            elif capture.inputs[position].layout.packed:
+                tensors[position] = self._snapshot(tensors[position])
         return tensors
 
     def _snapshot(self, tensor: Tensor) -> Tensor:
@@ -92,22 +108,22 @@ class InferenceModel(CompiledModel):
             self._snapshots[id(tensor)] = tensor, copy
         return copy
 
-    def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
+    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
         snapshots = {id(copy) for _, copy in self._snapshots.values()}
         frozen = [i for i, tensor in enumerate(tensors) if id(tensor) in snapshots]
         return Program(capture, self._options, tensors, frozen)
 
 
-def compile(model: Callable[..., Any], *, options: Options | None = None) -> CompiledLayer:
+def compile(model: Callable[..., Any], *, options: Options | None = None) -> Any:
     """Compiles a module or function for your own loop: `.backward()` works through it."""
     layer = CompiledLayer(model, options)
     if options and options.freeze:
         raise InvalidArgument(
             "Options.freeze needs inference_model, as frozen weights cannot train"
         )
-    return layer
+    return standing_in(layer)
 
 
-def inference_model(model: Callable[..., Any], *, options: Options | None = None) -> InferenceModel:
+def inference_model(model: Callable[..., Any], *, options: Options | None = None) -> Any:
     """Compiles a module or function to run with no gradients."""
-    return InferenceModel(model, options)
+    return standing_in(InferenceModel(model, options))

@@ -1,6 +1,7 @@
 """Profiles a compiled model."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from opweld.ir.source import current_source
 from opweld.pytorch.survey import Survey
 from opweld.runtime.profiling.measuring import profile_call
 from opweld.runtime.profiling.results import Profile
+
+# While a call is profiled, it has no side effects, so it cannot be left to PyTorch either.
+is_rehearsal = ContextVar("is_rehearsal", default=False)
 
 
 def profile_model(
@@ -34,6 +38,10 @@ def profile_model(
             torch.autograd.grad(results, sources, seeds, allow_unused=True)
 
     title = getattr(model, "__name__", type(model).__name__)
-    with torch.random.fork_rng(devices=[]):
-        run = forward_and_backward if backward else call
-        return profile_call(run, title, causes, whole=backward or has_parts)
+    token = is_rehearsal.set(True)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            run = forward_and_backward if backward else call
+            return profile_call(run, title, causes, whole=backward or has_parts)
+    finally:
+        is_rehearsal.reset(token)

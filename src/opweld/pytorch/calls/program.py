@@ -21,6 +21,13 @@ from opweld.runtime.executable import Executable
 Run = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
+class RunFailed(Exception):
+    """A run has raised `error`, and has written nothing."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class Program:
     """Runs the forward with no gradients. Subclasses add to its graph.
 
@@ -39,7 +46,8 @@ class Program:
         self.writes = {i: x.stored for i, x in changes.items() if i not in self.copied_back}
         self.inputs = [x.stored for x in inputs]
         self.extend(tensors)
-        self.has_effects = bool(self.writes or changes or capture.assigns)
+        # Whether Python has its own part of the call's changes to make, after the compiled code's.
+        self.has_effects = bool(self.copied_back or capture.assigns)
 
         declared = (i for i, tensor in enumerate(tensors) if is_constant(tensor) or i in frozen)
         fixed = [i for i in declared if i not in changes and i not in self.writes]
@@ -90,6 +98,20 @@ class Program:
         check: OverlapCheck | None,
         seed: Tensor | None = None,
     ) -> list[Tensor]:
+        try:
+            return self._launch(tensors, sizes, check, seed)
+        except Exception as error:
+            raise RunFailed(error) from None
+
+    def _launch(
+        self,
+        tensors: list[Tensor],
+        sizes: tuple[int, ...],
+        check: OverlapCheck | None,
+        seed: Tensor | None,
+    ) -> list[Tensor]:
+        for position in self.capture.switched_on:
+            tensors[position].requires_grad_()
         for position in self.capture.at_storage_start:
             if tensors[position].storage_offset():
                 message = "as_strided with an offset needs an argument that is not a slice"

@@ -1,25 +1,26 @@
 """Turns the versions of a compiled model into the contents of an archive."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opweld.errors import Error, Unsupported
 from opweld.ir import sizes
 from opweld.ir.graph import Form, Graph, Node, Type, Value
-from opweld.ir.sizes import Size
+from opweld.ir.sizes import Size, Symbol
 from opweld.ir.source import Source, current_source
 from opweld.ops.custom import Custom
-from opweld.ops.pointwise import as_value
+from opweld.ops.pointwise import as_value, where
 from opweld.ops.views import narrow
-from opweld.pytorch.calls.form import CallForm
+from opweld.pytorch.calls import versions
 from opweld.pytorch.calls.program import Program
-from opweld.pytorch.capture.forward import Capture
-from opweld.pytorch.dtypes import is_supported, to_numpy
+from opweld.pytorch.calls.versions import Binding
+from opweld.pytorch.capture.forward import Capture, describe
+from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.runtime.archives.contents import Contents, Plain, Version
 from opweld.transforms.decomposition import decompose
@@ -33,26 +34,88 @@ def refuse(reason: str, source: Source | None = None) -> NoReturn:
     raise Unsupported(f"the step cannot be saved: {reason}", source or current_source())
 
 
-def contents_of(
-    kind: str, form: CallForm, versions: Sequence[tuple[Program, Sequence[Tensor]]]
-) -> Contents:
-    """Each version comes with the tensors of the inputs that follow its arguments."""
+@dataclass(frozen=True)
+class Part:
+    """A version to save, with the tensors that follow its arguments, as they are now.
+
+    `numbers` has the values that its varying integers, then its floats, are fixed at.
+    """
+
+    version: versions.Version
+    program: Program
+    tensors: list[Tensor]
+    numbers: tuple[list[int], list[float]]
+
+
+def parts_for(function: Any, latest: Binding, known: Sequence[versions.Version]) -> list[Part]:
+    """The versions that fit the model as it is, and arguments like the last."""
+    last = latest.version
+    parts = []
+    for version in known:
+        is_alike = version.form == last.form and version.mode == last.mode
+        is_alike = is_alike and _dtypes(version) == _dtypes(last) and version.decisions == last.decisions
+        # An archive takes dense arrays, so the strides of a version's arguments do not matter.
+        if version is last or is_alike and not any(x.repeated for x in version.layouts):
+            program = latest.program if version is last else [*version.programs.values()][-1]
+            parts += filter(None, [_part(function, version, program)])
+    if all(part.version is not last for part in parts):
+        refuse("the model has changed since its last call; call it again")
+    return parts
+
+
+def _dtypes(version: versions.Version) -> list[Any]:
+    return [(len(x[0]), x[2]) for x in version.described[: version.capture.count]]
+
+
+def _part(function: Any, version: versions.Version, program: Program) -> Part | None:
+    values, changed = version.guard.compare(function)
+    count, (integers, floats) = version.capture.count, version.latest_numbers
+    end = len(version.places) - len(floats)
+    tensors: list[Any] = [values.get(place.number) for place in version.places[count:end]]
+    if changed or list(map(describe, tensors)) != version.described[count:end]:
+        return None
+    if any(position >= count for position in version.sized):
+        refuse("a tensor that the model holds changes its size")
+    integers = [values.get(x.number, n) for (x, _), n in zip(version.integers, integers, strict=True)]
+    floats = [values.get(x.number, n) for x, n in zip(version.places[end:], floats, strict=True)]
+    return Part(version, program, tensors, (integers, floats))
+
+
+def contents_of(kind: str, model: Any, latest: Binding, parts: Sequence[Part]) -> Contents:
+    form = latest.version.form
     for paths in form.tensors:
         if len(paths) > 1:
             refuse(f"its last call had one tensor as {' and '.join(paths)}; pass distinct ones")
-    for path, value in form.values.items():
+    fixed = form.values | _numbers_in_arguments(latest.version)
+    for path, value in fixed.items():
         if not isinstance(value, Plain):
             refuse(f"its argument {path} is a {type(value).__name__}, not a tensor, number or text")
     state = _State()
     # A version for fixed sizes adds nothing to a symbolic one that covers them.
-    symbolic = [program.capture.sizes for program, _ in versions if program.capture.sizes.symbols]
+    sizes_of = {id(part): part.program.capture.sizes for part in parts}
+    symbolic = [x for x in sizes_of.values() if x.symbols]
     saved = [
-        _version(program, form.names, tensors, state)
-        for program, tensors in sorted(versions, key=lambda x: len(x[0].capture.sizes.symbols))
-        if program.capture.sizes.symbols
-        or all(x.symbol_values([*program.capture.sizes.fixed.values()]) is None for x in symbolic)
+        _version(part, state)
+        for part in sorted(parts, key=lambda part: len(sizes_of[id(part)].symbols))
+        if (own := sizes_of[id(part)]).symbols
+        or all(not x.covers([*own.fixed.values()]) for x in symbolic)
     ]
-    return Contents(kind, form.parameters, form.names, form.values, saved, state.arrays)
+    # So that the state goes back into a `state_dict`, it has every name, read or not.
+    for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(model, nn.Module) else ():
+        if name not in state.arrays and isinstance(tensor, Tensor) and is_supported(tensor.dtype):
+            state.add_alias(tensor, name)
+    names = [*form.names, *(path for path, *_ in form.unread)]
+    return Contents(kind, form.parameters, names, fixed, saved, state.arrays, state.aliases)
+
+
+def _numbers_in_arguments(version: versions.Version) -> dict[str, Any]:
+    integers, floats = version.latest_numbers
+    places = [*(x for x, _ in version.integers), *version.places[len(version.places) - len(floats) :]]
+    pairs = zip(places, [*integers, *floats], strict=True)
+    found = {version.form.path_of(place): n for place, n in pairs if place.in_arguments}
+    if found.keys() - version.form.values.keys():
+        refuse("an integer inside one of its arguments varies; pass the tensors themselves")
+    return found
 
 
 class _State:
@@ -60,7 +123,12 @@ class _State:
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        self.aliases: dict[str, str] = {}
         self._names: dict[Tensor, str] = {}
+
+    def add_alias(self, tensor: Tensor, name: str) -> None:
+        if (first := self.add(tensor, name)) != name:
+            self.aliases[name] = first
 
     def add(self, tensor: Tensor, wanted: str) -> str:
         if tensor not in self._names:
@@ -73,30 +141,45 @@ class _State:
         return self._names[tensor]
 
 
-def _version(
-    program: Program, names: Sequence[str], tensors: Sequence[Tensor], state: _State
-) -> Version:
+def _version(part: Part, state: _State) -> Version:
     """Every input becomes row-major, whatever the strides of the tensor that it was traced for."""
-    capture, count = program.capture, len(names)
-    _refuse_effects(program, names)
-    layouts = [x.layout for x in capture.inputs]
-    layouts += map(layout_of, tensors[len(layouts) - count :])
-    pairs = zip(tensors, program.inputs[count:], strict=True)
-    state_names = [state.add(tensor, stored.name) for tensor, stored in pairs]
+    program, tensors, form = part.program, part.tensors, part.version.form
+    capture, count, (integers, floats) = program.capture, len(form.names), part.numbers
+    _refuse_effects(program, form.names)
+    end = len(capture.inputs) - len(floats)
+    kept = [at for at in range(len(program.inputs)) if not end <= at < len(capture.inputs)]
+    known_layouts = [x.layout for x in capture.inputs[:end]]
+    layouts = dict(zip(kept, [*known_layouts, *map(layout_of, tensors[end - count :])], strict=True))
+    pairs = zip(tensors, kept[count:], strict=True)
+    names = [*form.names, *(state.add(tensor, program.inputs[at].name) for tensor, at in pairs)]
+    offsets = (offset for _, offset in part.version.integers)
+    fixed = capture.sizes.with_last_fixed([n + x for n, x in zip(integers, offsets, strict=True)])
     shapes = [*(x.value.shape for x in capture.inputs[:count]), *(tuple(x.shape) for x in tensors)]
-    inputs = [
-        Value(Type(shape, stored.dtype), name=name)
-        for stored, shape, name in zip(program.inputs, shapes, [*names, *state_names], strict=True)
-    ]
+    inputs = {
+        at: Value(Type(shape, program.inputs[at].dtype).with_sizes(fixed), name=name)
+        for at, shape, name in zip(kept, shapes, names, strict=True)
+    }
     written = {at: layouts[at].load(value) for at, value in program.writes.items()}
     written |= {at: capture.changes[at].value for at in program.copied_back}
     new_state = {inputs[at].name: value for at, value in written.items()}
-    results = {"result": _result(capture, capture.result), "state": new_state}
+    results = {"result": _result(capture.result, capture.passed), "state": new_state}
     whole = graph_of([*program.inputs, capture.seed], results)
-    stored = dict(zip(program.inputs, map(_in_memory, inputs, layouts), strict=True))
-    seeds = [capture.seed] if program.random else []
-    graph = Graph((*inputs, *seeds), replay(whole.outputs, stored), whole.structure)
+    stored = {program.inputs[at]: _in_memory(x, layouts[at]) for at, x in inputs.items()}
+    stored |= {program.inputs[at]: as_value(np.array(x)) for at, x in enumerate(floats, end)}
+    given = list(inputs.values())
+    given[count:count] = [_unread(*x, number) for number, x in enumerate(form.unread)]
+    given += [capture.seed] if program.random else []
+    graph = Graph(tuple(given), replay(whole.outputs, stored, sizes=fixed), whole.structure)
+    condition = _condition(capture, [x.shape for x in given[:count]], integers, part.version)
+    return _serialized(graph, count + len(form.unread), condition, program.random)
 
+
+def _unread(path: str, dtype: torch.dtype, ndim: int, number: int) -> Value:
+    shape = tuple(Symbol(f"unread{number}_{axis}", 1, 1).size for axis in range(ndim))
+    return Value(Type(shape, from_torch(dtype)), name=path)
+
+
+def _serialized(graph: Graph, count: int, condition: str, random: bool) -> Version:
     known = op_classes()
 
     def open_unknown(node: Node) -> Value | Sequence[Value] | None:
@@ -110,7 +193,7 @@ def _version(
     text = to_json(rewrite(graph, open_unknown))
     try:
         # Reading it back now means that no file is written which would not load.
-        return Version(text, count, _condition(capture, shapes[:count]), program.random)
+        return Version(text, count, condition, random)
     except (Error, Refused, ValueError) as error:
         refuse(str(getattr(error, "message", error)))
 
@@ -118,7 +201,7 @@ def _version(
 def _refuse_effects(program: Program, names: Sequence[str]) -> None:
     capture = program.capture
     if capture.assigns:
-        refuse("the model assigns to an attribute; change a buffer in place instead")
+        refuse("the model assigns to an attribute, or has another side effect; change a buffer in place")
     for position, name in enumerate(names):
         if position in capture.changes:
             refuse(f"it changes its argument {name} in place; return the new value instead")
@@ -132,34 +215,31 @@ def _in_memory(x: Value, layout: Layout) -> Value:
     return layout.store(x)
 
 
-def _result(capture: Capture, traced: Any) -> Any:
-    """The values of a traced result, in tuples and dicts."""
-    if isinstance(traced, Tensor) and not is_supported(traced.dtype):
-        refuse(f"it returns a tensor of {traced.dtype}")
-    if isinstance(traced, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
-        return capture.value_of(traced)
-    if isinstance(traced, Mapping):
-        return {name: _result(capture, item) for name, item in traced.items()}
-    if isinstance(traced, tuple | list):
-        return tuple(_result(capture, item) for item in traced)
-    if dataclasses.is_dataclass(traced):
-        return _result(
-            capture, {x.name: getattr(traced, x.name) for x in dataclasses.fields(traced)}
-        )
-    if isinstance(traced, int | float):
-        return as_value(np.array(traced))
-    if traced is not None:
-        refuse(f"it returns a {type(traced).__name__}; return tensors in tuples, lists or dicts")
-    return None
+def _result(x: Any, passed: Value | None) -> Any:
+    """A capture's result in values. Each waits for the assertions, which run only if used."""
+    if isinstance(x, dict):
+        return {name: _result(item, passed) for name, item in x.items()}
+    if isinstance(x, tuple):
+        return tuple(_result(item, passed) for item in x)
+    if isinstance(x, torch.dtype):
+        refuse(f"it returns a tensor of {x}")
+    if isinstance(x, type):
+        refuse(f"it returns a {x.__name__}; return tensors in tuples, lists or dicts")
+    value = as_value(np.array(x)) if isinstance(x, int | float) else x
+    return value if value is None or passed is None else where(passed, value, False)
 
 
-def _condition(capture: Capture, shapes: Sequence[Sequence[Size]]) -> str:
+def _condition(
+    capture: Capture,
+    shapes: Sequence[Sequence[Size]],
+    integers: Sequence[int],
+    version: versions.Version,
+) -> str:
     """What the trace assumed, restated in the graph's named sizes."""
     axes = [size for shape in shapes for size in shape]
+    axes += (n + offset for n, (_, offset) in zip(integers, version.integers, strict=True))
     text = capture.sizes.condition or "True"
     for number, position in enumerate(capture.sizes.varying):
-        if position >= len(axes):
-            refuse("an integer inside one of its arguments varies; pass the tensors themselves")
         size = axes[position]
         text = text.replace(f"L['t{number}']", str(size) if sizes.as_atom(size) else f"({size})")
     return text

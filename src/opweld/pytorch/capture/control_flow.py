@@ -4,14 +4,17 @@ A region is the nodes between a `begin` and an `end` marker. `regions.py` import
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from opweld.pytorch.capture.custom_functions import incoming
 from opweld.pytorch.capture.user_lines import refuse
+from opweld.pytorch.guards.watcher import running_watcher
 from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import current_value, pytree, tree_leaves
 
@@ -60,7 +63,7 @@ class ControlFlow:
 
     def cond(self, predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
         if not isinstance(predicate, Tensor) and not _depends_on_data(predicate):
-            return (if_true if predicate else if_false)(*operands)
+            return running_watcher().call(if_true if predicate else if_false, *operands)
         first, second = (self._region(body, operands) for body in (if_true, if_false))
         if first.structure != second.structure:
             refuse(
@@ -87,7 +90,7 @@ class ControlFlow:
             slot.requires_grad = slot.is_floating_point() and torch.is_grad_enabled()
 
         def on_slots(body: Body) -> Body:
-            return lambda: body(*_like(carried, slots), *fixed)
+            return lambda: running_watcher().call(body, *_like(carried, slots), *fixed)
 
         tested, stepped = (self._region(on_slots(body), (), repeats=True) for body in (test, step))
         self._require_alike("while_loop needs a body whose results", stepped.tensors, initial)
@@ -104,11 +107,15 @@ class ControlFlow:
         self._scopes.append(scope := _Scope())
         # A loss that is marked inside does not exist outside.
         token = marked_losses.set([])
+        watcher = running_watcher()
+        writes = len(watcher.ledger.journal)
         try:
-            traced = _Traced(begin, body(*operands))
+            traced = _Traced(begin, watcher.call(body, *operands))
         finally:
             marked_losses.reset(token)
             self._scopes.pop()
+        if len(watcher.ledger.journal) > writes:
+            refuse("a branch or loop body cannot have a side effect; return the value instead")
         if any(current_value(x) is not before for x, before in scope.read.values()):
             refuse("a branch or loop body cannot change a tensor from outside it; clone it")
         traced.read = [x for x, _ in scope.read.values()]
@@ -143,16 +150,15 @@ def checkpoint_region() -> Iterator[None]:
     _markers.end_checkpoint(begin)
 
 
-def checkpoint_steps(*settings: Any, **_: Any) -> Iterator[None]:
-    """Takes the place of the generator that brackets a checkpoint that is not reentrant."""
-    with checkpoint_region():
-        yield
-
-
-def reentrant_checkpoint(function: Body, _: bool, *args: Any) -> Any:
-    has_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+def checkpoint(function: Body, *args: Any, use_reentrant: bool | None = None, **kwargs: Any) -> Any:
+    """Takes the place of PyTorch's. Random ops repeat their draws in a backward as it is."""
+    own = inspect.signature(torch.utils.checkpoint.checkpoint).parameters
+    if "context_fn" in kwargs:
+        refuse("a checkpoint's context_fn cannot be compiled; leave it out")
+    kwargs = {name: x for name, x in kwargs.items() if name not in (*own, "preserve_rng_state")}
+    has_gradient = use_reentrant is False or any(getattr(x, "requires_grad", False) for x in args)
     with checkpoint_region(), torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()):
-        return function(*args)
+        return running_watcher().call(function, *args, **kwargs)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

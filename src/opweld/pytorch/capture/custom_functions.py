@@ -1,8 +1,7 @@
 """Puts the backward of a `torch.autograd.Function` into the trace, beside its forward."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.errors import Error
 from opweld.ir.graph import Value, as_tuple
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.capture.user_lines import refuse
+from opweld.pytorch.guards.watcher import running_watcher
 from opweld.transforms.custom_gradient import CustomGradient, Incoming, NoGradient
 
 _library = torch.library.Library("opweld", "FRAGMENT")
@@ -59,6 +58,7 @@ def attach_backward(function: type, args: Sequence[Any], results: Any) -> Any:
     if any(outputs[i] is x for i in live for x in args):
         refuse(f"{function.__name__} changes an input in place; let it return a new tensor")
     context = outputs[live[0]].grad_fn
+    context.is_accounted_for = True
     if getattr(context, "has_native_gradient", False):
         return results
     slots = [incoming(outputs[i].detach()).requires_grad_() for i in live]
@@ -67,8 +67,7 @@ def attach_backward(function: type, args: Sequence[Any], results: Any) -> Any:
         grads = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in outputs]
         for i, slot in zip(live, slots, strict=True):
             grads[i] = slot.clone()
-        with _saved_results(context, outputs):
-            return as_tuple(context.apply(*grads))
+        return as_tuple(_in_backward(type(context).apply, _Context(context, outputs), *grads))
 
     found = _with_history(backward, f"the backward of {function.__name__}", [*slots, *args])
     # A backward may return more Nones than the forward has arguments.
@@ -92,7 +91,7 @@ def _with_history(backward: Callable[[], Sequence[Any]], label: str, read: Seque
     if (depth := _depth.get()) < _DEEPEST:
         token = _depth.set(depth + 1)
         try:
-            with contextlib.suppress(RuntimeError, Error):
+            with running_watcher().forgiving():
                 found = backward()
                 # This is the history that `once_differentiable` gives.
                 if all(type(getattr(g, "grad_fn", None)).__name__ != "Error" for g in found):
@@ -114,7 +113,7 @@ def attach_hook(x: Tensor, hook: Callable[[Tensor], Any], graph: torch.fx.Graph)
     users = (y for y in value.users if y is not marker and isinstance(y.meta.get("val"), Tensor))
     if not is_new or any(y.target is not torch.ops.aten.detach.default for y in users):
         refuse("a tensor hook needs a tensor that was just computed; register it before any use")
-    if (changed := hook(slot.clone())) is None:
+    if (changed := _in_backward(hook, slot.clone())) is None:
         refuse("a tensor hook that returns nothing cannot be compiled; end the compiled code there")
     torch.ops.opweld.custom_gradient([x, slot, x, changed], 1)
     next(iter(reversed(graph.nodes))).meta["hooks"] = value
@@ -130,21 +129,28 @@ def apply_hooks(graph: torch.fx.Graph) -> None:
                 user.replace_input_with(value, node)
 
 
-@contextlib.contextmanager
-def _saved_results(context: Any, outputs: Sequence[Any]) -> Iterator[None]:
+class _Context:
     """Gives a backward the very results that it saved. Autograd would give detached copies."""
-    kind: Any = type(context)
-    others = kind.saved_tensors
-    saved = tuple(
-        outputs[x.output_nr] if x is not None and x.grad_fn is context else x
-        for x in context.saved_tensors
-    )
-    # A backward may apply its own function, whose context has the same class.
-    kind.saved_tensors = property(lambda own: saved if own is context else others.__get__(own))
-    try:
-        yield
-    finally:
-        kind.saved_tensors = others
+
+    def __init__(self, context: Any, outputs: Sequence[Any]) -> None:
+        self._context = context
+        self.saved_tensors = self.saved_variables = tuple(
+            outputs[x.output_nr] if x is not None and x.grad_fn is context else x
+            for x in context.saved_tensors
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
+def _in_backward(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs code now that belongs to the backward, so its side effects would come too early."""
+    watcher = running_watcher()
+    count = len(watcher.ledger.journal)
+    result = watcher.call(function, *args)
+    if len(watcher.ledger.journal) > count:
+        refuse("a hook or a backward has a side effect; end the compiled code at that tensor")
+    return result
 
 
 def incoming(like: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A model's forward as a graph of our ops, with all that a call needs around that graph."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -16,13 +16,11 @@ from opweld.pytorch import devices
 from opweld.pytorch.aten.scalars import SCALAR_DTYPES
 from opweld.pytorch.capture.fallback import Carried, unpack
 from opweld.pytorch.capture.importer import import_graph
+from opweld.pytorch.capture.leftovers import OBJECT, OUTPUT
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.capture.traced_sizes import TracedSizes
-from opweld.pytorch.dtypes import from_torch
+from opweld.pytorch.dtypes import from_torch, is_supported
 from opweld.pytorch.layouts import Layout, axis_order
-from opweld.pytorch.rebuilding import rebuild
-from opweld.pytorch.snapshots import assign
-from opweld.pytorch.survey import Survey
 from opweld.transforms.checkpoints import drop_checkpoint
 from opweld.transforms.custom_gradient import Incoming
 from opweld.transforms.decomposition import to_prim
@@ -52,64 +50,69 @@ class Output:
 
 
 class Capture:
-    """The `inputs` are the tensors in the arguments, then the others that the model reads.
+    """The `inputs` are the `count` tensors from the arguments, then the others that the model reads,
+    then the floats that vary.
 
-    `outputs` are the new tensors and numbers in the result. `changes` gives the new value of each
-    input that the model changes in place.
+    `outputs` are the new tensors and numbers that a call needs, and last a value that makes its
+    assertions be checked. `changes` gives the new value of each input that is changed in place.
     """
 
-    def __init__(
-        self, recording: Recording, arguments: Survey, state: Survey, options: Options
-    ) -> None:
-        count, operands = len(arguments.tensors), recording.operands
+    def __init__(self, recording: Recording, names: Mapping[int, str], options: Options) -> None:
+        operands, self.count = recording.operands, recording.count
         self.sizes = sizes = TracedSizes(recording)
-        names = dict(zip(map(id, state.tensors), state.names, strict=True))
         self.inputs = []
         for operand in operands:
             shape = tuple(map(sizes.convert, operand.fake.shape))
             type = Type(shape, from_torch(operand.real.dtype))
-            views = operand.layout.receive(type, names.get(id(operand.real), ""))
-            self.inputs.append(Input(operand.layout, *views, operand.real.requires_grad))
-
-        # A position among the model's tensors, or a tensor that the code found elsewhere.
-        positions = {id(tensor): i for i, tensor in enumerate(state.tensors)}
-        self._sources = [positions.get(id(x.real), x.real) for x in operands[count:]]
-        self._descriptions = [describe(x.real) for x in operands[count:]]
-        self._kept_alive = arguments.opaque, state.opaque
+            name = names.get(id(operand.real), ".".join(operand.place.names()))
+            views = operand.layout.receive(type, name if operand.rank else "")
+            requires_grad = operand.real.requires_grad or operand.is_switched_on
+            self.inputs.append(Input(operand.layout, *views, requires_grad))
+        self.state = [at for at, x in enumerate(operands) if x.rank == 1]
+        self.switched_on = [at for at, x in enumerate(operands) if x.is_switched_on]
 
         self.seed = Value(Type((), INT64), name="seed")
-        given = [*(x.value for x in self.inputs), *map(sizes.convert, recording.numbers)]
-        values = import_graph(
+        given = [*(x.value for x in self.inputs), *(sizes.convert(x.symbol) for x in recording.integers)]
+        values, passed = import_graph(
             recording.module, given, sizes.meanings, seed=self.seed, strict=options.strict
         )
-        self.outputs = [_output(*pair) for pair in zip(recording.results, values, strict=False)]
+        self._results, self._views = recording.results, recording.views
+        found = zip(self._results, values, recording.differentiable, strict=False)
+        self.outputs = [_output(*each) for each in found]
         self.changes = {}
         for position, value in zip(recording.changed, values[len(self.outputs) :], strict=True):
             layout = Layout(operands[position].layout.order)
             self.changes[position] = Output(layout, value, position in recording.new_histories)
+        self.outputs += [] if passed is None else [Output(Layout(()), passed)]
         if recording.module.graph.find_nodes(
             op="call_function", target=torch.ops.opweld.incoming.default
         ):
             _refuse_kept_gradients([x.value for x in (*self.outputs, *self.changes.values())])
         self._mix_precision(options)
+        self.passed = None if passed is None else self.outputs[-1].value
 
-        self.result, self.marked_loss = recording.result, recording.marked_loss
-        self.at_storage_start = recording.at_storage_start
-        self._results, self._passed = recording.results, recording.passed
-        self._assignments = recording.assignments
-        self.assigns = any(recording.assignments)
-        self._shared = {id(x): x for x in recording.shared}
-        tensors = [x for x in self._results if isinstance(x, Tensor)]
-        on_gpu = (x for x in tensors if not x.is_cpu)
-        self.device = devices.common_device([*(x.real for x in operands), *on_gpu])
+        self._values = {id(x): y.value for x, y in zip(self._results, self.outputs, strict=False)}
+        for position, operand in enumerate(operands):
+            value = self.changes.get(position, self.inputs[position]).value
+            self._values[id(operand.real)] = self._values[id(operand.traced)] = value
+        self.loss = None if recording.loss is None else self._value_of(recording.loss)
+        self.result = self._in_values(recording.result)
+        self._kinds = [getattr(x, "dtype", None) for x in self._results]
+        self.outputs = [x for at, x in enumerate(self.outputs) if at not in self._views]
+        self._made = [at for at in range(len(self._results)) if at not in self._views]
+
+        self.at_storage_start, leftovers = recording.at_storage_start, recording.leftovers
+        self._build_result, self._effects = leftovers.build_result, leftovers.effects
+        self.assigns = bool(self._effects)
+        on_gpu = {at: x for at, x in enumerate(self._results) if getattr(x, "is_cuda", False)}
+        self.device = devices.common_device([*(x.real for x in operands), *on_gpu.values()])
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
-        self._fetched = {id(x) for x in tensors if x.is_cpu and self.device.startswith("cuda")}
-        is_new_tensor = isinstance(self.result, Tensor) and any(
-            x is self.result for x in self._results[:1]
-        )
+        self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
+        is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
         # The dtype of a result that is one new tensor, and needs no more done than to return it.
         is_plain = is_new_tensor and not (self.assigns or self._fetched)
-        self._plain_dtype = self.result.dtype if is_plain else None
+        self._plain_dtype = self._kinds[0] if is_plain else None
+        self._results, self._values = [], {}
 
     def _mix_precision(self, options: Options) -> None:
         values = [x.value for x in (*self.outputs, *self.changes.values())]
@@ -120,16 +123,21 @@ class Capture:
         self.outputs = [replace(x, value=next(mixed)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(mixed)) for i, x in self.changes.items()}
 
-    def state_tensors(self, state: Survey) -> list[Tensor] | None:
-        """The inputs that follow the arguments, or None if they are not of the traced kinds."""
-        tensors = [state.tensors[x] if isinstance(x, int) else x for x in self._sources]
-        return tensors if list(map(describe, tensors)) == self._descriptions else None
+    def _value_of(self, traced: Any) -> Value:
+        return self._values[id(traced)]
 
-    def value_of(self, traced: Any) -> Value:
-        """The value of a tensor in `result`."""
-        if (position := self._passed.get(id(traced))) is not None:
-            return self.changes.get(position, self.inputs[position]).value
-        return self.outputs[list(map(id, self._results)).index(id(traced))].value
+    def _in_values(self, x: Any) -> Any:
+        """A result with values for its tensors, in tuples and dicts. Another object leaves its type."""
+        if id(x) in self._values:
+            dtype = getattr(x, "dtype", torch.bool)
+            return self._value_of(x) if is_supported(dtype) else dtype
+        if isinstance(x, Mapping):
+            return {name: self._in_values(item) for name, item in x.items()}
+        if isinstance(x, tuple | list):
+            return tuple(map(self._in_values, x))
+        if is_dataclass(x) and not isinstance(x, type):
+            return {each.name: self._in_values(getattr(x, each.name, None)) for each in fields(x)}
+        return x if isinstance(x, int | float | None) else type(x)
 
     def graph(self) -> Graph:
         outputs = (*self.outputs, *self.changes.values())
@@ -137,22 +145,23 @@ class Capture:
         return with_seed(graph, self.seed)
 
     def finish(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], surveys: Sequence[Survey]
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], objects: Sequence[Any], effects: bool = True
     ) -> Any:
-        """What the model returns. Repeats its assignments in the state and arguments surveyed."""
+        """What the model returns, after its side effects. `objects` are those that it refers to."""
         if self._plain_dtype is not None:
             return unpack(outputs[0], self._plain_dtype)
-        parts = self._shared | {key: inputs[position] for key, position in self._passed.items()}
-        for traced, output in zip(self._results, outputs, strict=False):
-            is_tensor = isinstance(traced, Tensor)
-            output = output.cpu() if id(traced) in self._fetched else output
-            parts[id(traced)] = unpack(output, traced.dtype) if is_tensor else output.item()
-        for survey, assignments in zip(surveys, self._assignments, strict=False):
-            for change in assignments:
-                container = survey.containers[change.position]
-                assign(container, change.name, rebuild(change.value, parts))
-                parts[id(change.value)] = container.get(change.name)
-        return rebuild(self.result, parts)
+        results: list[Any] = [None] * len(self._kinds)
+        for at, output in zip(self._made, outputs, strict=False):
+            output, dtype = output.cpu() if at in self._fetched else output, self._kinds[at]
+            results[at] = output.item() if dtype is None else unpack(output, dtype)
+        for at, view in self._views.items():
+            base = inputs[view.position] if view.of_input else results[view.position]
+            results[at] = view.make(base, results)
+        values = {(OUTPUT, at): x for at, x in enumerate(results)}
+        values.update({(OBJECT, at): x for at, x in enumerate(objects)})
+        for function, builders in self._effects if effects else ():
+            function(*(build(values) for build in builders))
+        return self._build_result(values)
 
 
 def describe(tensor: Tensor) -> tuple[Any, ...]:
@@ -175,15 +184,15 @@ def _refuse_kept_gradients(values: Sequence[Value]) -> None:
             raise Unsupported(message, node.source)
 
 
-def _output(traced: Any, value: Any) -> Output:
+def _output(traced: Any, value: Any, differentiable: bool) -> Output:
     if isinstance(value, Carried):
-        return Output(Layout(tuple(range(value.value.ndim))), value.value, traced.requires_grad)
+        return Output(Layout(tuple(range(value.value.ndim))), value.value, differentiable)
     if not isinstance(traced, Tensor):
         return Output(Layout(()), cast(value, from_torch(SCALAR_DTYPES[type(traced)])))
     shape, strides = ([_example(n) for n in numbers] for numbers in (traced.shape, traced.stride()))
     known = None not in (*shape, *strides)
     order = axis_order(shape, strides) if known else tuple(range(traced.ndim))
-    return Output(Layout(order), value, traced.requires_grad)
+    return Output(Layout(order), value, differentiable)
 
 
 def _example(size: Any) -> Any:

@@ -1,12 +1,11 @@
 """What a trace has to know of PyTorch Geometric's layers."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from opweld.pytorch.guards.ledger import Ledger
 from opweld.pytorch.markers import declare_constant
 from opweld.pytorch.survey import Survey
 
@@ -30,12 +29,9 @@ def declare_caches(state: Survey) -> None:
                 declare_constant(caches)
 
 
-@contextlib.contextmanager
-def without_kernel_choice() -> Iterator[None]:
+def skip_kernel_choice(ledger: Ledger) -> None:
     """`RGCNConv` reads the edges to choose a kernel, even while compiling, when it has only one."""
-    backend: Any = sys.modules.get("torch_geometric.backend")
-    with contextlib.ExitStack() as stack:
-        if getattr(backend, "use_segment_matmul", False) is None:
-            backend.use_segment_matmul = False
-            stack.callback(setattr, backend, "use_segment_matmul", None)
-        yield
+    if (backend := sys.modules.get("torch_geometric.backend")) is not None:
+        ledger.adopt(settings := vars(backend))
+        if ledger.entry(settings, "use_segment_matmul") is None:
+            ledger.journal.lend(settings, "use_segment_matmul", False)

@@ -1,5 +1,6 @@
 """Our autodiff sees only the graph, so whatever autograd would skip must show in the trace."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from opweld.pytorch.capture import custom_functions, inner_gradients
 from opweld.pytorch.capture.user_lines import refuse
+from opweld.pytorch.guards.watcher import Retrace
 from opweld.pytorch.private import tree_leaves
 from opweld.pytorch.rebuilding import map_tensors
 
@@ -15,15 +17,20 @@ class GradientCuts:
     """Makes calls into PyTorch. `no_grad` becomes `detach`, and a write to an alias that has no
     gradient reaches the tensor that has one."""
 
-    def __init__(self) -> None:
+    def __init__(self, copies: "Copies") -> None:
+        self._copies = copies
         # From the id of such an alias to itself and that tensor.
         self._detached: dict[int, tuple[Tensor, Tensor]] = {}
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        self._copies.check_use(given)
         if name in ("__get__", "detach"):
             result = func(*args, **kwargs)
+            if name == "detach" or func.__self__.__name__ == "data":
+                if (copy := self._copies.for_alias(given[0], result)) is not None:
+                    return copy
             owner = self._owner(given[0]) if isinstance(result, Tensor) else None
             if owner is not None and not (result.requires_grad and torch.is_grad_enabled()):
                 result = result.detach()
@@ -51,9 +58,12 @@ class GradientCuts:
         aliases = [self._detached[id(x)] for x in given if id(x) in self._detached]
         before = [(x._version, owner.clone()) for x, owner in aliases]
         tracked = [(x, x._version, x.grad_fn) for x in given if x.requires_grad]
+        is_cut = bool(given) and not given[0].requires_grad
 
         result = func(*args, **kwargs)
 
+        if is_cut and given[0].grad_fn is not None:
+            self._copies.note_gradient(_root(given[0]))
         hidden = any(x._version != version and x.grad_fn is old for x, version, old in tracked)
         if hidden and not aliases:
             refuse(f"{name} changes a weight behind autograd's back; do that between calls")
@@ -69,6 +79,38 @@ class GradientCuts:
     def _owner(self, x: Tensor) -> Tensor | None:
         """The tensor with a gradient whose memory `x` shares, if there is one."""
         return x if x.requires_grad else self._detached.get(id(x), (None, None))[1]
+
+
+class Copies:
+    """A detached alias may be given a gradient by a write, as in `Variable(zeros)[0] = y`.
+
+    The trace would make it anew from its source, with a `detach` that loses the gradient. So the
+    trace starts again with a copy in its place, which is right while the source is left alone.
+    `chosen` numbers those aliases, and outlives a trace.
+    """
+
+    def __init__(self, chosen: set[int]) -> None:
+        self._chosen = chosen
+        self._numbers: dict[int, tuple[int, Tensor]] = {}
+        self._pairs: list[tuple[Tensor, int, Tensor]] = []
+
+    def for_alias(self, source: Tensor, alias: Tensor) -> Tensor | None:
+        self._numbers[id(alias)] = (number := len(self._numbers)), alias
+        if number not in self._chosen:
+            return None
+        self._pairs.append((source, source._version, alias.clone()))
+        return self._pairs[-1][-1]
+
+    def note_gradient(self, root: Tensor) -> None:
+        if id(root) in self._numbers:
+            self._chosen.add(self._numbers[id(root)][0])
+            raise Retrace
+
+    def check_use(self, tensors: Iterable[Tensor]) -> None:
+        for source, version, copy in self._pairs:
+            shares = (x.untyped_storage() is source.untyped_storage() for x in tensors)
+            if source._version != version or copy._version and any(shares):
+                refuse("a write gives a gradient to the alias of a tensor in use; clone it first")
 
 
 def _root(x: Tensor) -> Tensor:

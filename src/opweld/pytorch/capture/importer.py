@@ -37,8 +37,9 @@ def import_graph(
     *,
     seed: Value,
     strict: bool,
-) -> list[Any]:
-    """The graph's flat outputs, given a value, size or constant for each placeholder.
+) -> tuple[list[Any], Value | None]:
+    """The graph's flat outputs, given a value, size or constant for each placeholder, and a value
+    that must be computed for the graph's assertions to be checked.
 
     Random ops draw from `seed`, an int64 scalar. An op that opweld lacks is left to PyTorch, or
     with `strict` raises. A tensor of a dtype that opweld lacks is a `Carried`.
@@ -72,7 +73,7 @@ class _Importer:
         self.results: dict[torch.fx.Node, Any] = {}
         self.regions = Regions(self.results, symbols, seed)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> tuple[list[Any], Value | None]:
         graph, caller = self.module.graph, current_source()
         self.results.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in graph.nodes:
@@ -83,17 +84,10 @@ class _Importer:
                     self.results[node] = 0
                 elif node.op == "call_function":
                     self.results[node] = self.conform(node, self.call(node), _traced(node))
-        outputs = pytree.tree_leaves(self.fetch(graph.output_node().args[0]))
-        return [self.symbols.after_assertions(x) if isinstance(x, Value) else x for x in outputs]
+        return pytree.tree_leaves(self.fetch(graph.output_node().args[0])), self.symbols.passed
 
     def fetch(self, argument: Any) -> Any:
         return _map_nodes(argument, self.results.__getitem__)
-
-    def random_key(self, node: torch.fx.Node) -> Value:
-        if node.meta.get("reseeded"):
-            message = "a seed set inside compiled code would be ignored; set it before the call"
-            raise Unsupported(message, current_source())
-        return self.regions.random_key()
 
     def attribute(self, path: str) -> Any:
         found = operator.attrgetter(path)(self.module)
@@ -189,7 +183,7 @@ class _Importer:
             )
             raise Unsupported(message, current_source())
         both = [node.args, node.kwargs]
-        key = self.random_key(node) if draws else None
+        key = self.regions.random_key() if draws else None
         return call_pytorch(
             label, target, self.fetch(both), _traced(both), _used_results(node), self.symbols, key
         )
@@ -265,7 +259,7 @@ class _Site:
         return from_torch(torch.result_type(*map(stand_in, _traced(self.node.args[:2]))))
 
     def random_key(self) -> Value:
-        return self.importer.random_key(self.node)
+        return self.importer.regions.random_key()
 
     def require(self, condition: Any, message: str) -> None:
         self.importer.symbols.require(condition, message)

@@ -25,7 +25,7 @@ def materialize(function: Callable[..., Any], call: Any, state: Survey) -> bool:
     with torch.inference_mode(False), torch.no_grad():
         originals = [x.clone() for x in buffers]
         parts = {id(x): x.clone() for x in arguments.tensors}
-        parts |= {id(x): x for x in (*arguments.opaque, *(x for x, *_ in arguments.sparse))}
+        parts |= {id(x): x for x in (*arguments.opaque, *arguments.sparse)}
         args, kwargs = copy_with(call, parts)
         try:
             for module in state.modules:

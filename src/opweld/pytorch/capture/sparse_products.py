@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.pytorch import private
 from opweld.pytorch.capture.user_lines import refuse
-from opweld.pytorch.sparse_inputs import PARTS
+from opweld.pytorch.guards.ledger import Ledger
+from opweld.pytorch.sparse_inputs import PARTS, is_csr, parts_of
 
 _PRODUCTS = ("_sparse_mm", "mm", "spmm", "matmul", "__matmul__")
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "amin": "amin"}
@@ -17,19 +19,26 @@ _REDUCTIONS |= {"max": "amax", "min": "amin"}
 class SparseInputs:
     """Answers calls on the sparse matrices of one trace. Products become gather and scatter."""
 
-    def __init__(self, stand_in: Callable[[Tensor], Tensor]) -> None:
-        self._stand_in = stand_in
-        self._known: dict[int, tuple[Sequence[Tensor], Any]] = {}
-
-    def add(self, matrix: Tensor, parts: Sequence[Tensor], columns: Any) -> None:
-        self._known[id(matrix)] = parts, columns
+    def __init__(self, stand_in: Callable[[Tensor], Tensor], ledger: Ledger) -> None:
+        self._stand_in, self._ledger = stand_in, ledger
 
     def takes_part(self, args: Sequence[Any]) -> bool:
-        return bool(args) and id(args[0]) in self._known
+        if not args or type(args[0]) is not Tensor or not self._ledger.place_of(args[0]):
+            return False
+        with private.NoTorchFunction():
+            return is_csr(args[0])
+
+    def _parts(self, matrix: Tensor) -> tuple[Sequence[Tensor], Any]:
+        """Its three dense tensors, and its number of columns, which may be symbolic."""
+        with private.real_tensors():
+            found = self._ledger.read(matrix, _description)
+        self._ledger.whole(found)
+        self._ledger.deep(found["kind"])
+        return [found[name] for name in PARTS], found["columns"]
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         matrix, *rest = args
-        parts, columns = self._known[id(matrix)]
+        parts, columns = self._parts(matrix)
         starts, sources, weights = map(self._stand_in, parts)
         shape = torch.Size([starts.shape[0] - 1, columns])
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
@@ -66,3 +75,8 @@ class SparseInputs:
         if how == "sum":
             return zeros.scatter_add(0, index, messages)
         return zeros.scatter_reduce(0, index, messages, _REDUCTIONS[how], include_self=False)
+
+
+def _description(matrix: Tensor) -> dict[str, Any]:
+    kind = matrix.layout, matrix.ndim, matrix.requires_grad
+    return dict(zip(PARTS, parts_of(matrix), strict=True), columns=matrix.shape[-1], kind=str(kind))

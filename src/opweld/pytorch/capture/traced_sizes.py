@@ -11,7 +11,7 @@ from opweld.pytorch.capture.recording import Recording
 
 
 class TracedSizes:
-    """Positions are those in `sizes_of(arguments)`. `meanings` maps PyTorch's symbols to ours.
+    """Positions are those in the recording's `sizes`. `meanings` maps PyTorch's symbols to ours.
 
     `condition` is Python text in which L['t0'] is the first of the sizes that are `varying`.
     """
@@ -40,6 +40,16 @@ class TracedSizes:
         if self.condition and not self._shapes.evaluate_guards_expression(self.condition, varying):
             return None
         return tuple(given[at] for at in self._symbol_positions)
+
+    def covers(self, given: Sequence[int]) -> bool:
+        is_alike = len(given) == len(self.fixed) + len(self.varying)
+        return is_alike and self.symbol_values(given) is not None
+
+    def with_last_fixed(self, values: Sequence[int]) -> dict[Any, Size]:
+        """The symbols among the last sizes, with these values."""
+        first = len(self.fixed) + len(self.varying) - len(values)
+        pairs = zip(self.symbols, self._symbol_positions, strict=True)
+        return {symbol: values[at - first] for symbol, at in pairs if at >= first}
 
     def convert(self, size: Any) -> Size:
         """An argument's size, which the trace may have found to be a polynomial in the others."""

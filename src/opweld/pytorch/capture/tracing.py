@@ -1,152 +1,140 @@
-"""Watches the user's code as it is traced, and keeps what a trace alone would lose."""
+"""Sees each call into PyTorch during a trace, and keeps what the trace alone would lose."""
 
 import contextlib
-import sys
-import threading
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from opweld.pytorch import markers, private
 from opweld.pytorch.aten import substitutes
-from opweld.pytorch.capture import control_flow, conversions, custom_functions, inner_gradients
-from opweld.pytorch.capture.assertions import Assertions
-from opweld.pytorch.capture.geometric import without_kernel_choice
-from opweld.pytorch.capture.gradient_cuts import GradientCuts
+from opweld.pytorch.capture import control_flow, custom_functions, inner_gradients, patches
+from opweld.pytorch.capture.batch_norm import batch_norm
+from opweld.pytorch.capture.gradient_cuts import Copies, GradientCuts
+from opweld.pytorch.capture.operands import Operands
 from opweld.pytorch.capture.sparse_products import SparseInputs
 from opweld.pytorch.capture.user_lines import refuse, traced_line
-from opweld.pytorch.private import FunctionalTensor, FunctionBase, is_bookkeeping, tree_leaves
+from opweld.pytorch.guards import attributes
+from opweld.pytorch.guards.watcher import Watcher
+from opweld.pytorch.private import is_bookkeeping, tree_leaves
 from opweld.pytorch.rebuilding import map_tensors
 
-_REFUSED = {
+_NEEDS_AUTOGRAD = {
     "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
     "backward": "backward() cannot be called inside compiled code; return the loss instead",
+    "register_post_accumulate_grad_hook": "a hook cannot be added in compiled code; add it before",
 }
+_NEEDS_MEMORY = (
+    *("numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "_version"),
+    *("is_set_to", "share_memory_", "apply_", "map_", "__reduce_ex__", "__deepcopy__"),
+)
+_MAKES_TEXT = ("__repr__", "__format__")
+_CALLBACKS = (types.FunctionType, types.MethodType, torch.nn.Module)
 
 
 class Tracer(TorchFunctionMode):
-    """Sees each call into PyTorch.
+    """A real tensor, wherever the code found it, is replaced by its stand-in for each call, so the
+    model itself is never patched. Each new node gets the user's line."""
 
-    A real tensor, wherever the code found it, is replaced by `lift(tensor)`, so the model itself
-    is never patched. Each new node gets the user's line.
-    """
-
-    def __init__(self, lift: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, watcher: Watcher, operands: Operands, copies: Copies) -> None:
         super().__init__()
-        self._lift = lift
+        self._watcher, self._operands, self.stand_in = watcher, operands, operands.stand_in
         self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
-        self._seed: int | None = torch.initial_seed()
         self._differentiating = torch.is_grad_enabled()
-        self._cuts = GradientCuts()
-        self.sparse = SparseInputs(self.stand_in)
+        self._cuts = GradientCuts(copies)
+        self._sparse = SparseInputs(self.stand_in, watcher.ledger)
         self._control_flow = control_flow.ControlFlow()
-        self._assertions = Assertions()
         # The memory that `as_strided` has read, and whether it did so at an offset of its own.
         self.strided: list[tuple[torch.UntypedStorage, bool]] = []
 
-    def stand_in(self, x: Tensor) -> Tensor:
-        if private.is_transformed(x) and not is_bookkeeping(x):
-            refuse("vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad")
-        return x if isinstance(x, FunctionalTensor) or is_bookkeeping(x) else self._lift(x)
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            original = super(FunctionBase, function).apply  # type: ignore[misc]
-            if threading.get_ident() != thread:
-                return original(*args, **kwargs)
-            args = map_tensors(self.stand_in, args)
-            if function is CheckpointFunction:
-                return control_flow.reentrant_checkpoint(*args)
-            results = original(*args, **kwargs)
-            return custom_functions.attach_backward(function, args, results)
-
-        def manual_seed(seed: int) -> torch.Generator:
-            self._seed = None  # It may be the seed that was set already.
-            return torch.random.manual_seed(seed)
-
-        def tensor_truth(x: Tensor) -> bool:
-            assumed = self._assertions.assume(x, sys._getframe(2))
-            return bool(x.item()) if assumed is None else assumed
-
-        def size_truth(x: torch.SymBool) -> bool:
-            assumed = self._assertions.assume_of_sizes(x, sys._getframe(2))
-            return x.node.bool_() if assumed is None else assumed
-
-        FunctionBase.apply = classmethod(apply)
-        try:
-            with (
-                conversions.symbolic_conversions(),
-                private.replaced(torch, "manual_seed", manual_seed),
-                private.checkpoints_replaced(control_flow.checkpoint_steps),
-                private.truth_replaced(tensor_truth, size_truth),
-                without_kernel_choice(),
-                # `torch.cond` would hand its branches to Dynamo.
-                torch.compiler.set_stance("force_eager"),
-                self,
-            ):
-                yield
-        finally:
-            del FunctionBase.apply
+    def apply(self, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For the bound `apply` of an `autograd.Function`."""
+        function = apply.__self__
+        for name in ("forward", "backward"):
+            attributes.load(self._watcher.ledger, function, name)
+        args, kwargs = map_tensors(self.stand_in, (args, kwargs))
+        return custom_functions.attach_backward(function, args, apply(*args, **kwargs))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if args and is_bookkeeping(args[0]):
             return func(*args, **kwargs or {})
-        name = getattr(func, "__name__", "")
+        watcher, kwargs, name = self._watcher, kwargs or {}, getattr(func, "__name__", "")
+        watcher.stop_if_interrupted()
+        calls_back = any(isinstance(x, _CALLBACKS) for x in (*args, *kwargs.values()))
+        try:
+            # PyTorch's own code is many times faster unwatched.
+            with watcher.switched(calls_back):
+                result = self._answer(func, name, args, kwargs)
+                self._credit_new_nodes()
+        except Exception as error:
+            if name.startswith("__") and isinstance(error, TypeError | AttributeError):
+                raise  # Python is asking whether an operator applies.
+            watcher.fail(error)
+        operand = self._operands.find(result)
+        return result if operand is None or operand.is_number else operand.real
+
+    def _answer(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         self._differentiating |= torch.is_grad_enabled()
         if isinstance(func, private.HigherOrderOperator):
             with self:
-                return self._call_higher_order(name, args, kwargs or {})
+                return self._call_higher_order(name, args, kwargs)
         if func is torch.autograd.grad:
-            args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
+            args, kwargs = map_tensors(self.stand_in, (args, kwargs))
             with self:
-                return inner_gradients.grad(*args, **kwargs or {})
+                return inner_gradients.grad(*args, **kwargs)
         if name == "register_hook" and self._differentiating:
-            x, hook = args[0], (kwargs or {}).get("hook", args[-1])
+            x, hook = args[0], kwargs.get("hook", args[-1])
             with self:
                 return custom_functions.attach_hook(self.stand_in(x), hook, self._graph)
-        if name == "__set__" and func.__self__.__name__ != "requires_grad":
-            refuse(
-                f"assigning to a tensor's .{func.__self__.__name__} cannot be compiled; use copy_"
-            )
-        if name in _REFUSED and self._differentiating:
-            refuse(_REFUSED[name])
-        if name in ("__int__", "__float__"):
-            conversions.make_symbolic(name.strip("_"), sys._getframe(1).f_globals)
-        if name == "__bool__" and not isinstance(args[0], FunctionalTensor):
-            truth = self._assertions.assume(self.stand_in(args[0]), sys._getframe(1))
-            if truth is not None:
-                self._credit_new_nodes()
-                return truth
-        if func is torch.nn.functional.batch_norm:
-            func = conversions.batch_norm
-        if args and (reason := substitutes.refusal(name, args[0])):
-            refuse(reason)
-        if "out" not in (kwargs or {}):
+        attribute = func.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
+        self._refuse_unfaithful(name, attribute, args, kwargs)
+        if attribute in ("grad", "is_leaf", "grad_fn") and self._watcher.ledger.place_of(args[0]):
+            if attribute != "grad_fn" or self._real_attribute(args[0], "is_leaf"):
+                return None if attribute == "grad_fn" else self._real_attribute(args[0], attribute)
+        if self._sparse.takes_part(args):
+            return self._sparse.call(func, args, kwargs)
+        if "out" not in kwargs:
+            func = batch_norm if func is torch.nn.functional.batch_norm else func
             func = substitutes.SUBSTITUTES.get(func, func)
-        if self.sparse.takes_part(args):
-            result = self.sparse.call(func, args, kwargs or {})
-        else:
-            args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
-            call = self._cuts.call if self._differentiating else _call
-            self._control_flow.note_reads((args, kwargs))
-            self._note_strides(name, args, kwargs)
+        result = self._call(func, name, *map_tensors(self.stand_in, (args, kwargs)))
+        if attribute.startswith("requires_grad") and (operand := self._operands.find(args[0])):
+            operand.is_switched_on = operand.traced.requires_grad > operand.real.requires_grad
+        return result
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = self._cuts.call if self._differentiating else _call
+        self._control_flow.note_reads((args, kwargs))
+        self._note_strides(name, args, kwargs)
+        is_op = isinstance(func, private.OpOverload | private.OpOverloadPacket)
+        with patches.functions_applied_by(self.apply) if is_op else contextlib.nullcontext():
             result = call(func, args, kwargs)
             if _resize_outs(kwargs.get("out")):
                 result = call(func, args, kwargs)
         self._control_flow.note_results(result)
         markers.note_call(name, result)
-        self._credit_new_nodes()
         return result
+
+    def _real_attribute(self, tensor: Tensor, name: str) -> Any:
+        with private.real_tensors():
+            return self._watcher.ledger.read(tensor, getattr, name, label=name)
+
+    def _refuse_unfaithful(self, name: str, attribute: str, args: Any, kwargs: Any) -> None:
+        if name in ("__set__", "__delete__") and attribute != "requires_grad":
+            refuse(f"assigning to a tensor's .{attribute} cannot be compiled; use copy_")
+        if name in _NEEDS_AUTOGRAD and self._differentiating:
+            refuse(_NEEDS_AUTOGRAD[name])
+        if attribute in _NEEDS_MEMORY:
+            refuse(f"{attribute} needs a tensor's memory, which a trace lacks; use PyTorch's ops")
+        if name in _MAKES_TEXT:
+            refuse("the model makes text of a tensor; pass the tensor to print itself")
+        if args and (reason := substitutes.refusal(name, args[0])):
+            refuse(reason)
 
     def _note_strides(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         if name.startswith("as_strided") and args:
@@ -157,7 +145,7 @@ class Tracer(TorchFunctionMode):
     def _call_higher_order(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "tag_activation_checkpoint":  # Dynamo's form of a checkpoint
             with control_flow.checkpoint_region():
-                return args[0](*args[1:])
+                return self._watcher.call(*args)
         if name not in ("cond", "while_loop"):
             refuse(f"{name} cannot be compiled; write it as a Python loop, or with while_loop")
         return getattr(self._control_flow, name)(*args, **kwargs)
@@ -170,10 +158,9 @@ class Tracer(TorchFunctionMode):
             if trace is None and (source := traced_line()):
                 trace = f'  File "{source.file}", line {source.line}, in {source.function}\n'
             node.meta["stack_trace"] = trace
-            node.meta["reseeded"] = torch.initial_seed() != self._seed
 
 
-def _call(func: Any, args: Any, kwargs: Any) -> Any:
+def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import torch
 
-from opweld.errors import Unsupported
 from opweld.ir.source import Source, is_ours
+from opweld.pytorch.guards.watcher import running_watcher
 
 _NOT_USER = os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
@@ -54,4 +54,4 @@ def traced_line() -> Source | None:
 
 
 def refuse(message: str) -> NoReturn:
-    raise Unsupported(message, traced_line())
+    running_watcher().refuse(message)

@@ -56,7 +56,7 @@ class GradientSums:
         self._rows: dict[int, list[RowTensors]] = {}
         self.loss: Tensor | float = 0.0
 
-    def add(self, grads: Gradients, loss: Tensor) -> None:
+    def add(self, grads: Gradients, loss: Tensor | float) -> None:
         """Takes over the tensors."""
         self.loss = loss + self.loss
         for member, grad in grads.items():

@@ -1,8 +1,6 @@
 """What SyncBatchNorm and DistributedDataParallel compute inside a compiled training step."""
 
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +13,10 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Form, Graph, Node, Op, Type, Value
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.dtypes import to_numpy, to_tensor
-from opweld.pytorch.private import replaced
+from opweld.pytorch.guards.trust import watched
 from opweld.pytorch.ranks.group import Ranks, active_ranks
 from opweld.transforms.rewriting import rewrite_nodes
 
-_patching = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -77,31 +74,35 @@ def in_lockstep(values: Sequence[Value]) -> tuple[tuple[Value, ...], list[Value]
     return rewrite_nodes(graph, exchanges, chained).outputs, last
 
 
-@contextlib.contextmanager
-def traceable(modules: Sequence[nn.Module], ranks: Ranks | None) -> Iterator[None]:
-    """Inside, this thread runs both kinds of module in forms that can be traced."""
+def substitutes(modules: Sequence[nn.Module], ranks: Ranks | None) -> dict[Any, Any]:
+    """The forwards of both kinds of module, each with a form that can be traced."""
     numbers = {id(module): number for number, module in enumerate(modules)}
 
+    def purpose(norm: Any) -> str:
+        return f"the statistics of module {numbers.get(id(norm))}"
+
     def synced_norm(norm: Any, x: Tensor) -> Tensor:
-        if ranks is None or not norm.training:
-            return nn.BatchNorm1d.forward(norm, x)
-        return _synced_norm(norm, x, ranks, f"the statistics of module {numbers.get(id(norm))}")
+        return _any_norm(norm, x, ranks, purpose(norm))
 
-    with unwrapped(), replaced(nn.SyncBatchNorm, "forward", synced_norm):
-        yield
+    return {**UNWRAPPED, nn.SyncBatchNorm.forward: synced_norm}
 
 
-@contextlib.contextmanager
-def unwrapped() -> Iterator[None]:
-    """Inside, this thread's DistributedDataParallel only calls its module."""
-
-    def forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper.module(*args, **kwargs)
-
-    with _patching, replaced(nn.parallel.DistributedDataParallel, "forward", forward):
-        yield
+@watched
+def _only_module(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module(*args, **kwargs)
 
 
+UNWRAPPED = {nn.parallel.DistributedDataParallel.forward: _only_module}
+
+
+@watched
+def _any_norm(norm: Any, x: Tensor, ranks: Ranks | None, purpose: str) -> Tensor:
+    if ranks is None or not norm.training:
+        return nn.BatchNorm1d.forward(norm, x)
+    return _synced_norm(norm, x, ranks, purpose)
+
+
+@watched
 def _synced_norm(norm: Any, x: Tensor, ranks: Ranks, purpose: str) -> Tensor:
     if x.ndim < 2 or x.shape[1] != norm.num_features:
         raise InvalidArgument(f"SyncBatchNorm needs {norm.num_features} channels, got {x.shape}")

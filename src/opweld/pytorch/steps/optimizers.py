@@ -1,13 +1,14 @@
 """Reads a torch.optim optimizer: the rule that it follows, and its state."""
 
 import inspect
+import os
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from opweld.errors import InvalidArgument, Unsupported
+from opweld.errors import InvalidArgument
 from opweld.ir.graph import reject
 from opweld.pytorch.capture.forward import describe
 from opweld.pytorch.layouts import layout_of
@@ -15,6 +16,7 @@ from opweld.pytorch.optim import LAMB, RowWiseAdagrad
 from opweld.training import update_rules as rules
 from opweld.training.update_rules import Group, UpdateRule
 
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 RULES: dict[type[optim.Optimizer], type[UpdateRule]] = {
     optim.SGD: rules.Sgd,
     optim.Adam: rules.Adam,
@@ -29,19 +31,32 @@ RULES: dict[type[optim.Optimizer], type[UpdateRule]] = {
 
 
 def find_rule(optimizer: optim.Optimizer) -> type[UpdateRule]:
-    """The rule of a known optimizer, or of a subclass that keeps its `step`; else `Unchanged`."""
+    """The rule of a known optimizer, or of a subclass, whose `step` nobody has replaced or wrapped;
+    else `Unchanged`."""
     if not isinstance(optimizer, optim.Optimizer):
         got = type(optimizer).__name__
         raise InvalidArgument(f"training_model needs a torch.optim.Optimizer, got {got}")
     if any(group.get("differentiable") for group in optimizer.param_groups):
-        raise Unsupported("an optimizer with differentiable=True cannot be fused")
-    step = inspect.unwrap(type(optimizer).step)
-    known = (rule for kind, rule in RULES.items() if step is inspect.unwrap(kind.step))
-    return next(known, rules.Unchanged)
+        return rules.Unchanged
+    step = inspect.unwrap(optimizer.step, stop=lambda x: not _is_pytorchs_wrapper(x))
+    step = getattr(step, "__func__", step)
+    return next((rule for kind, rule in RULES.items() if _is_own_step(step, kind)), rules.Unchanged)
+
+
+def _is_pytorchs_wrapper(function: Any) -> bool:
+    """Schedulers, hooks and `no_grad` wrap `step`, and a fused step does their work too."""
+    return getattr(getattr(function, "__code__", None), "co_filename", "").startswith(_TORCH)
+
+
+def _is_own_step(step: Any, kind: type) -> bool:
+    owner = next(x for x in kind.__mro__ if "step" in vars(x))
+    code = getattr(step, "__code__", None)
+    is_there = code is not None and code.co_filename == inspect.getfile(owner)
+    return is_there and code.co_qualname == f"{owner.__name__}.step"  # type: ignore[union-attr]
 
 
 def needs_closure(optimizer: optim.Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
 

@@ -2,27 +2,36 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from opweld.errors import InvalidArgument, Unsupported
-from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import Value
-from opweld.ir.source import current_source
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.program import Program, Run
+from opweld.pytorch.calls.saving import Part
 from opweld.pytorch.capture.forward import Capture, Output
 from opweld.pytorch.layouts import Layout
-from opweld.pytorch.private import ACCUMULATE_HOOKS_OF, BACKWARD_HOOKS_OF
+from opweld.pytorch.ranks.gradient_sums import flatten_gradients, unflatten_gradients
+from opweld.pytorch.steps.autograd import has_gradient_hooks, leads_to_members, pass_on
+from opweld.pytorch.steps.losses import require_gradients
 from opweld.pytorch.steps.settings import Settings
 from opweld.pytorch.steps.updater import Updater
 from opweld.training.loss_scaling import scaled_gradients
 from opweld.training.step import Gradient, as_gradient, loss_gradients
 
 
+class NeedsParts(Exception):
+    """Autograd has a share in the optimizer's gradients, so a step cannot be one program.
+
+    Nothing has run.
+    """
+
+
 class StepProgram(Program):
-    """The inputs are the capture's, then the updater's. A penalty is the last output."""
+    """The inputs are the capture's, then the updater's. The last outputs are the gradients of
+    tensors outside the optimizer, and a penalty."""
 
     def __init__(self, capture: Capture, tensors: Sequence[Tensor], settings: Settings) -> None:
         self._settings = settings
@@ -35,8 +44,14 @@ class StepProgram(Program):
         for member, position in self._trained.items():
             weight = capture.changes.get(position, capture.inputs[position]).value
             updater.use_input(member, position, weight)
-        grads = member_gradients(capture, self._trained, updater.loss_scale)
-        updater.apply(updater.finish_gradients(grads))
+        self._outside = outside_inputs(capture, self._trained)
+        grads = gradients_of(capture, [*self._trained.values(), *self._outside], updater.loss_scale)
+        own = {member: grads[at] for member, at in self._trained.items() if at in grads}
+        require_gradients(own)
+        updater.apply(updater.finish_gradients(own))
+        self._passed_on = {at: grads[at] for at in self._outside if at in grads}
+        self._first_added = len(self.outputs)
+        self.outputs += as_outputs(self._passed_on)
         if updater.penalty is not None:
             self.outputs.append(Output(Layout(()), updater.penalty))
 
@@ -47,25 +62,34 @@ class StepProgram(Program):
         check = OverlapCheck([*tensors, *extra], count, [*self.writes, *self.copied_back])
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
-            refuse_gradient_hooks(parameters)
+            if has_gradient_hooks(parameters):
+                raise NeedsParts
+            if self._outside and any(leads_to_members(tensors[at], settings) for at in self._outside):
+                raise NeedsParts
             update.load()
+            scale = 1 / settings.loss_scale() if self._passed_on else 1.0
             results = self.launch([*tensors, *extra], sizes, check)
             update.commit()
             settings.penalty = results.pop() if has_penalty else None
+            if self._passed_on:
+                grads = unflatten_gradients(self._passed_on, results[self._first_added :])
+                pass_on([(tensors[at], grad) for at, grad in grads.items()], scale)
             return self.write_back(results, tensors)
 
         return run
 
 
-def self_contained(versions: Sequence[tuple[Any, list[Tensor]]]) -> list[tuple[Any, list[Tensor]]]:
+def self_contained(parts: Sequence[Part]) -> list[Part]:
     """Step programs and their model's tensors, made ready to go on with no optimizer beside them."""
     complete, vector = [], None
-    for program, tensors in versions:
+    for part in parts:
+        program: Any = part.program
         update, alone = program.updater.bind(), copy.copy(program)
         update.load()
         alone.writes = program.writes | program.updater.history_write()
         vector = update.tensors[0] if vector is None else vector
-        complete.append((alone, [*tensors, vector, *update.tensors[1:]]))
+        tensors = [*part.tensors, vector, *update.tensors[1:]]
+        complete.append(replace(part, program=alone, tensors=tensors))
     return complete
 
 
@@ -76,49 +100,30 @@ def trained_inputs(tensors: Sequence[Tensor], settings: Settings) -> dict[int, i
     return {member: positions[key] for member, key in members if key in positions}
 
 
-def member_gradients(
-    capture: Capture, trained: Mapping[int, int], loss_scale: Value | None
+def gradients_of(
+    capture: Capture, positions: Sequence[int], loss_scale: Value | None
 ) -> dict[int, Gradient]:
-    """The gradient of each member that the loss depends on, times any loss scale."""
-    loss, inputs = find_loss(capture), [capture.inputs[position] for position in trained.values()]
+    """The gradient of each of these inputs that the loss depends on, times any loss scale."""
+    loss, inputs = loss_of(capture), [capture.inputs[position] for position in positions]
     weights = [x.stored for x in inputs]
     if loss_scale is None:
         grads = loss_gradients(loss, weights)
     else:
         grads = scaled_gradients(loss, weights, loss_scale)
-    found = zip(trained, inputs, grads, strict=True)
-    reached = {at: as_gradient(x.layout.load(grad)) for at, x, grad in found if grad is not None}
-    if not reached:
-        message = "the loss needs to depend on a parameter of the optimizer, and it does not"
-        raise InvalidArgument(message, current_source())
-    return reached
+    found = zip(positions, inputs, grads, strict=True)
+    return {at: as_gradient(x.layout.load(grad)) for at, x, grad in found if grad is not None}
 
 
-def refuse_gradient_hooks(parameters: Sequence[Tensor]) -> None:
-    if any(map(BACKWARD_HOOKS_OF, parameters)) or any(map(ACCUMULATE_HOOKS_OF, parameters)):
-        message = "a parameter's gradient hook cannot run in a fused step"
-        raise Unsupported(f"{message}; use opweld.compile", current_source())
+def loss_of(capture: Capture) -> Value:
+    assert capture.loss is not None, "a step's trace picks its loss"
+    return capture.loss
 
 
-def find_loss(capture: Capture) -> Value:
-    """What `identity_loss` marks, else the only output, else its `loss`, else its last element."""
-    loss = capture.result if capture.marked_loss is None else capture.marked_loss
-    while not isinstance(loss, Tensor):
-        if isinstance(loss, Mapping) and "loss" in loss:
-            loss = loss["loss"]
-        elif hasattr(loss, "loss"):
-            loss = loss.loss
-        elif isinstance(loss, Mapping | list | tuple) and loss:
-            loss = list(loss.values() if isinstance(loss, Mapping) else loss)[-1]
-        else:
-            break
-    value = capture.value_of(loss) if isinstance(loss, Tensor) else None
-    marked = capture.marked_loss is not None
-    if value is not None and value.dtype in FLOATS and (marked or set(value.shape) <= {1}):
-        return value
-    raise InvalidArgument(
-        f"training_model needs a floating scalar as the loss, got "
-        f"{type(loss).__name__ if value is None else value.type}; "
-        "pass loss_fn, or mark the loss with opweld.identity_loss",
-        current_source(),
-    )
+def outside_inputs(capture: Capture, trained: Mapping[int, int]) -> list[int]:
+    """The positions of the inputs that take a gradient, and are not among the `trained`."""
+    own = set(trained.values())
+    return [at for at, x in enumerate(capture.inputs) if x.requires_grad and at not in own]
+
+
+def as_outputs(grads: Mapping[int, Gradient]) -> list[Output]:
+    return [Output(Layout(tuple(range(x.ndim))), x) for x in flatten_gradients(grads)]

@@ -13,8 +13,8 @@ from opweld.errors import InvalidArgument
 from opweld.ir.graph import reject
 from opweld.options import Options
 from opweld.pytorch.steps.optimizers import TensorsIn, find_rule, state_or_like, tensor_kind
+from opweld.pytorch.steps.watch import Contents, Watch
 from opweld.pytorch.survey import Survey
-from opweld.pytorch.watch import Watch
 from opweld.training.loss_scaling import FIRST_STATE, was_skipped
 from opweld.training.records import describe_choices
 from opweld.training.regularizers.base import Regularizer, as_regularizers, strengths_of
@@ -49,10 +49,7 @@ class Settings:
         if not isinstance(patterns, Mapping | None):
             reject("regularizers", "a dict from patterns to regularizers", repr(patterns))
         self.optimizer, self.options, self._model = optimizer, options, model
-        self._rule = find_rule(optimizer)
-        self.is_fused = self._rule is not Unchanged
-        # SparseAdam's step count is a Python integer.
-        self.counts_in_python = self._rule is SparseAdam
+        self._choose_rule()
         self._patterns = {
             pattern: as_regularizers(f"the pattern {pattern!r}", given)
             for pattern, given in (patterns or {}).items()
@@ -63,13 +60,25 @@ class Settings:
         self.members: list[Member] = []
         self.penalty: Tensor | None = None
         self.is_rehearsal = False
+        # The weight of one micro-batch's gradients in an update.
+        self.share = 1.0
         self._watch: Watch | None = None
         self._owners: Any = None
         self._flags: Hashable = None
+        self._steps: Any = None
         self.read()
+
+    def _choose_rule(self) -> None:
+        self._rule, self._step = find_rule(self.optimizer), type(self.optimizer).step
+        self.is_fused = self._rule is not Unchanged
+        # SparseAdam's step count is a Python integer.
+        self.counts_in_python = self._rule is SparseAdam
 
     def counter(self, name: str) -> Tensor:
         return self.optimizer.param_groups[0][name]
+
+    def loss_scale(self) -> float:
+        return self.counter(LOSS_SCALE)[0].item() if self.scales_loss else 1.0
 
     @property
     def scales_loss(self) -> bool:
@@ -91,14 +100,18 @@ class Settings:
     def read(self) -> bool:
         """Brings the values up to date. True if more than values has changed."""
         if self._watch is not None and self._watch.unchanged():
-            return False
+            if type(self.optimizer).step is self._step:
+                return False
+        if (patch := vars(self.optimizer).get("step"), type(self.optimizer).step) != self._steps:
+            self._steps = patch, type(self.optimizer).step
+            self._choose_rule()
         groups, counters = self.optimizer.param_groups, self._keep_counters()
         readings = [self._rule.read(group) for group in groups]
         numbers = [number for _, values in readings for number in values]
         for regularizer in self.regularizers:
             regularizer.validate()
             numbers += strengths_of(regularizer).values()
-        fixed = Survey([_fixed_attributes(x) for x in self.regularizers])
+        fixed = Contents([_fixed_attributes(x) for x in self.regularizers])
         self.rules, self.values = [rule for rule, _ in readings], list(map(float, numbers))
 
         owners = [list(map(id, x)) for x in (*(group["params"] for group in groups), counters)]
@@ -121,14 +134,13 @@ class Settings:
         states = list(map(TensorsIn, states)) if self.counts_in_python else states
         return [self.optimizer.state, *states] if self.is_fused else []
 
-    def key(self, positions: Mapping[int, int]) -> Hashable:
-        """All that shapes an update's graph. `positions` places the model's tensors by id."""
+    def key(self) -> Hashable:
+        """All that shapes an update's graph."""
 
         def describe(member: Member) -> Hashable:
             tensor, rule = member.tensor, self.rules[member.group]
             kinds = (tensor_kind(self.state_like(member, name)) for name in rule.state)
-            place = positions.get(id(tensor), id(tensor))
-            return place, *member[2:], tensor.requires_grad, tensor_kind(tensor), *kinds
+            return *member[2:], tensor.requires_grad, tensor_kind(tensor), *kinds
 
         return self._flags, tuple(None if is_lazy(x.tensor) else describe(x) for x in self.members)
 

@@ -28,12 +28,9 @@ from opweld.pytorch.ranks.gradient_sums import (
     unflatten_gradients,
 )
 from opweld.pytorch.ranks.modules import in_lockstep
-from opweld.pytorch.steps.program import (
-    find_loss,
-    member_gradients,
-    refuse_gradient_hooks,
-    trained_inputs,
-)
+from opweld.pytorch.steps.autograd import has_gradient_hooks, through_autograd
+from opweld.pytorch.steps.losses import require_gradients
+from opweld.pytorch.steps.program import gradients_of, loss_of, outside_inputs, trained_inputs
 from opweld.pytorch.steps.settings import LOSS_SCALE, Settings
 from opweld.pytorch.steps.updater import BoundUpdater, Updater
 from opweld.training.step import Gradient
@@ -53,9 +50,10 @@ class GradientProgram(Program):
         if self._settings.scales_loss:
             self.inputs.append(scale := Value(Type((2,), FLOAT64), name=LOSS_SCALE))
         self._trained = trained_inputs(tensors, self._settings)
-        self._grads = member_gradients(self.capture, self._trained, scale)
+        positions = [*self._trained.values(), *outside_inputs(self.capture, self._trained)]
+        self._grads = gradients_of(self.capture, positions, scale)
         self._first_added = len(self.outputs)
-        added = (reduce(widen(find_loss(self.capture)), "sum"), *flatten_gradients(self._grads))
+        added = (reduce(widen(loss_of(self.capture)), "sum"), *flatten_gradients(self._grads))
         self.outputs += map(_contiguous, added)
 
         count = len(self.outputs)
@@ -65,17 +63,25 @@ class GradientProgram(Program):
         self.writes = dict(zip(self.writes, values[count:], strict=True))
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
-        parameters = [tensors[position] for position in self._trained.values()]
+        members = {position: member for member, position in self._trained.items()}
         extra = [self._settings.counter(LOSS_SCALE)] if self._settings.scales_loss else []
         changed = list(self.capture.changes)
         check = OverlapCheck([*tensors, *extra], count, changed) if changed else None
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
-            refuse_gradient_hooks(parameters)
             self._sums.remember(tensors[position] for position in changed)
             results = self.launch([*tensors, *extra], sizes, check)
             loss, *grads = results[self._first_added :]
-            self._sums.add(unflatten_gradients(self._grads, grads), loss)
+            own, others = {}, []
+            for position, grad in unflatten_gradients(self._grads, grads).items():
+                if position in members and not has_gradient_hooks([tensors[position]]):
+                    own[members[position]] = grad
+                else:
+                    others.append((tensors[position], grad))
+            found = through_autograd(self._settings, others, is_scaled=True) if others else {}
+            require_gradients(own or found)
+            self._sums.add(own, loss)
+            self._sums.add(found, 0.0)
             return self.write_back(results[: self._first_added], tensors)
 
         return run

@@ -1,7 +1,6 @@
 """An update in parts: for accumulation, for several ranks, or for an optimizer that is not fused."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +8,10 @@ from torch import Tensor
 
 from opweld.errors import Unsupported
 from opweld.ir.source import current_source
-from opweld.pytorch.ranks.gradient_sums import Gradients, GradientSums, RowTensors
+from opweld.pytorch import private
+from opweld.pytorch.ranks.gradient_sums import Gradients, GradientSums
 from opweld.pytorch.ranks.group import Ranks
+from opweld.pytorch.steps.autograd import as_tensor, gradients_set_aside, member_gradients
 from opweld.pytorch.steps.optimizers import needs_closure
 from opweld.pytorch.steps.settings import Settings
 from opweld.pytorch.steps.split_programs import UpdateProgram, Work, gradient_kinds
@@ -27,22 +28,25 @@ class SplitStep:
     def __init__(self, settings: Settings, ranks: Ranks | None) -> None:
         self._settings, self._ranks = settings, ranks
         self._source = current_source()
-        self._needs_closure = needs_closure(settings.optimizer)
-        name = type(settings.optimizer).__name__
-        if not settings.is_fused and settings.options.strict:
-            message = f"{name} has no fused form; with Options(strict=False), PyTorch runs its step"
-            raise Unsupported(message, self._source)
-        if self._needs_closure and settings.scales_loss:
-            message = f"{name} cannot skip the steps that overflow in float16; use bfloat16"
-            raise Unsupported(message, self._source)
         self.sums = GradientSums()
         self.compilations = 0
         self._key: Hashable = None
         self._programs: dict[Hashable, UpdateProgram] = {}
         self._latest: dict[Work, UpdateProgram] = {}
 
+    def check_optimizer(self) -> None:
+        settings, name = self._settings, type(self._settings.optimizer).__name__
+        self._needs_closure = not settings.is_fused and needs_closure(settings.optimizer)
+        if not settings.is_fused and settings.options.strict:
+            message = f"{name} has no fused form; with Options(strict=False), PyTorch runs its step"
+            raise Unsupported(message, self._source)
+        if self._needs_closure and settings.scales_loss:
+            message = f"{name} cannot skip the steps that overflow in float16; use bfloat16"
+            raise Unsupported(message, self._source)
+
     def refresh(self, key: Hashable) -> None:
         """Takes note that tensors may have been replaced. `key` is the settings' own."""
+        self.check_optimizer()
         self._key = key
         for program in self._programs.values():
             program.unbind()
@@ -59,6 +63,7 @@ class SplitStep:
         """
         ranks, sums, settings = self._ranks, self.sums, self._settings
         divisor = len(calls) * (ranks.size if ranks else 1) if averages else 1
+        settings.share = 1 / len(calls) if averages else 1.0
 
         def evaluate() -> tuple[list[Any], Gradients]:
             sums.restart()
@@ -72,7 +77,9 @@ class SplitStep:
 
         try:
             results, grads = evaluate()
-            if settings.is_fused:
+            if settings.is_fused and any(private.step_hooks(settings.optimizer)):
+                self._step_between_hooks(grads, divisor)
+            elif settings.is_fused:
                 self._run(Work.FINISH | Work.APPLY, grads, divisor)
             else:
                 self._step_in_pytorch(grads, lambda: evaluate()[1], divisor)
@@ -82,6 +89,24 @@ class SplitStep:
             raise
         finally:
             sums.clear()
+
+    def _step_between_hooks(self, grads: Gradients, divisor: int) -> None:
+        """The hooks see the finished gradients in `.grad`, and may change them."""
+        settings, grads = self._settings, self._run(Work.FINISH, grads, divisor)
+        if settings.step_was_skipped():
+            return
+        optimizer = settings.optimizer
+        before, after = private.step_hooks(optimizer)
+        with gradients_set_aside(settings):
+            self._set_gradients(grads)
+            for hook in before:
+                hook(optimizer, (optimizer,), {})
+            if settings.read():
+                self.refresh(settings.key())
+            self._run(Work.APPLY, member_gradients(settings), 1)
+            private.note_step(optimizer)
+            for hook in after:
+                hook(optimizer, (optimizer,), {})
 
     def _step_in_pytorch(
         self, first: Gradients, again: Callable[[], Gradients], divisor: int
@@ -99,7 +124,7 @@ class SplitStep:
             loss = (self._ranks.add_up(loss) if self._ranks else loss) / divisor
             return loss if settings.penalty is None else loss + settings.penalty
 
-        with _gradients_restored([member.tensor for member in settings.members]):
+        with gradients_set_aside(settings):
             self._set_gradients(grads)
             settings.optimizer.step(*[closure] * self._needs_closure)  # type: ignore[arg-type]
         settings.penalty = penalty
@@ -110,13 +135,7 @@ class SplitStep:
     def _set_gradients(self, grads: Gradients) -> None:
         for member, (_, weight, *_) in enumerate(self._settings.members):
             grad = grads.get(member)
-            if isinstance(grad, RowTensors):
-                ids, values = grad.ids[None].clone(), grad.values.to(weight.dtype)
-                weight.grad = torch.sparse_coo_tensor(
-                    ids, values, weight.shape, check_invariants=False, is_coalesced=True
-                )
-            else:
-                weight.grad = None if grad is None else grad.to(weight.dtype)
+            weight.grad = None if grad is None else as_tensor(grad, weight, is_coalesced=True)
 
     def _run(self, work: Work, grads: Gradients, divisor: int) -> Gradients:
         key = self._key, work, gradient_kinds(grads), divisor
@@ -131,13 +150,3 @@ class SplitStep:
             if Work.APPLY in work:
                 self.sums.clear()
         return finished
-
-
-@contextlib.contextmanager
-def _gradients_restored(weights: Sequence[Tensor]) -> Iterator[None]:
-    before = [weight.grad for weight in weights]
-    try:
-        yield
-    finally:
-        for weight, grad in zip(weights, before, strict=True):
-            weight.grad = grad

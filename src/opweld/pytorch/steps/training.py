@@ -1,28 +1,36 @@
 """`training_model`: forward, backward, regularizers and optimizer in one call."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opweld.errors import InvalidArgument, Unsupported
+from opweld.errors import InvalidArgument
+from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.pytorch import private
-from opweld.pytorch.calls.compiled import CompiledModel, Versions
+from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.calls.micro_batches import split_call
 from opweld.pytorch.calls.program import Program
-from opweld.pytorch.calls.saving import refuse
+from opweld.pytorch.calls.saving import Part, refuse
+from opweld.pytorch.calls.tiers import Departure
 from opweld.pytorch.capture.forward import Capture
-from opweld.pytorch.markers import marked_losses
+from opweld.pytorch.capture.recording import Request
+from opweld.pytorch.guards.trust import watched
+from opweld.pytorch.guards.watcher import EagerOnly, current_watcher
 from opweld.pytorch.ranks.group import find_ranks
-from opweld.pytorch.ranks.modules import traceable
-from opweld.pytorch.steps.program import StepProgram, self_contained
-from opweld.pytorch.steps.settings import LOSS_SCALE, Settings
+from opweld.pytorch.ranks.modules import substitutes
+from opweld.pytorch.steps.autograd import add_eager_gradients
+from opweld.pytorch.steps.losses import pick_loss
+from opweld.pytorch.steps.program import NeedsParts, StepProgram, self_contained, trained_inputs
+from opweld.pytorch.steps.settings import Settings
 from opweld.pytorch.steps.split_programs import GradientProgram
 from opweld.pytorch.steps.split_step import SplitStep
 from opweld.pytorch.steps.updater import StateMoved
+from opweld.pytorch.steps.watch import Watch
 from opweld.pytorch.survey import Call, Survey
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.report import Report, join_reports
@@ -31,8 +39,8 @@ from opweld.runtime.report import Report, join_reports
 class TrainingModel(CompiledModel):
     """One call is one step of `optimizer`, or `device_iterations` of them.
 
-    A step is one compiled program. With accumulation, several ranks or an optimizer that is not
-    fused, it is a `SplitStep`.
+    A step is one compiled program. It is a `SplitStep` with accumulation, several ranks, hooks, an
+    optimizer that is not fused, or gradients that pass through autograd.
     """
 
     # Whether gradients are averaged over micro-batches and ranks, or else summed.
@@ -62,19 +70,27 @@ class TrainingModel(CompiledModel):
                 if not parameters:
                     raise InvalidArgument("training_model needs a model with parameters, got none")
                 optimizer = torch.optim.SGD(parameters, lr=0.01)
-            self.optimizer = optimizer
             self._settings = settings = Settings(model, optimizer, regularizers, options)
-            is_whole = settings.is_fused and options.gradient_accumulation == 1 and not ranks
-            self._split = None if is_whole else SplitStep(settings, ranks)
+            self._split = SplitStep(settings, ranks)
+            self._split.check_optimizer()
             if ranks:
                 ranks.start_equal([*parameters, *(member.tensor for member in settings.members)])
-        self._is_plain = is_whole and options.device_iterations == 1
+        self._has_exchanges = bool(ranks) and any(isinstance(x, nn.SyncBatchNorm) for x in survey.modules)
+        self._always_in_parts = options.gradient_accumulation > 1 or bool(ranks)
+        # Whether the update that is running is in parts, and whether the last one was.
+        self._in_parts = self._was_in_parts = self._always_in_parts or not settings.is_fused
+        self._watch: Watch | None = None
+        self._trainable: list[bool] = []
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._settings.optimizer
 
     @property
     def loss_scale(self) -> float:
         """What the next step multiplies the loss by. It is 1 unless the precision is float16."""
         self._read_settings()
-        return self._settings.counter(LOSS_SCALE)[0].item() if self._settings.scales_loss else 1.0
+        return self._settings.loss_scale()
 
     @property
     def penalty(self) -> Tensor:
@@ -83,15 +99,15 @@ class TrainingModel(CompiledModel):
         return torch.zeros(()) if penalty is None else penalty
 
     def report(self) -> Report:
-        if self._split is None:
-            return super().report()
-        parts = super().report(), *self._split.reports()
-        return join_reports(parts, self._compilations + self._split.compilations)
+        own = super().report()
+        parts = own, *(self._split.reports() if self._was_in_parts else ())
+        return join_reports(parts, own.compilations + self._split.compilations)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if marked_losses.get() is not None:
-            raise Unsupported("a training step cannot be called inside compiled code")
-        if self._is_plain:
+        if (watcher := current_watcher.get()) is not None:
+            message = "a training step cannot be called inside compiled code"
+            watcher.fail(EagerOnly(message, current_source()))
+        if self._options.device_iterations == 1 and not self._always_in_parts:
             with self._lock:
                 return self._update(((args, kwargs),))[0]
         return self._run_all(args, kwargs)[-1]
@@ -108,56 +124,90 @@ class TrainingModel(CompiledModel):
         return [result for results in updates for result in results]
 
     def _update(self, calls: Sequence[Call]) -> list[Any]:
-        optimizer: Any = self._settings.optimizer
-        # An optimizer that is not fused calls its hooks itself.
-        before, after = private.step_hooks(optimizer) if self._settings.is_fused else ((), ())
-        for hook in before:
-            hook(optimizer, (optimizer,), {})
+        if not torch.is_grad_enabled():
+            message = "a training step needs gradients, and they are off; use inference_model"
+            raise InvalidArgument(message, current_source())
         self._read_settings()
         try:
             results = self._attempt(calls)
         except StateMoved:
-            self._watch = None
+            self._refresh()
             results = self._attempt(calls)
-        private.note_step(optimizer)
-        for hook in after:
-            hook(optimizer, (optimizer,), {})
+        private.note_step(self._settings.optimizer)
         return results
 
     def _attempt(self, calls: Sequence[Call]) -> list[Any]:
-        if self._split is None and not self._settings.counts_in_python:
-            return [self._run(*calls[0])]
-        # A part of these steps is Python's.
+        settings = self._settings
+        has_hooks = any(private.step_hooks(settings.optimizer))
+        in_parts = self._always_in_parts or has_hooks or not settings.is_fused
+        if in_parts != self._in_parts:
+            self._in_parts = in_parts
+            self._unbind()
+        self._was_in_parts = in_parts
+        if not in_parts:
+            try:
+                if not settings.counts_in_python:
+                    return [self._run(*calls[0])]
+                with uninterrupted():  # A part of this step is Python's.
+                    return [self._run(*calls[0])]
+            except NeedsParts:
+                self._always_in_parts = True
+                return self._attempt(calls)
         with uninterrupted():
-            if self._split is None:
-                return [self._run(*calls[0])]
             return self._split.update(self._run, calls, self._averages)
 
     def _read_settings(self) -> None:
-        if self._settings.read():
-            self._watch = None
+        trainable = [x.tensor.requires_grad for x in self._settings.members] if self._settings.regularizers else []
+        has_changed = self._settings.read() or trainable != self._trainable
+        if has_changed or self._watch is None or not self._watch.unchanged():
+            self._trainable = trainable
+            self._refresh()
 
-    def _refresh(self, *also_watched: Any) -> None:
-        super()._refresh(*self._settings.state_containers())
-        key = self._settings.key({id(tensor): i for i, tensor in enumerate(self._state.tensors)})
-        self._state_key, self._settings_key = (self._state_key, key), key
-        if self._split:
-            self._split.refresh(key)
+    def _refresh(self) -> None:
+        """Takes note that the optimizer may hold other tensors than before."""
+        self._settings_key = self._settings.key()
+        self._split.refresh(self._settings_key)
+        self._watch = Watch(self._settings.state_containers())
+        self._unbind()
+
+    def _prepare(self, call: Call) -> None:
+        self._read_settings()
+        super()._prepare(call)
 
     def _differentiates(self) -> bool:
         return True
 
-    def _capture(self, *request: Any) -> Capture:
-        with traceable(self._state.modules, self._ranks):
-            return super()._capture(*request)
+    def _request(self, state: Survey) -> Request:
+        self._refresh()
+        return Request(substitutes=substitutes(state.modules, self._ranks), pick_loss=pick_loss)
 
-    def _build(self, capture: Capture, tensors: list[Tensor], count: int) -> Program:
-        trained = {id(member.tensor) for member in self._settings.members}
-        if any(x.requires_grad and id(x) in trained for x in tensors[:count]):
-            raise Unsupported("a trained parameter cannot be an argument; keep it in the model")
-        if self._split is None:
-            return StepProgram(capture, tensors, self._settings)
-        return GradientProgram(capture, tensors, self._settings, self._split.sums)
+    def _program_key(self, tensors: list[Tensor]) -> Hashable:
+        trained = trained_inputs(tensors, self._settings)
+        return self._in_parts, self._settings_key, tuple(trained.items())
+
+    def _pinned(self, program: Program, tensors: list[Tensor]) -> Sequence[int]:
+        return list(trained_inputs(tensors, self._settings).values())
+
+    def _may_rerun(self) -> bool:
+        return not self._has_exchanges  # The other ranks have gone on.
+
+    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
+        if self._in_parts:
+            return GradientProgram(capture, tensors, self._settings, self._split.sums)
+        return StepProgram(capture, tensors, self._settings)
+
+    def _run_lower(self, departure: Departure, call: Call) -> Any:
+        def run(*call: Any) -> Any:
+            forward = functools.partial(self._forward_lower, departure, call)
+            return add_eager_gradients(self._settings, self._split.sums, self._function, forward)
+
+        if self._in_parts:
+            return run(*call)
+        self._was_in_parts = True
+        return self._split.update(run, [call], self._averages)[0]
+
+    def _forward_lower(self, departure: Departure, call: Any) -> Any:
+        return super()._run_lower(departure, call)
 
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One update, with no hooks, and without the `step` of an optimizer that is not fused."""
@@ -169,18 +219,26 @@ class TrainingModel(CompiledModel):
                 return self._attempt(calls)[-1]
 
     def _has_parts(self) -> bool:
-        return self._split is not None
+        has_hooks = any(private.step_hooks(self.optimizer))
+        return self._always_in_parts or has_hooks or not self._settings.is_fused
 
-    def _prepare_to_save(self, versions: Versions, state_key: Any) -> tuple[str, Versions]:
-        if not self._is_plain:
-            refuse("it uses micro-batches, several ranks or an optimizer that is not fused")
+    def _prepare_to_save(self, parts: list[Part]) -> tuple[str, list[Part]]:
+        if self._has_parts():
+            refuse("it uses micro-batches, hooks, several ranks or an optimizer that is not fused")
         self._read_settings()
         self._refresh()
-        if self._settings_key != state_key[-1]:
+        current = [
+            part
+            for part in parts
+            for key, program in part.version.programs.items()
+            if program is part.program and key[:2] == (False, self._settings_key)  # type: ignore[index]
+        ]
+        if all(part.program is not self._latest.program for part in current):  # type: ignore[union-attr]
             refuse("its optimizer or regularizers have changed since its last call; call it again")
-        return "training", self_contained(versions)
+        return "training", self_contained(current)
 
 
+@watched
 def _with_loss(model: Callable[..., Any], loss_fn: Callable[..., Tensor]) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
         if not args:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opweld.pytorch.guards.journal import Journal
 from opweld.pytorch.private import pytree
-from opweld.pytorch.snapshots import Snapshot
-from opweld.pytorch.survey import Survey
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -37,12 +36,10 @@ def _widen(x: Any) -> Any:
 
 
 @contextlib.contextmanager
-def on_copies(
-    tensors: Sequence[Tensor], surveys: Sequence[Survey], *, wide: bool = False
-) -> Iterator[None]:
-    """Inside, `tensors` hold copies of their contents. Afterwards all is as it was."""
+def on_copies(tensors: Sequence[Tensor], journal: Journal, *, wide: bool = False) -> Iterator[None]:
+    """Inside, `tensors` hold copies of their contents. Afterwards they are as they were, and so is
+    what a trace's `journal` shows that the model writes."""
     originals, usual = [x.data for x in tensors], torch.get_default_dtype()
-    snapshots = list(map(Snapshot, surveys))
     try:
         for x in tensors:
             x.data = x.data.to(_widen(x.dtype) if wide else x.dtype, copy=True)
@@ -53,5 +50,4 @@ def on_copies(
         torch.set_default_dtype(usual)
         for x, original in zip(tensors, originals, strict=True):
             x.data = original
-        for snapshot in snapshots:
-            snapshot.undo()
+        journal.undo()

@@ -11,12 +11,13 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Graph, Value
 from opweld.ir.source import Source, current_source
 from opweld.options import Options
-from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.calls.models import compile
+from opweld.pytorch.calls.stand_ins import compiled_behind
 from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.capture.importer import import_graph
 from opweld.pytorch.capture.lazy import materialize
-from opweld.pytorch.capture.recording import record
+from opweld.pytorch.capture.operands import Variation
+from opweld.pytorch.capture.recording import Request, record
 from opweld.pytorch.capture.user_lines import user_line
 from opweld.pytorch.dtypes import to_numpy, to_tensor
 from opweld.pytorch.survey import Survey
@@ -36,10 +37,10 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verdict:
     the parameters and arguments. For a compiled model it uses that one's options. Nothing changes.
     """
     options, gradients = Options(), torch.is_grad_enabled()
-    if isinstance(model, CompiledModel):
-        given, gradients = model._options, model._differentiates()
+    if (compiled := compiled_behind(model)) is not None:
+        given, gradients, model = compiled._options, compiled._differentiates(), compiled._function
         kept = ("strict", "precision", "amp_level", "scratch_limit")
-        options, model = Options(**{name: getattr(given, name) for name in kept}), model._function
+        options = Options(**{name: getattr(given, name) for name in kept})
     if not callable(model):
         raise InvalidArgument(f"verify needs a module or a function, got {model!r}")
     with torch.inference_mode(False), torch.set_grad_enabled(gradients):
@@ -50,9 +51,13 @@ class _Trial:
     def __init__(self, model: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> None:
         self._model, self._call, self._options = model, (args, kwargs), options
         materialize(model, self._call, Survey(model))
-        self._surveys = Survey(self._call, data=True), Survey(model)
-        self._recording = record(model, self._call, *self._surveys, ())
-        self._capture = capture = Capture(self._recording, *self._surveys, options)
+        state = Survey(model)
+        self._recording = record(model, self._call, Request(Variation(counters=False)))
+        if self._recording.error:
+            raise self._recording.error
+        self._journal = self._recording.watcher.ledger.journal
+        names = dict(zip(map(id, state.tensors), state.names, strict=True))
+        self._capture = capture = Capture(self._recording, names, options)
         if capture.seed in capture.graph().inputs:
             raise Unsupported(
                 "verify needs a model that draws no random numbers, since opweld draws others "
@@ -92,7 +97,7 @@ class _Trial:
         makers: Any = recording.module.graph.output_node().args[0] if made else []
         results_of = dict(zip(map(id, recording.results), makers, strict=False))
         traced = Survey({"result": recording.result}, data=True)
-        with on_copies(tensors, self._surveys, wide=wide):
+        with on_copies(tensors, self._journal, wide=wide):
             results = Survey(function(*args, **kwargs), data=True).tensors
             outcomes = {
                 (name, *_place(results_of.get(id(stand_in)))): result.detach().clone()
@@ -100,7 +105,7 @@ class _Trial:
                     traced.names, traced.tensors, results, strict=False
                 )
             }
-            for position, node in zip(recording.changed, makers[len(results_of) :], strict=False):
+            for position, node in zip(recording.changed, makers[len(recording.results) :], strict=False):
                 name = f"new {self._names[position]}"
                 outcomes[name, *_place(node)] = tensors[position].detach().clone()
             for position, gradient in self._gradients(results):
@@ -128,8 +133,8 @@ class _Trial:
         capture, module, nodes = self._capture, self._recording.module, self._nodes
         module.graph.output_node().args = (tuple(nodes),)
         module.recompile()
-        given = [*(x.value for x in capture.inputs), *self._recording.numbers]
-        values = import_graph(module, given, {}, seed=capture.seed, strict=False)
+        given = [x.value for x in capture.inputs]
+        values, _ = import_graph(module, given, {}, seed=capture.seed, strict=False)
         kept = [at for at, value in enumerate(values) if isinstance(value, Value)]
         precision = self._options.precision, self._options.amp_level
         outputs = mixed_values([values[at] for at in kept], *precision)
@@ -142,8 +147,8 @@ class _Trial:
         compiled = map(to_tensor, build(graph, options=plain)(*arrays))
 
         def in_pytorch(wide: bool) -> list[Tensor]:
-            with on_copies(self._tensors, (), wide=wide), torch.no_grad():
-                found = module(*self._tensors, *self._recording.numbers)
+            with on_copies(self._tensors, self._journal, wide=wide), torch.no_grad():
+                found = module(*self._tensors)
                 return [found[at].clone() for at in kept]
 
         runs = zip(kept, compiled, in_pytorch(False), in_pytorch(True), strict=True)

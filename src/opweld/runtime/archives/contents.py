@@ -65,7 +65,7 @@ class Contents:
     """`parameters` names the positional arguments of a call.
 
     `arguments` are the arrays within a call's arguments, and `fixed` the Python values that the
-    step was compiled for, each by its path.
+    step was compiled for, each by its path. `aliases` gives further names for tied state.
     """
 
     kind: str
@@ -74,6 +74,7 @@ class Contents:
     fixed: Mapping[str, Plain]
     versions: Sequence[Version]
     state: Mapping[str, np.ndarray]
+    aliases: Mapping[str, str]
 
 
 def write_archive(path: str | os.PathLike[str], contents: Contents) -> None:
@@ -82,6 +83,7 @@ def write_archive(path: str | os.PathLike[str], contents: Contents) -> None:
     step["versions"] = [
         {"graph": name, "condition": x.condition, "random": x.random} for name, x in graphs.items()
     ]
+    step |= {"aliases": contents.aliases} if contents.aliases else {}
     members = {STEP: json.dumps(step, indent=1).encode()}
     members |= {name: version.text.encode() for name, version in graphs.items()}
     write_members(path, members | {TENSORS: to_safetensors(contents.state)})
@@ -118,7 +120,10 @@ def _contents(members: dict[str, bytes]) -> Contents:
     for version in versions:
         for x in version.state:
             _check_state(x, state)
-    return Contents(step["kind"], parameters, arguments, step["fixed"], versions, state)
+    aliases = step.get("aliases", {})
+    is_sound = all(name not in state and first in state for name, first in aliases.items())
+    require(is_sound, "an alias does not name a tensor anew")
+    return Contents(step["kind"], parameters, arguments, step["fixed"], versions, state, aliases)
 
 
 def _names(given: Any) -> list[str]:

@@ -38,7 +38,8 @@ class LoadedStep:
         self._memory, state = _in_one_block(contents.state)
         for name in self._frozen:
             state[name].flags.writeable = False
-        self.state: Mapping[str, np.ndarray] = types.MappingProxyType(state)
+        tied = {name: state[first] for name, first in contents.aliases.items()}
+        self.state: Mapping[str, np.ndarray] = types.MappingProxyType(state | tied)
         self._contents = dataclasses.replace(contents, state=state)
         self._addresses = {
             version: [state[x.name].ctypes.data for x in version.state]

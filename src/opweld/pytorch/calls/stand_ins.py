@@ -1,0 +1,83 @@
+"""A compiled module is a module of the same class, with the very same attributes.
+
+Only its call is compiled. The original stays as it was, and sees every change to either.
+"""
+
+import copy
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from opweld.pytorch.calls.compiled import CompiledModel
+from opweld.pytorch.guards.trust import passes_on
+from opweld.pytorch.guards.watcher import current_watcher
+
+_METHODS = ("report", "graph", "profile", "save")
+
+
+def standing_in(compiled: CompiledModel) -> Any:
+    """What the user gets for a compiled model."""
+    model = compiled.__wrapped__
+    if not isinstance(model, nn.Module):
+        return compiled
+    stand_in: Any = object.__new__(_class_for(_plain_class(type(model))))
+    object.__setattr__(stand_in, "__dict__", vars(model))
+    object.__setattr__(stand_in, "_opweld", compiled)
+    return stand_in
+
+
+def compiled_behind(x: Any) -> CompiledModel | None:
+    if isinstance(x, _StandIn):
+        return x._opweld
+    return x if isinstance(x, CompiledModel) else None
+
+
+class _StandIn:
+    __slots__ = ()
+    _opweld: Any
+
+    @passes_on
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and (watcher := current_watcher.get()):
+            watcher.ledger.pin(self)
+        return self._opweld(*args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> nn.Module:
+        return self._opweld.__wrapped__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        compiled = self._opweld
+        return _compile_again, (type(compiled), compiled.__wrapped__, compiled._options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        make, (kind, model, options) = self.__reduce_ex__(None)
+        return make(kind, copy.deepcopy(model, memo), options)
+
+
+def _compile_again(kind: Any, model: nn.Module, options: Any) -> Any:
+    return standing_in(kind(model, options))
+
+
+def _plain_class(kind: type) -> type:
+    return kind.__bases__[1] if _StandIn in kind.__bases__ else kind
+
+
+@functools.lru_cache(maxsize=256)
+def _class_for(kind: type) -> Any:
+    def fill(namespace: dict[str, Any]) -> None:
+        namespace.update(__slots__=("_opweld",), __module__=kind.__module__, __doc__=kind.__doc__)
+        namespace.update({name: _delegate(name) for name in _METHODS})
+
+    return types.new_class(kind.__name__, (_StandIn, kind), exec_body=fill)
+
+
+def _delegate(name: str) -> Any:
+    @functools.wraps(getattr(CompiledModel, name))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._opweld, name)(*args, **kwargs)
+
+    return method

@@ -1,0 +1,135 @@
+"""A trace with the guard that says which calls it stands for."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.errors import Error
+from opweld.pytorch.calls.form import CallForm
+from opweld.pytorch.calls.program import Program, Run
+from opweld.pytorch.capture.forward import Capture, describe
+from opweld.pytorch.capture.operands import Variation
+from opweld.pytorch.capture.recording import Recording
+from opweld.pytorch.guards.places import Place, Test
+from opweld.pytorch.layouts import layout_of
+
+# What a guard fetches: the tensors, the integers and floats that vary, and other objects.
+Found = tuple[list[Tensor], list[int], list[float], list[Any]]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A program, made ready for tensors of exact sizes.
+
+    At the positions `pinned`, it needs the very tensors in `originals`. The program gets `others`
+    in the place of some.
+    """
+
+    version: "Version"
+    program: Program
+    run: Run
+    fits: Callable[..., bool]
+    integers: list[int]
+    pinned: Sequence[int]
+    originals: list[Tensor]
+    others: dict[int, Tensor]
+
+    def given(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [self.others.get(at, x) for at, x in enumerate(tensors)] if self.others else tensors
+
+    def takes(self, tensors: list[Tensor], integers: list[int]) -> bool:
+        if integers != self.integers or not self.fits(*tensors):
+            return False
+        present = map(tensors.__getitem__, self.pinned)
+        return all(map(operator.is_, present, self.originals))
+
+
+class Version:
+    """`mode` holds PyTorch's settings at the trace. `programs` has one for each way to use it."""
+
+    def __init__(
+        self, recording: Recording, capture: Capture, form: CallForm, mode: Hashable
+    ) -> None:
+        self.guard, self.capture, self.form, self.mode = recording.guard, capture, form, mode
+        self.decisions = recording.shapes.decisions
+        self.programs: dict[Hashable, Program] = {}
+        self.bindings: dict[Hashable, Binding] = {}
+        self.sized = recording.sized
+        self.places = [x.place for x in recording.operands]
+        self.integers = [(x.place, x.offset) for x in recording.integers]
+        self.described = [describe(x.real) for x in recording.operands]
+        self.layouts = [x.layout for x in recording.operands]
+        self.latest_numbers: tuple[list[int], list[float]] = [], []
+        self._variation = recording.request.variation
+
+    def fetch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Found | None:
+        """As the guard's, with each float among the tensors too."""
+        found = self.guard.fetch(function, args, kwargs)
+        if found and (found[1] or found[2]):
+            self.latest_numbers = found[1], found[2]
+            found[0].extend(torch.tensor(x, dtype=torch.float64, device="cpu") for x in found[2])
+        return found
+
+    def symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
+        """The value of each symbol, or None unless the tensors and integers are as traced."""
+        sizes = [size for position in self.sized for size in tensors[position].shape]
+        sizes += (n + offset for n, (_, offset) in zip(integers, self.integers, strict=True))
+        if not all(self._is_alike(at, tensors[at]) for at in self.sized):
+            return None
+        if (values := self.capture.sizes.symbol_values(sizes)) is None:
+            return None
+        others = (at for at in range(len(tensors)) if at not in self.sized)
+        is_same = (
+            describe(x := tensors[at]) == self.described[at]
+            or x.shape == self.described[at][0]
+            and self._is_alike(at, x)
+            for at in others
+        )
+        return values if all(is_same) else None
+
+    def variation_for(self, function: Any, args: Any, kwargs: Any) -> Variation | None:
+        """What must vary to cover this version's calls and another, which differs only in numbers."""
+        values, changed = self.guard.compare(function, args, kwargs)
+        if not all(_is_number(place, value) for place, value in changed):
+            return None
+        axes: set[tuple[int, int]] = set()
+        likely = any(place.in_arguments and place.is_in_object() for place, _ in changed)
+        for at, place in enumerate(self.places):
+            if isinstance(tensor := values.get(place.number), Tensor):
+                if not self._is_alike(at, tensor):
+                    return None
+                pairs = enumerate(zip(tensor.shape, self.described[at][0], strict=True))
+                own = {(place.path, axis) for axis, (now, first) in pairs if now != first}
+                axes, likely = axes | own, likely or bool(own) and place.in_arguments
+        numbers = {place.path for place, _ in changed}
+        return join([self._variation, Variation(axes, numbers, likely)])
+
+    def _is_alike(self, position: int, tensor: Tensor) -> bool:
+        """Whether a tensor differs from the traced one in no more than its sizes."""
+        try:
+            is_laid_out = layout_of(tensor) == self.layouts[position]
+        except Error:
+            return False
+        return is_laid_out and describe(tensor)[2] == self.described[position][2]
+
+
+def _is_number(place: Place, value: Any) -> bool:
+    return place.test is Test.VALUE and type(value) is type(place.expected) in (int, float)
+
+
+def join(variations: Iterable[Variation]) -> Variation:
+    joined = Variation()
+    for x in variations:
+        joined = Variation(joined.axes | x.axes, joined.numbers | x.numbers, joined.likely | x.likely)
+    return joined
+
+
+def with_less_varying(variation: Variation) -> Variation | None:
+    """What to try after a trace has failed: fixed numbers, and then fixed sizes too."""
+    if variation.numbers:
+        return replace(variation, numbers=set(), counters=False)
+    return Variation(counters=False) if variation.axes or variation.likely else None

@@ -1,0 +1,64 @@
+"""What a trace leaves behind, its result and its side effects, as recipes for each call to follow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.pytorch.capture.operands import Operands
+from opweld.pytorch.guards import kinds
+from opweld.pytorch.guards.journal import Effect
+from opweld.pytorch.guards.places import Place
+from opweld.pytorch.guards.templates import Templates
+from opweld.pytorch.guards.watcher import Watcher
+
+OUTPUT, OBJECT = "output", "object"
+
+
+class Leftovers:
+    """The builders take `(OUTPUT, i)` for each of the `results`, which are the new tensors and
+    symbolic numbers, and `(OBJECT, i)` for what is in each of the `places`.
+
+    A step's `loss` is among the results, unless it is an operand.
+    """
+
+    def __init__(self, watcher: Watcher, operands: Operands, result: Any, loss: Any) -> None:
+        self._watcher, self._operands, ledger = watcher, operands, watcher.ledger
+        self._is_step = loss is not None
+        self.results: list[Any] = []
+        self.places: list[Place] = []
+        self._keys: dict[int, tuple[str, int]] = {}
+        templates = Templates(ledger, self._key_of)
+        self.build_result = templates.builder(result)
+        self.effects = [
+            (function, list(map(templates.builder, args)))
+            for function, args in ledger.journal.effects(ledger.has_read)
+        ]
+        for tensor, name in ledger.decorated:
+            if id(tensor) in self._keys and name in vars(tensor):
+                effect = Effect(setattr, (tensor, name, vars(tensor)[name]))
+                self.effects.append((effect.function, list(map(templates.builder, effect.args))))
+        if loss is not None and operands.find(loss) is None:
+            self._key_of(loss)
+
+    def _key_of(self, x: Any) -> tuple[str, int] | None:
+        if (operand := self._operands.find(x)) is not None:
+            x = operand.real
+        if id(x) not in self._keys:
+            if (place := self._watcher.ledger.place_of(x)) is not None:
+                self._keys[id(x)] = OBJECT, len(self.places)
+                self.places.append(place)
+            elif kinds.is_tensor(x) or isinstance(x, kinds.SYMBOLIC):
+                self._check(x)
+                self._keys[id(x)] = OUTPUT, len(self.results)
+                self.results.append(x)
+        return self._keys.get(id(x))
+
+    def _check(self, x: Any) -> None:
+        if not isinstance(x, Tensor):
+            return
+        self._operands.stand_in(x)
+        if isinstance(x, torch.nn.Parameter):
+            self._watcher.refuse("the model makes a parameter; make it before the first call")
+        if x.requires_grad and x.is_leaf and torch.is_grad_enabled() and not self._is_step:
+            self._watcher.refuse("the model gives out a new leaf of autograd; pass it in instead")

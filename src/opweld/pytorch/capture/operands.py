@@ -1,0 +1,171 @@
+"""The inputs of a trace: each real tensor and varying number, from when the code first uses it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
+
+from opweld.pytorch import devices, private
+from opweld.pytorch.capture.user_lines import refuse
+from opweld.pytorch.dtypes import from_torch
+from opweld.pytorch.guards.ledger import Ledger
+from opweld.pytorch.guards.places import Place
+from opweld.pytorch.guards.watcher import EagerOnly, own_line
+from opweld.pytorch.layouts import Layout, layout_of
+from opweld.pytorch.private import FunctionalTensor, current_value
+
+# PyTorch gives sizes 0 and 1 versions of their own, which a counter can do without.
+LEAST_SYMBOL = 2
+_GREATEST_NUMBER = 2**53
+
+
+@dataclass
+class Variation:
+    """What a trace leaves symbolic, by the paths of places.
+
+    With `likely`, that includes what tends to change along with a batch's size.
+    """
+
+    axes: set[tuple[int, int]] = field(default_factory=set)
+    numbers: set[int] = field(default_factory=set)
+    likely: bool = False
+    # Whether a number that the trace both reads and writes is added to `numbers`.
+    counters: bool = True
+
+    def has_axis(self, place: Place, tensor: Tensor, axis: int) -> bool:
+        is_likely = place.in_arguments and (axis == 0 or not tensor.is_floating_point())
+        varies = (place.path, axis) in self.axes or self.likely and is_likely
+        return varies and tensor.shape[axis] >= LEAST_SYMBOL and not isinstance(tensor, nn.Parameter)
+
+    def has_number(self, place: Place, value: Any) -> bool:
+        is_likely = place.in_arguments and type(value) is int and place.is_in_object()
+        return place.path in self.numbers or self.likely and is_likely
+
+
+@dataclass
+class Operand:
+    """A tensor that the code reads: the real one, its placeholder, and what the code sees.
+
+    A float that varies is one too, as a tensor with no axes.
+    """
+
+    real: Tensor
+    place: Place
+    layout: Layout
+    fake: Tensor
+    node: torch.fx.Node
+    traced: Tensor
+    is_number: bool = False
+    history: Any = None
+    initial: Any = None
+    # Whether the code has called `requires_grad_()` on it.
+    is_switched_on: bool = False
+
+    @property
+    def rank(self) -> int:
+        """Arguments come first, and floats last."""
+        return 2 if self.is_number else not self.place.in_arguments
+
+
+@dataclass
+class Integer:
+    """`symbol` is the number in `place` plus `offset`."""
+
+    place: Place
+    symbol: torch.SymInt
+    offset: int
+    node: torch.fx.Node
+
+
+class Operands:
+    """With `with_gaps`, a tensor that has gaps in memory has them in the trace too."""
+
+    def __init__(self, fake_mode: Any, variation: Variation, with_gaps: bool) -> None:
+        self.tensors: list[Operand] = []
+        self.integers: list[Integer] = []
+        self.offender: Place | None = None  # a tensor that cannot be an operand
+        self.ledger: Ledger
+        self._fake_mode, self._variation, self._with_gaps = fake_mode, variation, with_gaps
+        self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._by_id: dict[int, Operand] = {}
+        self._on_each_device: dict[Any, Tensor] = {}
+
+    def find(self, x: Any) -> Operand | None:
+        """The operand of a real tensor, or of its stand-in."""
+        return self._by_id.get(id(x))
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        if private.is_transformed(x) and not private.is_bookkeeping(x):
+            refuse("vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad")
+        if isinstance(x, FunctionalTensor) or private.is_bookkeeping(x):
+            return x
+        return (self._by_id.get(id(x)) or self._lift(x)).traced
+
+    def symbol_for(self, place: Place, value: int | float) -> Any:
+        """What stands for a number that varies, or None."""
+        if not self._variation.has_number(place, value):
+            return None
+        if isinstance(value, float):
+            with private.real_tensors():
+                real = torch.tensor(value, dtype=torch.float64, device="cpu")
+            operand = self._add(real, place, ())
+            operand.is_number = True
+            return operand.traced.item()
+        offset = 0 if place.in_arguments else LEAST_SYMBOL
+        if not LEAST_SYMBOL <= value + offset < _GREATEST_NUMBER:
+            return None
+        symbol = self._symbol(value + offset)
+        self.integers.append(Integer(place, symbol, offset, self._placeholder(symbol)))
+        return symbol - offset if offset else symbol
+
+    def _lift(self, real: Tensor) -> Operand:
+        if (place := self.ledger.place_of(real)) is None:
+            refuse("the model uses a tensor that reached it by a way that cannot be followed")
+        self.offender = place
+        if private.overrides_functions(type(real)):
+            message = f"a {type(real).__name__} has ops of its own; pass a plain tensor"
+            raise EagerOnly(message, own_line())
+        with private.NoTorchFunction():
+            from_torch(real.dtype)
+            layout_of(real)
+            # Here, mixed devices are refused before an op trips over them.
+            self._on_each_device[real.device, real.ndim > 0] = real
+            devices.common_device(self._on_each_device.values())
+            varies = (self._variation.has_axis(place, real, x) for x in range(real.ndim))
+            shape = [self._symbol(n) if x else n for n, x in zip(real.shape, varies, strict=True)]
+        self.offender = None
+        return self._add(real, place, shape)
+
+    def _add(self, real: Tensor, place: Place, shape: Any) -> Operand:
+        with private.NoTorchFunction():
+            layout = layout_of(real)
+            with private.outside_trace(), self._fake_mode:
+                strides = layout.strides(shape)
+                fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
+            node = self._placeholder(fake)
+            with torch.inference_mode(False), torch.enable_grad():
+                traced = FunctionalTensor.to_functional(fake).requires_grad_(real.requires_grad)
+                if self._with_gaps and layout.gaps:
+                    traced = layout.spread(traced)
+                elif real.requires_grad and (place.in_arguments or not real.is_leaf):
+                    # Unlike a leaf, the result of an op may be changed in place.
+                    traced = traced.clone()
+            operand = Operand(real, place, layout, fake, node, traced)
+            operand.history, operand.initial = traced.grad_fn, current_value(traced)
+        self.tensors.append(operand)
+        self._by_id[id(real)] = self._by_id[id(traced)] = operand
+        return operand
+
+    def _symbol(self, size: int) -> Any:
+        shapes = self._fake_mode.shape_env
+        return private.size_symbol(shapes, f"size{len(shapes.var_to_range)}", size)
+
+    def _placeholder(self, value: Any) -> torch.fx.Node:
+        graph = self._tracer.graph
+        with graph.inserting_before(None):
+            node = graph.placeholder(f"input{len(self.tensors) + len(self.integers)}")
+        with private.outside_trace():
+            track_tensor_tree(value, self._tracer.proxy(node), constant=None, tracer=self._tracer)
+        return node

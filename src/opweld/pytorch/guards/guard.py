@@ -1,0 +1,125 @@
+"""Tells whether a call would read what a trace has read, and fetches what the call needs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opweld.pytorch.guards import places
+from opweld.pytorch.guards.kinds import CONTAINERS, MISSING, is_same
+from opweld.pytorch.guards.ledger import Ledger
+from opweld.pytorch.guards.places import Place, Test
+
+ROOTS = 3  # the function, its positional arguments and its keywords
+
+
+class Guard:
+    """`fetch(function, args, kwargs)` gives a list of values for each group of `wanted` places, or
+    None if some place has changed.
+
+    It keeps alive only what it compares by identity.
+    """
+
+    def __init__(self, ledger: Ledger, wanted: Sequence[Sequence[Place]] = ()) -> None:
+        self._places = list(ledger.places)
+        writer = _Writer(ledger)
+        for place in self._places:
+            writer.check(place)
+        writer.check_distinct()
+        self.fetch: Callable[..., Any] = writer.finish(wanted)
+
+    def compare(self, *call: Any) -> tuple[dict[int, Any], list[tuple[Place, Any]]]:
+        """The present values by the numbers of their places, and the places that have changed.
+
+        Given the function alone, it leaves out the arguments.
+        """
+        values, changed = dict(enumerate(call)), []
+        for place in self._places:
+            if place.number in (1, 2):
+                continue
+            if place.owner is None:
+                found = values.get(place.number, place.expected)
+            elif place.owner.number in values and place.fetch:
+                try:
+                    found = place.fetch(values[place.owner.number], *place.key)
+                except Exception:  # The owner's length has changed, which is listed already.
+                    continue
+            else:
+                continue
+            if place.accepts(found, values):
+                values[place.number] = found
+            else:
+                changed.append((place, found))
+        return values, changed
+
+
+class _Writer:
+    """Writes a guard as one Python function. Keys and values are constants, and never its text."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._scope: dict[str, Any] = {"MISSING": MISSING, "is_same": is_same}
+        self._constants: dict[int, str] = {}
+        self._lines: list[str] = []
+
+    def check(self, place: Place) -> None:
+        name = found = f"v{place.number}"
+        if place.owner is not None:
+            found = self._fetch(place, place.owner)
+        elif place.number >= ROOTS:
+            return
+        if place.test is Test.ALIAS:
+            failure = f"{found} is not {self._name(place.expected)}"
+        elif place.test is Test.TYPE and place.number in (1, 2):
+            return
+        elif place.test is Test.TYPE:
+            failure = f"type({name} := {found}) is not {self._constant(place.expected)}"
+        elif place.test is Test.IDENTITY:
+            failure = f"{found} is not {self._constant(place.expected)}"
+        elif place.fetch is places.length:
+            failure = f"{found} != {place.expected:d}"
+        else:
+            expected = self._constant(place.expected)
+            failure = f"(x := {found}) is not {expected} and not is_same(x, {expected})"
+        self._lines.append(f"if {failure}: return None")
+
+    def check_distinct(self) -> None:
+        """Objects that were two must not be one now, where the trace could have told."""
+        ledger = self._ledger
+        written = {type(x) for x in ledger.journal.owners()}
+
+        def matters(place: Place) -> bool:
+            value = ledger.value_in(place)
+            if ledger.place_of(value) is not place or place.number in (1, 2):
+                return False
+            if place.test is Test.IDENTITY:
+                return type(value) in written
+            if type(value) in CONTAINERS:
+                return type(value) in written or ledger.compares_containers
+            return type(value).__module__ != "builtins" or type(value) in written
+
+        if len(names := [self._name(x) for x in ledger.places if matters(x)]) > 1:
+            identities = ", ".join(f"id({name})" for name in names)
+            self._lines.append(f"if len({{{identities}}}) != {len(names)}: return None")
+
+    def finish(self, wanted: Sequence[Sequence[Place]]) -> Callable[..., Any]:
+        groups = "".join(f"[{', '.join(map(self._name, group))}], " for group in wanted)
+        body = "".join(f"        {line}\n" for line in (*self._lines, f"return ({groups})"))
+        text = f"def fetch(v0, v1, v2):\n    try:\n{body}    except Exception:\n        return None"
+        exec(compile(text, "<opweld guard>", "exec"), self._scope)
+        return self._scope.pop("fetch")
+
+    def _fetch(self, place: Place, owner: Place) -> str:
+        # The arguments are a list in a trace, so that a symbol can take a number's place.
+        kind = type(self._ledger.value_in(owner))
+        name, keys = self._name(owner), list(map(self._constant, place.key))
+        usual = f"{self._constant(place.fetch)}({', '.join([name, *keys])})"
+        return places.expression(place, name, kind, keys) or usual
+
+    def _name(self, place: Place) -> str:
+        if place.test is Test.TYPE or place.number < ROOTS:
+            return f"v{place.number}"
+        return self._constant(place.expected)
+
+    def _constant(self, value: Any) -> str:
+        name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
+        self._scope[name] = value
+        return name

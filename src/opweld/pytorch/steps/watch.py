@@ -1,0 +1,48 @@
+"""Notices cheaply that the settings or the state of an optimizer have changed."""
+
+import operator
+from collections.abc import Hashable, Iterable
+from itertools import chain
+from typing import Any
+
+from opweld.pytorch.guards.kinds import is_plain
+from opweld.training.regularizers.base import Regularizer
+
+
+class Watch:
+    """Tells quickly whether some containers still hold the very same objects."""
+
+    def __init__(self, containers: Iterable[Any]) -> None:
+        containers = list(containers)
+        self._empty = [x for x in containers if not x]
+        self._filled = [x.values() if isinstance(x, dict) else x for x in containers if x]
+        self._lengths = list(map(len, self._filled))
+        self._items = list(chain(*self._filled))
+
+    def unchanged(self) -> bool:
+        filled = self._filled
+        return (
+            not any(self._empty)
+            and list(map(len, filled)) == self._lengths
+            and all(map(operator.is_, chain(*filled), self._items))
+        )
+
+
+class Contents:
+    """`key` is equal for equal nested values, and `containers` are what to watch for a change."""
+
+    def __init__(self, root: Any) -> None:
+        self.containers: list[Any] = []
+        self._kept_alive: list[Any] = []
+        self.key = self._key_of(root)
+
+    def _key_of(self, x: Any) -> Hashable:
+        if is_plain(x):
+            return repr(x)
+        if any(x is seen for seen in self._kept_alive):
+            return id(x)
+        self._kept_alive.append(x)
+        if isinstance(x, dict | list | tuple | set):
+            self.containers.append(x)
+            return type(x), *map(self._key_of, x.items() if isinstance(x, dict) else x)
+        return (type(x), self._key_of(vars(x))) if isinstance(x, Regularizer) else id(x)
