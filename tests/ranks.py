@@ -80,7 +80,9 @@ def main(folder, rank):
     note("wrapped", model)
     predict = opweld.inference_model(wrapper := step.__wrapped__.eval())
     seen["predicted"] = predict(batch), model(batch).detach()
-    seen["compile"] = attempt(lambda: opweld.compile(wrapper)(batch))
+    seen["compile"] = attempt(
+        lambda: opweld.compile(wrapper, options=opweld.Options(strict=True))(batch)
+    )
     wrapper.train()
     seen["odd batch"] = attempt(lambda: step(batch[: 4 - rank], uses_extra=rank == 1))
     seen["other model"] = attempt(lambda: opweld.training_model(nn.Linear(2, 2 + rank)))

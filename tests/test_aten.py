@@ -372,11 +372,13 @@ def test_a_seed_set_inside_compiled_code_is_refused():
 
     torch.manual_seed(0)
     with pytest.raises(opweld.Unsupported, match="seed"):
-        opweld.compile(seeded)(noise(3))
+        opweld.compile(seeded, options=STRICT)(noise(3))
 
 
 def test_eagers_wrong_gradient_of_as_strided_scatter_is_refused():
-    scatter = opweld.compile(lambda x: x.as_strided_scatter(x[:2] * 0, (2,), (1,), 1))
+    scatter = opweld.compile(
+        lambda x: x.as_strided_scatter(x[:2] * 0, (2,), (1,), 1), options=STRICT
+    )
     assert scatter(torch.ones(4)).tolist() == [1, 0, 0, 1]
     with pytest.raises(opweld.Unsupported, match="as_strided_scatter"):
         scatter(torch.ones(4, requires_grad=True))
@@ -420,4 +422,4 @@ def test_grid_sample():
 
 def test_a_function_transform_is_refused():
     with pytest.raises(opweld.Unsupported, match="vmap"):
-        opweld.compile(torch.vmap(torch.sin))(noise(2, 3))
+        opweld.compile(torch.vmap(torch.sin), options=STRICT)(noise(2, 3))

@@ -53,16 +53,6 @@ def test_a_function_keeps_its_own_backward():
     assert_like_eager(function, (leaf(2, 3), leaf(3)), (leaf(5, 3), leaf(3)))
 
 
-class Counter(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x * self.calls
-
-
 def hooked_module():
     layer = nn.Tanh()
     layer.register_full_backward_hook(lambda *_: None)
@@ -96,13 +86,12 @@ def test_a_tensor_hook_changes_the_gradient():
 
 
 def branches(x):
-    return x if x.sum() > 0 else -x
+    return x if torch.rand(()) > 0.5 else -x
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (Counter, "`calls`.*buffer"),
         (hooked_module, "backward hook"),
         (
             lambda: lambda x: (x * 2).register_hook(lambda g: None),
@@ -110,19 +99,19 @@ def branches(x):
         ),
         (lambda: lambda x: x.register_hook(torch.neg), "just computed"),
         (lambda: hooks_too_late, "before any use"),
-        (KeepsGradient, "cannot store a gradient"),
+        (KeepsGradient, "has a side effect"),
         (lambda: lambda x: x * random.random(), "torch.rand"),
-        (lambda: branches, r"(?s)torch.where.*in branches: return x if"),
+        (lambda: branches, r"(?s)random numbers.*torch.where.*in branches: return x if"),
         (lambda: lambda x: x @ x[:2], "(?s)cannot be captured.*test_capture.py"),
     ],
 )
 def test_refusals_name_the_cause(make, message):
     with pytest.raises(opweld.Error, match=message):
-        opweld.compile(make())(leaf(3))
+        opweld.compile(make(), options=STRICT)(leaf(3))
 
 
 def test_aliased_arguments():
-    add = opweld.inference_model(lambda a, b: a.add_(1) * b)
+    add = opweld.inference_model(lambda a, b: a.add_(1) * b, options=STRICT)
     x, y = torch.ones(6), torch.ones(6)
     assert_same(add(x, x), torch.full((6,), 4.0))
     assert_same(add(x, y), torch.full((6,), 3.0))
@@ -306,7 +295,8 @@ def test_requires_grad_and_modes_are_noticed():
 
 
 def test_as_strided_is_refused_where_the_trace_cannot_see_the_memory():
-    compiled, x = opweld.inference_model(lambda x: x.as_strided([2], [1], 1) * 1), torch.arange(8.0)
+    compiled = opweld.inference_model(lambda x: x.as_strided([2], [1], 1) * 1, options=STRICT)
+    x = torch.arange(8.0)
     assert_same(compiled(x[:4]), x[1:3])
     for sliced in (x[4:], x[::2]):
         with pytest.raises(opweld.Unsupported, match="as_strided.*pass a clone"):
@@ -316,9 +306,11 @@ def test_as_strided_is_refused_where_the_trace_cannot_see_the_memory():
 
 def test_a_write_to_an_expanded_argument_and_an_inner_seed_are_refused():
     with pytest.raises(opweld.Unsupported, match="expanded argument"):
-        opweld.compile(lambda x: x[0].neg_())(torch.ones(1).expand(3))
+        opweld.compile(lambda x: x[0].neg_(), options=STRICT)(torch.ones(1).expand(3))
     with pytest.raises(opweld.Unsupported, match="seed"):
-        opweld.compile(lambda x: (torch.manual_seed(0), torch.rand_like(x))[1])(torch.ones(3))
+        opweld.compile(lambda x: (torch.manual_seed(0), torch.rand_like(x))[1], options=STRICT)(
+            torch.ones(3)
+        )
 
 
 def test_out_takes_the_shape_of_the_result_unless_it_is_an_argument():
@@ -329,4 +321,6 @@ def test_out_takes_the_shape_of_the_result_unless_it_is_an_argument():
 
     assert_like_eager(function, (torch.randn(4, 3),))
     with pytest.raises(opweld.Unsupported, match="resizes an argument"):
-        opweld.compile(lambda x, out: torch.mul(x, 2, out=out))(torch.ones(2, 3), torch.ones(2, 1))
+        opweld.compile(lambda x, out: torch.mul(x, 2, out=out), options=STRICT)(
+            torch.ones(2, 3), torch.ones(2, 1)
+        )

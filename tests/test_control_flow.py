@@ -104,7 +104,9 @@ def test_each_step_of_a_loop_draws_its_own_numbers():
 )
 def test_bad_branches_are_refused(branch, message):
     with pytest.raises(opweld.Unsupported, match=f"(?s){message}.*test_control_flow.py"):
-        opweld.compile(lambda x: torch.cond(x[0] > 0, branch, torch.sin, (x,)))(torch.ones(3))
+        opweld.compile(lambda x: torch.cond(x[0] > 0, branch, torch.sin, (x,)), options=STRICT)(
+            torch.ones(3)
+        )
 
 
 def test_a_branch_that_only_raises_is_checked_in_each_call():
@@ -123,7 +125,7 @@ def test_a_branch_that_only_raises_is_checked_in_each_call():
     assert_same(step(torch.ones(2)), expected)
 
 
-def test_an_assertion_is_checked_and_another_branch_is_refused():
+def test_an_assertion_is_checked_and_another_branch_is_followed():
     def other(x):
         if x.sum() > 0:
             x = -x
@@ -136,8 +138,7 @@ def test_an_assertion_is_checked_and_another_branch_is_refused():
     compiled = assert_like_eager(scope["checked"], (torch.ones(2),))
     with pytest.raises(opweld.Error, match="check in checked"):
         compiled(torch.zeros(2))
-    with pytest.raises(opweld.Unsupported, match="depends on a tensor's values"):
-        opweld.compile(other)(torch.ones(2))
+    assert_like_eager(other, (torch.ones(2),), (-torch.ones(2),))
 
 
 class Deep(nn.Module):

@@ -12,6 +12,7 @@ from torch import nn
 import opweld
 from opweld import regularizers
 from opweld.pytorch import devices
+from opweld.pytorch.calls.stand_ins import compiled_behind
 
 pytest_plugins = ["gpu_fixtures"]
 STRICT = opweld.Options(strict=True)
@@ -44,7 +45,7 @@ def assert_like_cpu(move, model, inputs, make_optimizer, calls=1, options=STRICT
 
 
 def executable_of(step):
-    return step._latest.executables()[0]
+    return compiled_behind(step)._latest.program.executables()[0]
 
 
 @pytest.mark.parametrize("make", WORKLOADS, ids=lambda make: make.__name__)

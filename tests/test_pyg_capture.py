@@ -140,10 +140,9 @@ def test_pooling_and_a_batch_norm_after_nodes_were_dropped():
     assert assert_trains_like_eager(model, sgd, batches).report().compilations == 2
 
 
-def test_a_tensor_that_was_taken_to_have_elements_is_checked():
+def test_a_selection_may_become_empty():
     def function(x, batch):
         return global_mean_pool(x[batch > 0], batch[batch > 0])
 
-    compiled = assert_like_eager(function, (torch.randn(3, 2), torch.arange(3)))
-    with pytest.raises(opweld.Error, match="takes from data"):
-        compiled(torch.randn(3, 2), torch.zeros(3, dtype=torch.int64))
+    batches = torch.arange(3), torch.zeros(3, dtype=torch.int64), torch.arange(3)
+    assert_like_eager(function, *((torch.randn(3, 2), batch) for batch in batches))

@@ -90,4 +90,4 @@ def test_cells_and_their_gradients(bias):
     assert_like_eager(nn.GRUCell(3, 4, bias), (leaf(2, 3), leaf(2, 4)), (leaf(3),))
     assert_like_eager(nn.LSTMCell(3, 4, bias), (leaf(2, 3), (leaf(2, 4), leaf(2, 4))))
     with pytest.raises(opweld.Error, match="a state for each input row"):
-        opweld.compile(nn.GRUCell(3, 4, bias))(leaf(2, 3), leaf(1, 4))
+        opweld.compile(nn.GRUCell(3, 4, bias), options=STRICT)(leaf(2, 3), leaf(1, 4))

@@ -18,7 +18,7 @@ from torch import nn
 
 import opweld
 from opweld import Spec, ops
-from opweld.pytorch.calls import compiled
+from opweld.pytorch.calls import catalogue
 from opweld.runtime.runner import Runner
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
@@ -225,7 +225,11 @@ def test_a_discarded_model_frees_its_weights_and_code():
     model = nn.Linear(4, 2)
     step = trainer(model)
     step(torch.randn(3, 4), torch.randn(3, 2))
-    parts = model.weight, step._latest.launcher.executable, step.graph("captured").outputs[0]
+    parts = (
+        model.weight,
+        step._latest.program.launcher.executable,
+        step.graph("captured").outputs[0],
+    )
     watched = list(map(weakref.ref, parts))
     del model, step, parts
     gc.collect()
@@ -233,16 +237,16 @@ def test_a_discarded_model_frees_its_weights_and_code():
 
 
 def test_versions_are_bounded_and_a_warning_names_the_cause(monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_VERSIONS", 4)
-    monkeypatch.setattr(compiled, "MAX_BINDINGS", 4)
-    predict, versions = opweld.inference_model(lambda x, scale: x * scale), []
+    monkeypatch.setattr(catalogue, "MAX_VERSIONS", 4)
+    predict, versions = opweld.inference_model(lambda x, name: x * len(name)), []
 
-    def call_with_each_scale():
-        for scale in range(18):
-            assert predict(torch.ones(2), scale).tolist() == [scale] * 2
-            versions.append(weakref.ref(predict._latest))
+    def call_with_each_name():
+        for count in range(18):
+            assert predict(torch.ones(2), "a" * count).tolist() == [count] * 2
+            versions.extend(map(weakref.ref, filter(None, [predict._latest])))
 
-    with pytest.warns(RuntimeWarning, match="16 times.*the argument scale changed from 14 to 15"):
-        call_with_each_scale()
+    with pytest.warns(RuntimeWarning, match="compiled anew.*the argument name changed from 'a+"):
+        call_with_each_name()
+    assert len(versions) == 16
     gc.collect()
     assert sum(x() is not None for x in versions) == 4

@@ -88,13 +88,13 @@ def test_views_and_grad_mode_survive_a_graph_break():
         assert_same((actual, ours), (function(x, weight), x))
 
 
-def test_pytorch_runs_what_cannot_be_compiled_and_says_so(caplog):
+def test_pytorch_runs_what_cannot_be_compiled_and_says_so():
     def function(a, b):
         return a.add_(1) * b
 
     x, expected = torch.arange(4.0), torch.arange(4.0)
-    found = torch.compile(function, backend="opweld")(x[:3], x[1:])
+    with pytest.warns(RuntimeWarning, match="shares memory"):
+        found = torch.compile(function, backend="opweld")(x[:3], x[1:])
     assert_same(found, function(expected[:3], expected[1:]))
-    assert "shares memory" in caplog.text
     with pytest.raises(opweld.Unsupported, match="shares memory"):
         strictly(function)(x[:3], x[1:])

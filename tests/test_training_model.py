@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import assert_same, assert_trains_like_eager
+from eager import STRICT, assert_same, assert_trains_like_eager
 from torch import nn, optim
 
 import opweld
@@ -145,10 +145,9 @@ def test_mistakes_are_explained():
         opweld.training_model(model)(torch.randn(2, 7))
     with pytest.raises(opweld.Error, match="freeze"):
         opweld.training_model(model, options=opweld.Options(freeze=True))
-    step = opweld.training_model(model, loss_fn=F.mse_loss)
+    step = opweld.training_model(model, loss_fn=F.mse_loss, options=STRICT)
     step(torch.randn(3, 7), torch.randn(3, 3))
     with pytest.raises(opweld.Error, match="shares memory"):
         step(model.weight.detach(), torch.randn(3, 3))
-    model.weight.register_hook(torch.neg)
-    with pytest.raises(opweld.Error, match="hook"):
+    with pytest.raises(opweld.Error, match="needs gradients"), torch.no_grad():
         step(torch.randn(3, 7), torch.randn(3, 3))

@@ -55,6 +55,7 @@ detect_causal_mask = torch.nn.modules.transformer._detect_is_causal_mask
 AUTOGRAD_KEYS = torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA
 # The files whose wrappers only switch Dynamo on or off.
 DYNAMO_WRAPPERS = torch._compile.__file__, torch._dynamo.eval_frame.__file__
+TRANSFORMS = torch._functorch.vmap.__file__, torch._functorch.eager_transforms.__file__
 _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms = torch._C._are_functorch_transforms_active
@@ -95,6 +96,16 @@ def real_tensors() -> Iterator[None]:
     """Inside a trace, ops run as they do outside."""
     with outside_trace(), NoTorchFunction(), no_python_dispatcher():
         yield
+
+
+@contextlib.contextmanager
+def validation_kept() -> Iterator[None]:
+    """Dynamo's first use switches off the checks in `torch.distributions`, for the whole process."""
+    before = torch.distributions.Distribution._validate_args
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(before)
 
 
 def keeping_whole(ops: Sequence[Any]) -> contextlib.AbstractContextManager[None]:

@@ -11,7 +11,7 @@ import functools
 import operator
 
 from opweld.ir import dtypes, sizes
-from opweld.ir.graph import Node, Value
+from opweld.ir.graph import Graph, Node, Value
 from opweld.ir.sizes import Size
 from opweld.ops.indexing import ScatterReduce, Take, count_writers
 from opweld.ops.pointwise import where
@@ -45,6 +45,22 @@ def move_matmul_off_edges(log: RewriteLog, node: Node) -> Value | None:
 def fans_out(index: Value, rows: Size) -> bool:
     """Whether `index` names whole rows, each twice or more on average."""
     return index.shape[1] == 1 and sizes.estimate(index.shape[0]) >= 2 * sizes.estimate(rows) > 0
+
+
+def size_choices(graph: Graph) -> list[Size]:
+    """Sizes whose signs decide whether a product in a graph of primitives is moved.
+
+    Moving it changes the order of a sum, so code for symbolic sizes is used only while they keep
+    the signs that they had when it was compiled.
+    """
+    pairs = []
+    for node in graph.nodes:
+        if isinstance(node.op, Matmul):
+            blocks = (y for x in node.inputs for y in (x.operands if x.op == Concat(1) else [x]))
+            pairs += [x.operands for x in blocks if x.op == Take(0)]
+        elif isinstance(node.op, ScatterReduce) and isinstance(node.inputs[2].op, Matmul):
+            pairs.append(node.inputs[:2])
+    return list(dict.fromkeys(index.shape[0] - 2 * rows.shape[0] for rows, index in pairs))
 
 
 def _is_gather(x: Value) -> bool:

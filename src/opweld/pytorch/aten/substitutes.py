@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweld.pytorch.aten import cells, packed, recurrent
 from opweld.pytorch.private import assert_all, is_all_true, tree_leaves
@@ -42,9 +43,18 @@ def _squeeze(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # PyTorch's shape rule takes a size that depends on data not to be 1, so it is asked first.
     named = [*args, *kwargs.values()]
     axes = tree_leaves(named) if named and input.ndim else range(input.ndim)
-    for axis in axes:
-        bool(input.size(axis) == 1)
+    for axis in sorted(
+        {x % input.ndim for x in axes if -input.ndim <= x < input.ndim}, reverse=True
+    ):
+        if free_unbacked_symbols(input.size(axis)) and input.size(axis) == 1:
+            input = input.select(axis, 0).unsqueeze(axis)
     return input.squeeze(*args, **kwargs)
+
+
+def _normal(*args: Any, **kwargs: Any) -> Tensor:
+    # PyTorch's shape rule promotes the two dtypes, and its kernel keeps that of the mean.
+    mean, drawn = args[0] if args else kwargs.get("mean"), torch.normal(*args, **kwargs)
+    return drawn.to(mean.dtype) if isinstance(mean, Tensor) else drawn
 
 
 def _cov(
@@ -148,6 +158,7 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
+SUBSTITUTES[torch.normal] = _normal
 SUBSTITUTES[is_all_true] = _validated
 SUBSTITUTES |= cells.SUBSTITUTES | recurrent.SUBSTITUTES | packed.SUBSTITUTES
 SUBSTITUTES[Tensor.__getitem__] = _with_flat_masks(_getitem)

@@ -69,7 +69,9 @@ class Catalogue:
         variation: Variation | None = self._variation(function, call, mode, settings.variation)
         while variation is not None:
             with torch.inference_mode(False), torch.set_grad_enabled(mode[0]):
-                recording = record(function, call, replace(settings, variation=variation, copies=set()))
+                recording = record(
+                    function, call, replace(settings, variation=variation, copies=set())
+                )
             if recording.error is None and (ended := self._end_of_search(recording, failed)):
                 return ended, recording
             outcome = self._import(recording, state, call, mode, takes_target)

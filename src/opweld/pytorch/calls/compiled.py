@@ -86,7 +86,9 @@ class CompiledModel:
         if stage not in ("captured", "optimized"):
             raise InvalidArgument(f'graph needs "captured" or "optimized", got {stage!r}')
         if self._latest is None:
-            raise InvalidArgument("graph needs a model that has been called once, and compiled whole")
+            raise InvalidArgument(
+                "graph needs a model that has been called once, and compiled whole"
+            )
         program = self._latest.program
         return program.capture.graph() if stage == "captured" else program.launcher.executable.graph
 
@@ -106,10 +108,12 @@ class CompiledModel:
                 saving.refuse("it makes several steps in a call; save one with device_iterations=1")
             if self._latest is None:
                 left = next(reversed(self._lower.fallbacks), None)
-                saving.refuse(f"it is not whole: {left.name}" if left else "it has not been called yet")
+                saving.refuse(
+                    f"it is not whole: {left.name}" if left else "it has not been called yet"
+                )
             parts = saving.parts_for(self._function, self._latest, self._catalogue.versions)
             kind, complete = self._prepare_to_save(parts)
-            write_archive(path, saving.contents_of(kind, self._function, self._latest, complete))
+            write_archive(path, saving.contents_of(kind, self.__wrapped__, self._latest, complete))
 
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As much of a call as leads to compiled code."""
@@ -173,7 +177,9 @@ class CompiledModel:
         if current_watcher.get() is not None:
             return self._call_inside_trace(args, kwargs)
         if onlooker := private.onlooker():
-            error = EagerOnly(f"{onlooker} must see each op; call the model outside it", current_source())
+            error = EagerOnly(
+                f"{onlooker} must see each op; call the model outside it", current_source()
+            )
             return self._leave(Departure(error), (args, kwargs))
         self._history.calls += 1
         mode = self._differentiates(), *torch_settings()
@@ -182,7 +188,9 @@ class CompiledModel:
         if binding is not None and binding.version.mode == mode:
             found = binding.version.fetch(self._function, args, kwargs)
         while True:
-            if failed or not (binding and found and self._still_takes(binding, found)):
+            if is_new := bool(failed) or not (
+                binding and found and self._still_takes(binding, found)
+            ):
                 with self._lock:
                     chosen, found = self._select((args, kwargs), mode, failed)
                 if isinstance(chosen, Departure):
@@ -190,11 +198,13 @@ class CompiledModel:
                 self._last = binding = chosen
             self._latest = binding
             try:
-                return self._execute(binding, found)
+                return self._execute(binding, found, is_new)
             except RunFailed as failure:
                 error = failed[binding.version] = failure.error
-            if not self._may_rerun() or binding.program.capture.device != "cpu" and (
-                not binding.version.decisions and isinstance(error, IndexError)
+            if (
+                not self._may_rerun()
+                or binding.program.capture.device != "cpu"
+                and (not binding.version.decisions and isinstance(error, IndexError))
             ):
                 raise error  # On a GPU, PyTorch would meet a bad index by losing the device.
             if not binding.version.decisions:
@@ -202,11 +212,14 @@ class CompiledModel:
 
     def _still_takes(self, binding: Binding, found: Any) -> bool:
         tensors = found[0]
-        return binding.takes(tensors, found[1]) and binding.program.constants_hold(binding.given(tensors))
+        return binding.takes(tensors, found[1]) and binding.program.constants_hold(
+            binding.given(tensors)
+        )
 
-    def _execute(self, binding: Binding, found: Any) -> Any:
+    def _execute(self, binding: Binding, found: Any, is_new: bool) -> Any:
         tensors, capture = found[0], binding.program.capture
-        if not binding.program.has_effects:
+        # A step's first run hands new state to the optimizer.
+        if not binding.program.has_effects and not (is_new and binding.program.writes):
             return capture.finish(binding.run(binding.given(tensors)), tensors, found[3])
         with uninterrupted():
             outputs = binding.run(binding.given(tensors))
@@ -271,12 +284,17 @@ class CompiledModel:
             for stale in list(version.programs)[:-MAX_VERSIONS]:
                 del version.programs[stale]
             version.bindings.clear()
-        run, pinned = program.bind(given, capture.count, symbol_values), self._pinned(program, tensors)
+        run, pinned = (
+            program.bind(given, capture.count, symbol_values),
+            self._pinned(program, tensors),
+        )
         others = {at: given[at] for at in pinned if given[at] is not tensors[at]}
         fits, originals = private.tensor_guard(tensors), [tensors[at] for at in pinned]
         if len(version.bindings) >= MAX_BINDINGS:
             version.bindings.clear()
-        version.bindings[key] = Binding(version, program, run, fits, integers, pinned, originals, others)
+        version.bindings[key] = Binding(
+            version, program, run, fits, integers, pinned, originals, others
+        )
         return version.bindings[key]
 
     def _unbind(self) -> None:

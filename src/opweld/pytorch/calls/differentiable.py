@@ -68,7 +68,8 @@ class DifferentiableProgram(Program):
             sources = [*map(self._targets.get, stage.targets), *map(self._places.get, stage.cuts)]
             own = [i for i, x in live if x in stage.outputs]
             self._stages.append(_Stage(number, own, sources))  # type: ignore[arg-type]
-        overwritten = {inputs[i].stored for i in self.capture.changes}
+        self._changed = [*self.capture.changes, *self.capture.rebound]
+        overwritten = {inputs[i].stored for i in self._changed}
         parts = [(x.outputs, y.cuts) for x, y in zip(self._stages, self._plan, strict=True)]
         partition = Partition(graph, parts, list(self._targets), overwritten, len(self.outputs))
         self._partition = partition
@@ -83,7 +84,7 @@ class DifferentiableProgram(Program):
         )
         read = [i for i, x in enumerate(inputs) if x.stored in partition.read]
         everywhere = (i for i in read if all(i in stage.saved for stage in self._stages))
-        self._kept = [i for i in everywhere if i not in self.capture.changes]
+        self._kept = [i for i in everywhere if i not in self._changed]
         self._held = [i for i in read if i not in self._kept]
         return super().build(partition.forward, constants)
 
@@ -98,14 +99,16 @@ class DifferentiableProgram(Program):
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
             for position in self.capture.switched_on:
                 tensors[position].requires_grad_()
-            held = Held({i: tensors[i] for i in self._held}, changed)
+            held = Held({i: tensors[i] for i in self._held}, self._changed)
             seeds = [draw_seed()] if self.random else []
             results = self.launch(tensors, sizes, check, *seeds)
             counts = results[len(results) - len(self._partition.counts) :]
             everything = [*tensors, *seeds, *results]
             done = _Forward(everything, (*sizes, *map(int, counts)), seeds, held)
             for stage in self._stages:
-                outputs = _Call.apply(self, stage, done, *map(everything.__getitem__, stage.sources))
+                outputs = _Call.apply(
+                    self, stage, done, *map(everything.__getitem__, stage.sources)
+                )
                 for position, output in zip(stage.outputs, outputs, strict=True):
                     everything[first + position] = output
             return self.write_back(everything[first:], tensors)

@@ -48,6 +48,8 @@ class Piece:
 
     def __init__(self, module: GraphModule, options: Options) -> None:
         self._reported = False
+        for part in module.modules():  # Dynamo leaves a graph's code to be written on first use.
+            getattr(part, "code", None)
         inputs = module.graph.find_nodes(op="placeholder")
         self._tensors = [i for i, x in enumerate(inputs) if isinstance(example(x), Tensor)]
         self._floats = [i for i in self._tensors if _holds_python_float(inputs[i])]

@@ -26,7 +26,9 @@ class CallForm:
     values: dict[str, Any]
 
     @staticmethod
-    def of(model: Callable[..., Any], call: Call, read: Sequence[Tensor], target: bool) -> "CallForm":
+    def of(
+        model: Callable[..., Any], call: Call, read: Sequence[Tensor], target: bool
+    ) -> "CallForm":
         """With `target`, the last positional argument is for a loss function, not the model."""
         args, kwargs = call
         count, names = len(args) - target, _parameter_names(model)

@@ -62,7 +62,9 @@ def _differences(version: Version, function: Any, call: Call, mode: Any) -> Iter
     for place, value in changed:
         yield f"{_title(version, place, function)} changed from {_old(place)} to {_show(value)}"
     for place, old in zip(version.places, version.described, strict=True):
-        if isinstance(tensor := values.get(place.number), Tensor) and not nn.parameter.is_lazy(tensor):
+        if isinstance(tensor := values.get(place.number), Tensor) and not nn.parameter.is_lazy(
+            tensor
+        ):
             own = version.form.path_of(place)
             name = own if place.in_arguments else f"the model's {'.'.join(place.names())}"
             before = dict(_facts(old))

@@ -18,6 +18,7 @@ from opweld.pytorch.calls.stand_ins import standing_in
 from opweld.pytorch.calls.tiers import Departure
 from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.capture.recording import Request
+from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.guards.trust import passes_on
 from opweld.pytorch.guards.watcher import current_watcher
 from opweld.pytorch.layouts import byte_span
@@ -38,12 +39,19 @@ class CompiledLayer(CompiledModel):
     def _has_backward(self) -> bool:
         return torch.is_grad_enabled()
 
+    def _request(self, state: Survey) -> Request:
+        return Request(substitutes=dict.fromkeys(UNWRAPPED, _refuse_wrapper))
+
     def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
         needs_backward = any(
             x.differentiable for x in (*capture.outputs, *capture.changes.values())
         )
         kind = DifferentiableProgram if needs_backward else Program
         return kind(capture, self._options, tensors, ())
+
+
+def _refuse_wrapper(*_: Any, **__: Any) -> None:
+    refuse("compile cannot average the gradients of a DistributedDataParallel; use training_model")
 
 
 class InferenceModel(CompiledModel):

@@ -45,9 +45,9 @@ class Program:
         self.outputs = [*capture.outputs, *(changes[i] for i in self.copied_back)]
         self.writes = {i: x.stored for i, x in changes.items() if i not in self.copied_back}
         self.inputs = [x.stored for x in inputs]
-        self.extend(tensors)
         # Whether Python has its own part of the call's changes to make, after the compiled code's.
-        self.has_effects = bool(self.copied_back or capture.assigns)
+        self.has_effects = bool(self.copied_back or capture.has_effects)
+        self.extend(tensors)
 
         declared = (i for i, tensor in enumerate(tensors) if is_constant(tensor) or i in frozen)
         fixed = [i for i in declared if i not in changes and i not in self.writes]

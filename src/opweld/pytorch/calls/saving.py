@@ -48,16 +48,23 @@ class Part:
 
 
 def parts_for(function: Any, latest: Binding, known: Sequence[versions.Version]) -> list[Part]:
-    """The versions that fit the model as it is, and arguments like the last."""
+    """The versions that fit the model as it is, and arguments like the last.
+
+    A training step is saved in the mode in which it last ran, as validation often comes between.
+    """
     last = latest.version
-    parts = []
+    parts, switched = [], _changes(function, last)[1] if last.capture.loss is not None else []
+    if any(name != "training" for _, name in switched):
+        switched = []
     for version in known:
         is_alike = version.form == last.form and version.mode == last.mode
-        is_alike = is_alike and _dtypes(version) == _dtypes(last) and version.decisions == last.decisions
+        is_alike = (
+            is_alike and _dtypes(version) == _dtypes(last) and version.decisions == last.decisions
+        )
         # An archive takes dense arrays, so the strides of a version's arguments do not matter.
         if version is last or is_alike and not any(x.repeated for x in version.layouts):
             program = latest.program if version is last else [*version.programs.values()][-1]
-            parts += filter(None, [_part(function, version, program)])
+            parts += filter(None, [_part(function, version, program, switched)])
     if all(part.version is not last for part in parts):
         refuse("the model has changed since its last call; call it again")
     return parts
@@ -67,16 +74,25 @@ def _dtypes(version: versions.Version) -> list[Any]:
     return [(len(x[0]), x[2]) for x in version.described[: version.capture.count]]
 
 
-def _part(function: Any, version: versions.Version, program: Program) -> Part | None:
+def _changes(function: Any, version: versions.Version) -> tuple[dict[int, Any], list[Any]]:
     values, changed = version.guard.compare(function)
+    return values, [(place.path, place.label) for place, _ in changed]
+
+
+def _part(
+    function: Any, version: versions.Version, program: Program, allowed: list[Any]
+) -> Part | None:
+    values, changed = _changes(function, version)
     count, (integers, floats) = version.capture.count, version.latest_numbers
     end = len(version.places) - len(floats)
     tensors: list[Any] = [values.get(place.number) for place in version.places[count:end]]
-    if changed or list(map(describe, tensors)) != version.described[count:end]:
+    if changed != allowed or list(map(describe, tensors)) != version.described[count:end]:
         return None
     if any(position >= count for position in version.sized):
         refuse("a tensor that the model holds changes its size")
-    integers = [values.get(x.number, n) for (x, _), n in zip(version.integers, integers, strict=True)]
+    integers = [
+        values.get(x.number, n) for (x, _), n in zip(version.integers, integers, strict=True)
+    ]
     floats = [values.get(x.number, n) for x, n in zip(version.places[end:], floats, strict=True)]
     return Part(version, program, tensors, (integers, floats))
 
@@ -101,7 +117,9 @@ def contents_of(kind: str, model: Any, latest: Binding, parts: Sequence[Part]) -
         or all(not x.covers([*own.fixed.values()]) for x in symbolic)
     ]
     # So that the state goes back into a `state_dict`, it has every name, read or not.
-    for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(model, nn.Module) else ():
+    for name, tensor in (
+        model.state_dict(keep_vars=True).items() if isinstance(model, nn.Module) else ()
+    ):
         if name not in state.arrays and isinstance(tensor, Tensor) and is_supported(tensor.dtype):
             state.add_alias(tensor, name)
     names = [*form.names, *(path for path, *_ in form.unread)]
@@ -110,7 +128,10 @@ def contents_of(kind: str, model: Any, latest: Binding, parts: Sequence[Part]) -
 
 def _numbers_in_arguments(version: versions.Version) -> dict[str, Any]:
     integers, floats = version.latest_numbers
-    places = [*(x for x, _ in version.integers), *version.places[len(version.places) - len(floats) :]]
+    places = [
+        *(x for x, _ in version.integers),
+        *version.places[len(version.places) - len(floats) :],
+    ]
     pairs = zip(places, [*integers, *floats], strict=True)
     found = {version.form.path_of(place): n for place, n in pairs if place.in_arguments}
     if found.keys() - version.form.values.keys():
@@ -149,7 +170,9 @@ def _version(part: Part, state: _State) -> Version:
     end = len(capture.inputs) - len(floats)
     kept = [at for at in range(len(program.inputs)) if not end <= at < len(capture.inputs)]
     known_layouts = [x.layout for x in capture.inputs[:end]]
-    layouts = dict(zip(kept, [*known_layouts, *map(layout_of, tensors[end - count :])], strict=True))
+    layouts = dict(
+        zip(kept, [*known_layouts, *map(layout_of, tensors[end - count :])], strict=True)
+    )
     pairs = zip(tensors, kept[count:], strict=True)
     names = [*form.names, *(state.add(tensor, program.inputs[at].name) for tensor, at in pairs)]
     offsets = (offset for _, offset in part.version.integers)
@@ -201,7 +224,7 @@ def _serialized(graph: Graph, count: int, condition: str, random: bool) -> Versi
 def _refuse_effects(program: Program, names: Sequence[str]) -> None:
     capture = program.capture
     if capture.assigns:
-        refuse("the model assigns to an attribute, or has another side effect; change a buffer in place")
+        refuse("the model assigns to an attribute; change a buffer in place instead")
     for position, name in enumerate(names):
         if position in capture.changes:
             refuse(f"it changes its argument {name} in place; return the new value instead")

@@ -105,7 +105,8 @@ class LowerTiers:
         if self._compiled is None or self._compiled[0] is not function:
             kept = ("precision", "amp_level", "scratch_limit")
             backend = _backend(Options(**{x: getattr(self._options, x) for x in kept}))
-            self._compiled = function, torch.compile(function, backend=backend)
+            with private.validation_kept():
+                self._compiled = function, torch.compile(function, backend=backend)
         return self._compiled[1]
 
     def _announce(self, departure: Departure, in_pieces: bool) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opweld.errors import Error
+from opweld.ir.sizes import estimate, substitute
 from opweld.pytorch.calls.form import CallForm
 from opweld.pytorch.calls.program import Program, Run
 from opweld.pytorch.capture.forward import Capture, describe
@@ -16,6 +17,8 @@ from opweld.pytorch.capture.operands import Variation
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.guards.places import Place, Test
 from opweld.pytorch.layouts import layout_of
+from opweld.transforms.decomposition import to_prim
+from opweld.transforms.edge_products import size_choices
 
 # What a guard fetches: the tensors, the integers and floats that vary, and other objects.
 Found = tuple[list[Tensor], list[int], list[float], list[Any]]
@@ -64,6 +67,7 @@ class Version:
         self.described = [describe(x.real) for x in recording.operands]
         self.layouts = [x.layout for x in recording.operands]
         self.latest_numbers: tuple[list[int], list[float]] = [], []
+        self._choices = size_choices(to_prim(capture.graph())) if capture.sizes.symbols else []
         self._variation = recording.request.variation
 
     def fetch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Found | None:
@@ -81,6 +85,9 @@ class Version:
         if not all(self._is_alike(at, tensors[at]) for at in self.sized):
             return None
         if (values := self.capture.sizes.symbol_values(sizes)) is None:
+            return None
+        known: dict[Any, Any] = dict(zip(self.capture.sizes.symbols, values, strict=True))
+        if any((estimate(substitute(x, known)) < 0) != (estimate(x) < 0) for x in self._choices):
             return None
         others = (at for at in range(len(tensors)) if at not in self.sized)
         is_same = (
@@ -124,7 +131,9 @@ def _is_number(place: Place, value: Any) -> bool:
 def join(variations: Iterable[Variation]) -> Variation:
     joined = Variation()
     for x in variations:
-        joined = Variation(joined.axes | x.axes, joined.numbers | x.numbers, joined.likely | x.likely)
+        joined = Variation(
+            joined.axes | x.axes, joined.numbers | x.numbers, joined.likely | x.likely
+        )
     return joined
 
 

@@ -4,8 +4,9 @@ In `assert tensor` and `if tensor: raise ...`, one way only raises. A trace take
 """
 
 import dis
+import functools
 from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType
 
 import sympy
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -39,7 +40,12 @@ def _answer_if_empty(question: sympy.Basic) -> bool | None:
 
 def only_way_on(frame: FrameType) -> bool | None:
     """The truth value with which `frame` does not raise, or None if it may go on with both."""
-    everything, offset = list(dis.get_instructions(frame.f_code)), frame.f_lasti
+    return _only_way_on(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_way_on(code: CodeType, offset: int) -> bool | None:
+    everything = list(dis.get_instructions(code))
     jump, *following = (
         x for x in everything if x.offset >= offset and x.opname not in _BETWEEN_TEST_AND_JUMP
     )

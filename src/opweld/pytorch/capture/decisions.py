@@ -5,6 +5,7 @@ before it writes anything.
 """
 
 import concurrent.futures
+import contextlib
 import os
 import sys
 from types import FrameType
@@ -12,7 +13,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from opweld.ir.source import Source
@@ -20,7 +21,7 @@ from opweld.pytorch import private
 from opweld.pytorch.capture import assertions
 from opweld.pytorch.capture.operands import Operands
 from opweld.pytorch.capture.user_lines import refuse
-from opweld.pytorch.guards.watcher import own_line
+from opweld.pytorch.guards.watcher import own_line, running_watcher
 
 # A loop that only values end is unrolled, up to this many questions.
 _MOST_DECISIONS = 1000
@@ -47,29 +48,38 @@ class DecidingShapes(private.ShapeEnv):
         self._assumed = 0
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
+        if self.values is None or sym_node.hint is not None:
             return super().evaluate_sym_node(sym_node, *args, **kwargs)
-        except GuardOnDataDependentSymNode:
-            if self.values is None:
-                raise
-        frame = _asking_frame()
-        question, wants_truth = sym_node.expr, sys._getframe(1).f_back.f_code.co_name == "guard_bool"  # type: ignore[union-attr]
+        wants_truth = sys._getframe(2).f_code.co_name == "guard_bool"
+        with running_watcher().switched(False):
+            with contextlib.suppress(GuardOnDataDependentSymNode):
+                return super().evaluate_sym_node(sym_node, *args, **kwargs)
+            return self._decide(sym_node, wants_truth, self.values)
+
+    def _decide(self, sym_node: Any, wants_truth: bool, values: "RealValues") -> Any:
+        question, frame = sym_node.expr, asking_frame()
         if wants_truth and sym_node.pytype is not bool:
             question = sympy.Ne(question, 0)
         elif sym_node.pytype is float:
             refuse("Python needs a float that only a call has; keep it in a tensor")
         if (answer := assertions.without_check(question, frame)) is not None:
             return answer
-        answer = self._answer(question, frame, self.values)
+        answer = self._answer(question, frame, values)
         is_truth = isinstance(answer, bool)
-        claim = (question if answer else sympy.Not(question)) if is_truth else sympy.Eq(question, answer)
+        claim = (
+            (question if answer else sympy.Not(question))
+            if is_truth
+            else sympy.Eq(question, answer)
+        )
         self.guard_or_defer_runtime_assert(claim, f"{frame.f_code.co_filename}:{frame.f_lineno}")
         return sympy.sympify(answer)
 
     def _answer(self, question: Any, frame: FrameType, values: "RealValues") -> bool | int:
         self._assumed += 1
         if self._assumed > _MOST_DECISIONS:
-            refuse(f"the model asks about values over {_MOST_DECISIONS} times; use torch.while_loop")
+            refuse(
+                f"the model asks about values over {_MOST_DECISIONS} times; use torch.while_loop"
+            )
         if (truth := assertions.only_way_on(frame)) is not None and question.is_Boolean | (
             question.is_Relational
         ):
@@ -86,7 +96,7 @@ class DecidingShapes(private.ShapeEnv):
         return answer
 
 
-def _asking_frame() -> FrameType:
+def asking_frame() -> FrameType:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_RELAYS):  # type: ignore[arg-type]
         frame = frame.f_back
@@ -107,12 +117,15 @@ class RealValues:
             if (path := node.meta.get("unbacked_bindings", {}).get(symbol)) is not None:
                 # Another thread has none of the trace's modes, wherever the question came from.
                 with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                    result = pool.submit(self._compute, node).result()
-                found = result if not path or isinstance(result, bool) else _follow(path, result)
+                    found = pool.submit(self._follow, node, path).result()
                 if found != found:
                     raise _Unknowable("a NaN")
                 return sympy.sympify(found + 0)
         raise _Unknowable("a size that an op keeps to itself")
+
+    def _follow(self, node: fx.Node, path: Any) -> Any:
+        result = self._compute(node)
+        return result if isinstance(result, bool) else private.pytree.key_get(result, path)
 
     def _compute(self, wanted: fx.Node) -> Any:
         results = self._results
@@ -149,7 +162,3 @@ def _needs(node: Any) -> list[fx.Node]:
     if node.target is torch.ops.opweld.custom_gradient.default:
         return list(node.args[0][: node.args[1]])
     return node.all_input_nodes
-
-
-def _follow(path: Any, result: Tensor) -> Any:
-    return private.pytree.key_get(result, path)

@@ -31,7 +31,9 @@ def encode(
     if getattr(encoder, "mask_check", True):
         padded = padded & (padded[:, 1:] >= padded[:, :-1]).all()
     blank = output.new_zeros(output.shape[-1])
-    return torch.where(padded[..., None], blank if encoder.norm is None else encoder.norm(blank), output)
+    return torch.where(
+        padded[..., None], blank if encoder.norm is None else encoder.norm(blank), output
+    )
 
 
 @watched
@@ -41,4 +43,6 @@ def _skips_padding(encoder: Any, src: Tensor) -> bool:
         return False
     if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
         return False
-    return not (torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters())))
+    return not (
+        torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters()))
+    )

@@ -69,10 +69,14 @@ class Capture:
             requires_grad = operand.real.requires_grad or operand.is_switched_on
             self.inputs.append(Input(operand.layout, *views, requires_grad))
         self.state = [at for at, x in enumerate(operands) if x.rank == 1]
+        self.rebound = [at for at, x in enumerate(operands) if x.rebound is not None]
         self.switched_on = [at for at, x in enumerate(operands) if x.is_switched_on]
 
         self.seed = Value(Type((), INT64), name="seed")
-        given = [*(x.value for x in self.inputs), *(sizes.convert(x.symbol) for x in recording.integers)]
+        given = [
+            *(x.value for x in self.inputs),
+            *(sizes.convert(x.symbol) for x in recording.integers),
+        ]
         values, passed = import_graph(
             recording.module, given, sizes.meanings, seed=self.seed, strict=options.strict
         )
@@ -103,14 +107,15 @@ class Capture:
 
         self.at_storage_start, leftovers = recording.at_storage_start, recording.leftovers
         self._build_result, self._effects = leftovers.build_result, leftovers.effects
-        self.assigns = bool(self._effects)
+        # Effects are writes to objects, and also what is only shown, such as a warning.
+        self.has_effects, self.assigns = bool(self._effects), leftovers.assigns
         on_gpu = {at: x for at, x in enumerate(self._results) if getattr(x, "is_cuda", False)}
         self.device = devices.common_device([*(x.real for x in operands), *on_gpu.values()])
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
         is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
         # The dtype of a result that is one new tensor, and needs no more done than to return it.
-        is_plain = is_new_tensor and not (self.assigns or self._fetched)
+        is_plain = is_new_tensor and not (self.has_effects or self._fetched)
         self._plain_dtype = self._kinds[0] if is_plain else None
         self._results, self._values = [], {}
 
@@ -145,7 +150,11 @@ class Capture:
         return with_seed(graph, self.seed)
 
     def finish(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], objects: Sequence[Any], effects: bool = True
+        self,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        objects: Sequence[Any],
+        effects: bool = True,
     ) -> Any:
         """What the model returns, after its side effects. `objects` are those that it refers to."""
         if self._plain_dtype is not None:

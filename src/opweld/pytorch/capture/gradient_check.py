@@ -28,7 +28,9 @@ def reached_operands(results: Sequence[Tensor], operands: Sequence[Operand]) -> 
         is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
         is_custom |= "CppNode" in node.name()
         if is_custom and not getattr(node, "is_accounted_for", False):
-            raise Unsupported(f"the model uses {node.name()}, a gradient that the trace did not see")
+            raise Unsupported(
+                f"the model uses {node.name()}, a gradient that the trace did not see"
+            )
     return [x for x in operands if id(x.traced) in ends or x.history and id(x.history) in ends]
 
 

@@ -98,8 +98,12 @@ class Copies:
         self._numbers[id(alias)] = (number := len(self._numbers)), alias
         if number not in self._chosen:
             return None
-        self._pairs.append((source, source._version, alias.clone()))
-        return self._pairs[-1][-1]
+        self.stand_for(source, copy := alias.clone())
+        return copy
+
+    def stand_for(self, source: Tensor, copy: Tensor) -> None:
+        """Notes that a copy shares the source's memory in eager PyTorch."""
+        self._pairs.append((source, source._version, copy))
 
     def note_gradient(self, root: Tensor) -> None:
         if id(root) in self._numbers:
@@ -110,7 +114,9 @@ class Copies:
         for source, version, copy in self._pairs:
             shares = (x.untyped_storage() is source.untyped_storage() for x in tensors)
             if source._version != version or copy._version and any(shares):
-                refuse("a write gives a gradient to the alias of a tensor in use; clone it first")
+                refuse(
+                    "the model writes through an alias of a tensor that is still in use; clone it"
+                )
 
 
 def _root(x: Tensor) -> Tensor:

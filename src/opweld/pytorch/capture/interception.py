@@ -11,17 +11,23 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils.hooks import BackwardHook
 
 from opweld.pytorch import private
 from opweld.pytorch.capture import control_flow, encoders
+from opweld.pytorch.capture.operands import TRANSFORMED
 from opweld.pytorch.capture.tracing import Tracer
+from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.guards import kinds
-from opweld.pytorch.guards.watcher import Watcher
+from opweld.pytorch.guards.kinds import is_a
+from opweld.pytorch.guards.watcher import EagerOnly, Watcher, own_line
 from opweld.pytorch.private import FunctionalTensor
 from opweld.pytorch.rebuilding import map_tensors
 
 _REAL_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ON_FLOATS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh")
+_SEED = "a seed cannot be set inside compiled code; set it before the call"
+_BACKWARD_HOOK = "a module's backward hook cannot be compiled; use a torch.autograd.Function"
 _TESTS = ("isnan", "isinf", "isfinite")
 
 
@@ -47,6 +53,8 @@ class Interception:
         table = {x: functools.partial(handler, x) for x, handler in own.items()}
         table[private.detect_causal_mask] = encoders.is_said_to_be_causal
         table[torch.utils.checkpoint.checkpoint] = control_flow.checkpoint
+        table[BackwardHook] = lambda *_: self.watcher.fail(EagerOnly(_BACKWARD_HOOK, own_line()))
+        table[torch.manual_seed] = lambda *_, **__: refuse(_SEED)
         self._table = {id(x): handler for x, handler in {**table, **extra}.items()}
 
     def substitute(self, function: Any) -> Callable[..., Any] | None:
@@ -55,17 +63,21 @@ class Interception:
             return found
         if kind is types.MethodType or kind is types.BuiltinFunctionType:
             owner = function.__self__
-            if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            if is_a(owner, type) and issubclass(owner, torch.autograd.Function):
                 is_apply = function == super(torch.autograd.Function, owner).apply or (  # type: ignore[misc]
                     getattr(function, "__func__", None) is _PYTHON_APPLY
                 )
                 return functools.partial(self.tracer.apply, function) if is_apply else None
             if kind is types.MethodType and (found := self.substitute(function.__func__)):
                 return functools.partial(found, owner)
-        elif kind is types.FunctionType and function.__code__.co_filename in private.DYNAMO_WRAPPERS:
+        elif (
+            kind is types.FunctionType and function.__code__.co_filename in private.DYNAMO_WRAPPERS
+        ):
             if (inner := vars(function).get("__wrapped__")) is not None:
                 self.watcher.ledger.adopt(inner) if self.watcher.ledger.place_of(function) else None
                 return functools.partial(self.watcher.call, inner)
+        elif kind is types.FunctionType and function.__code__.co_filename in private.TRANSFORMS:
+            refuse(TRANSFORMED)
         elif kind is torch.jit.ScriptFunction:
             return functools.partial(self._run_script, function)
         elif function is Tensor or function is nn.Parameter or kind is type(torch.FloatTensor):
@@ -115,8 +127,8 @@ class Interception:
             return args[0].index_select(0, position).squeeze(0)
         items = self._as_it_is(list, args[0]) if len(args) == 1 else args
         numbers = (int, float, torch.SymInt, torch.SymFloat)
-        is_traced = any(isinstance(x, (Tensor, *kinds.SYMBOLIC)) for x in items)
-        if not is_traced or not all(isinstance(x, (Tensor, *numbers)) for x in items):
+        is_traced = any(is_a(x, (Tensor, *kinds.SYMBOLIC)) for x in items)
+        if not is_traced or not all(is_a(x, (Tensor, *numbers)) for x in items):
             return self._as_it_is(function, items)
         return functools.reduce(functools.partial(_choose, function is max), items)
 
@@ -145,7 +157,9 @@ class Interception:
                 return args[0]
         return self._as_it_is(function, *args, **kwargs)
 
-    def _variable(self, _: Any, data: Tensor, requires_grad: bool = False, **ignored: Any) -> Tensor:
+    def _variable(
+        self, _: Any, data: Tensor, requires_grad: bool = False, **ignored: Any
+    ) -> Tensor:
         alias = data.detach()
         return alias.requires_grad_() if requires_grad else alias
 
@@ -159,18 +173,18 @@ _PYTHON_APPLY = getattr(torch.autograd.Function.apply, "__func__", kinds.MISSING
 
 def _is_unknown(x: Any) -> bool:
     """Whether only a call has this number."""
-    return kinds.is_tensor(x) or isinstance(x, kinds.SYMBOLIC) and bool(free_unbacked_symbols(x))
+    return kinds.is_tensor(x) or is_a(x, kinds.SYMBOLIC) and bool(free_unbacked_symbols(x))
 
 
 def _as_double(x: Any) -> Tensor:
-    if isinstance(x, Tensor):
+    if is_a(x, Tensor):
         return x.detach().double().reshape(())
     return torch.scalar_tensor(x, dtype=torch.float64)
 
 
 def _choose(greatest: bool, first: Any, second: Any) -> Any:
     """As Python does, it keeps the first of two that are equal."""
-    tensors = [x for x in (first, second) if isinstance(x, Tensor)]
+    tensors = [x for x in (first, second) if is_a(x, Tensor)]
     if not tensors:
         return (torch.sym_max if greatest else torch.sym_min)(first, second)
     is_better = second > first if greatest else second < first

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from opweld.pytorch.capture.operands import Operands
 from opweld.pytorch.guards import kinds
-from opweld.pytorch.guards.journal import Effect
 from opweld.pytorch.guards.places import Place
 from opweld.pytorch.guards.templates import Templates
 from opweld.pytorch.guards.watcher import Watcher
@@ -30,14 +29,18 @@ class Leftovers:
         self._keys: dict[int, tuple[str, int]] = {}
         templates = Templates(ledger, self._key_of)
         self.build_result = templates.builder(result)
-        self.effects = [
-            (function, list(map(templates.builder, args)))
-            for function, args in ledger.journal.effects(ledger.has_read)
-        ]
+        effects = ledger.journal.effects(ledger.has_read)
+        self.assigns = any(x.is_write for x in effects)
+        self.effects = [(x.function, list(map(templates.builder, x.args))) for x in effects]
         for tensor, name in ledger.decorated:
             if id(tensor) in self._keys and name in vars(tensor):
-                effect = Effect(setattr, (tensor, name, vars(tensor)[name]))
-                self.effects.append((effect.function, list(map(templates.builder, effect.args))))
+                args = tensor, name, vars(tensor)[name]
+                self.effects.append((setattr, list(map(templates.builder, args))))
+        for operand in operands.tensors:
+            if operand.rebound is not None:
+                args = operand.real, "data", operand.rebound.detach()
+                self.effects.insert(0, (setattr, list(map(templates.builder, args))))
+                self.assigns = True
         if loss is not None and operands.find(loss) is None:
             self._key_of(loss)
 

@@ -18,6 +18,7 @@ from opweld.pytorch.private import FunctionalTensor, current_value
 
 # PyTorch gives sizes 0 and 1 versions of their own, which a counter can do without.
 LEAST_SYMBOL = 2
+TRANSFORMED = "vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad"
 _GREATEST_NUMBER = 2**53
 
 
@@ -37,7 +38,9 @@ class Variation:
     def has_axis(self, place: Place, tensor: Tensor, axis: int) -> bool:
         is_likely = place.in_arguments and (axis == 0 or not tensor.is_floating_point())
         varies = (place.path, axis) in self.axes or self.likely and is_likely
-        return varies and tensor.shape[axis] >= LEAST_SYMBOL and not isinstance(tensor, nn.Parameter)
+        return (
+            varies and tensor.shape[axis] >= LEAST_SYMBOL and not isinstance(tensor, nn.Parameter)
+        )
 
     def has_number(self, place: Place, value: Any) -> bool:
         is_likely = place.in_arguments and type(value) is int and place.is_in_object()
@@ -62,6 +65,10 @@ class Operand:
     initial: Any = None
     # Whether the code has called `requires_grad_()` on it.
     is_switched_on: bool = False
+    # Whether a result with a gradient has been made from it.
+    is_in_history: bool = False
+    # What the code sees instead of `traced`, once it has assigned to `.data`.
+    rebound: Tensor | None = None
 
     @property
     def rank(self) -> int:
@@ -90,6 +97,7 @@ class Operands:
         self._fake_mode, self._variation, self._with_gaps = fake_mode, variation, with_gaps
         self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self._by_id: dict[int, Operand] = {}
+        self._kept_alive: list[Tensor] = []
         self._on_each_device: dict[Any, Tensor] = {}
 
     def find(self, x: Any) -> Operand | None:
@@ -98,12 +106,17 @@ class Operands:
 
     def stand_in(self, x: Tensor) -> Tensor:
         if private.is_transformed(x) and not private.is_bookkeeping(x):
-            refuse("vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad")
+            refuse(TRANSFORMED)
         if isinstance(x, FunctionalTensor) or private.is_bookkeeping(x):
             return x
-        return (self._by_id.get(id(x)) or self._lift(x)).traced
+        operand = self._by_id.get(id(x)) or self._lift(x)
+        return operand.traced if operand.rebound is None else operand.rebound
 
-    def symbol_for(self, place: Place, value: int | float) -> Any:
+    def rebind(self, operand: Operand, new: Tensor) -> None:
+        operand.rebound, self._by_id[id(new)] = new, operand
+        self._kept_alive.append(new)
+
+    def symbol_for(self, place: Place, value: float) -> Any:
         """What stands for a number that varies, or None."""
         if not self._variation.has_number(place, value):
             return None

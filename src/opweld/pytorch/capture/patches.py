@@ -18,7 +18,9 @@ from opweld.pytorch.private import pytree, tree_leaves
 
 
 @contextlib.contextmanager
-def composite_ops_kept(decomposed: Container[Any], shape_rules: Mapping[Any, Any]) -> Iterator[None]:
+def composite_ops_kept(
+    decomposed: Container[Any], shape_rules: Mapping[Any, Any]
+) -> Iterator[None]:
     """As in `torch.export`, a composite ATen op stays whole unless it is `decomposed`."""
     whole = [op for op in private.composite_ops() if op not in decomposed]
     for op in shape_rules.keys() & whole:

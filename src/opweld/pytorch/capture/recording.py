@@ -4,9 +4,10 @@ This is `torch.export`'s machinery in a single pass, under a watcher that accoun
 """
 
 import contextlib
+import gc
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,7 @@ class Request:
     pick_loss: Callable[[Any, list[Tensor]], Tensor] | None = None
     # What earlier tries have learnt.
     with_gaps: bool = False
+    is_warm: bool = False
     copies: set[int] = field(default_factory=set)
 
 
@@ -90,7 +92,7 @@ class Recording:
                 self.module = make_fx(lambda: self._trace(interrupts), table)()
             self._tidy()
         except Abandoned:
-            self._fail(self.watcher.failure or RuntimeError("it was interrupted"))
+            self._fail(self.watcher.failure or InterruptedError())
         except Exception as error:
             self._fail(self.watcher.failure or error)
 
@@ -104,12 +106,18 @@ class Recording:
     def _trace(self, interrupts: list[Any]) -> list[Any]:
         request, interception = self.request, Interception(self.request.substitutes)
         self.lifted = lifted = Operands(self._fake_mode, request.variation, request.with_gaps)
-        watcher = Watcher(lifted.symbol_for, interception.substitute, private.real_tensors, interrupts)
+        watcher = Watcher(
+            lifted.symbol_for, interception.substitute, private.real_tensors, interrupts
+        )
         self.watcher, interception.watcher, lifted.ledger = watcher, watcher, watcher.ledger
         self._copies = Copies(request.copies)
         self._tracer = interception.tracer = Tracer(watcher, lifted, self._copies)
         self.shapes.values = RealValues(get_proxy_mode().tracer, lifted)  # type: ignore[union-attr]
-        with private.FunctionalTensorMode(export=True), patches.plain_modules(), watcher.attending():
+        with (
+            private.FunctionalTensorMode(export=True),
+            patches.plain_modules(),
+            watcher.attending(),
+        ):
             try:
                 self._run_code()
             finally:
@@ -119,7 +127,7 @@ class Recording:
 
     def _run_code(self) -> None:
         watcher, (args, kwargs) = self.watcher, (list(self._call[0]), dict(self._call[1]))
-        settings, losses = (torch.is_grad_enabled(), torch_settings()), list[Tensor]()
+        had_gradients, settings, losses = torch.is_grad_enabled(), torch_settings(), list[Tensor]()
         with _marking(losses), private.SymbolicIndexing(), patches.without_dynamo(), self._tracer:
             watcher.ledger.start(self._function, args, kwargs)
             skip_kernel_choice(watcher.ledger)
@@ -127,9 +135,12 @@ class Recording:
             self._vary_counters()
             pick = self.request.pick_loss
             self.loss = pick and self.lifted.stand_in(pick(self.result, losses))
-        if settings != (torch.is_grad_enabled(), torch_settings()):
-            torch.set_grad_enabled(settings[0])
-            watcher.refuse("the model leaves the gradient mode or autocast changed")
+        if settings != torch_settings():
+            watcher.refuse("the model leaves autocast or a default changed; change it in a block")
+        if torch.is_grad_enabled() != had_gradients and had_gradients:
+            watcher.ledger.journal.defer(private.set_grad_enabled, False)
+        elif torch.is_grad_enabled() != had_gradients:
+            watcher.refuse("the model leaves gradients switched on; use torch.enable_grad()")
         self.leftovers = Leftovers(watcher, self.lifted, self.result, self.loss)
 
     def _vary_counters(self) -> None:
@@ -155,8 +166,12 @@ class Recording:
         axes = (size for position in self.sized for size in operands[position].fake.shape)
         self.sizes = [*axes, *(x.symbol for x in self.integers)]
         self.results = self.leftovers.results
-        self.changed = [i for i, x in enumerate(operands) if current_value(x.traced) is not x.initial]
-        self.new_histories = [i for i, x in enumerate(operands) if x.traced.grad_fn is not x.history]
+        self.changed = [
+            i for i, x in enumerate(operands) if current_value(x.traced) is not x.initial
+        ]
+        self.new_histories = [
+            i for i, x in enumerate(operands) if x.traced.grad_fn is not x.history
+        ]
         tensors = [x for x in self.results if isinstance(x, Tensor)]
         self._find_sharing(tensors)
         self._check_changes()
@@ -222,6 +237,9 @@ class Recording:
         ]
         self.guard = Guard(self.watcher.ledger, groups)
         if self.guard.fetch(self._function, *self._call) is None:
+            if not self.request.is_warm:  # Trusted code may have filled a cache on first use.
+                self.request.is_warm = True
+                raise Retrace
             _, changed = self.guard.compare(self._function, *self._call)
             name = ".".join(changed[0][0].names()) if changed else "an object"
             raise Unsupported(f"{name}, which the model reads, changed in a way that was not seen")
@@ -242,9 +260,9 @@ class Recording:
 
         self.views: dict[int, shared_memory.View] = {}
         for position, owner in self._sharing.items():
-            chain = shared_memory.view_chain(outputs[position], [owners.get(owner)])  # type: ignore[arg-type]
-            if owner is not None and chain[-1] is not owners[owner]:
-                raise Unsupported("a result shares an operand's memory in an unknown way; clone it")
+            chain = shared_memory.view_chain(outputs[position])
+            if owner is not None:
+                chain = shared_memory.from_view(chain, owners[owner])
             steps = shared_memory.steps_along(chain, add_output)
             base = add_output(chain[-1]) if owner is None else owner
             if owner is None:
@@ -254,7 +272,7 @@ class Recording:
 
 
 @contextlib.contextmanager
-def _marking(losses: list[Tensor]) -> Any:
+def _marking(losses: list[Tensor]) -> Iterator[None]:
     token = marked_losses.set(losses)
     try:
         yield
@@ -262,9 +280,21 @@ def _marking(losses: list[Tensor]) -> Any:
         marked_losses.reset(token)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The finalizer of some old object would seem to be the model's own code."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def record(function: Callable[..., Any], call: Call, request: Request) -> Recording:
     # A trace changes PyTorch's dispatch tables while it runs, so only one may run at a time.
-    with compiler_settings(), uninterrupted() as interrupts:
+    with compiler_settings(), uninterrupted() as interrupts, _without_collections():
         while True:
             with contextlib.suppress(Retrace):
                 (recording := Recording(function, call, request)).run(interrupts)

@@ -39,12 +39,25 @@ class View:
         return base
 
 
-def view_chain(node: Any, stops: Any) -> list[fx.Node]:
-    """The node, what it is a view of, and so on to one of `stops` or the owner of the memory."""
+def view_chain(node: Any) -> list[fx.Node]:
+    """The node, what it is a view of, and so on to the owner of the memory."""
     chain = [node]
-    while node not in stops and _is_view(node):
+    while _is_view(node):
         chain.append(node := node.args[0])
     return chain
+
+
+def from_view(chain: list[fx.Node], operand: fx.Node) -> list[fx.Node]:
+    """The part of a chain that starts from an operand, which may be a view itself."""
+    own = view_chain(operand)
+    first = len(chain) - len(own)
+    if (
+        first < 0
+        or chain[-1] is not own[-1]
+        or [x.target for x in chain[first:]] != [x.target for x in own]
+    ):
+        raise Unsupported("a result shares an operand's memory in an unknown way; return a clone")
+    return chain[: first + 1]
 
 
 def _is_view(node: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,15 @@ from torch.overrides import TorchFunctionMode
 
 from opweld.pytorch import markers, private
 from opweld.pytorch.aten import substitutes
-from opweld.pytorch.capture import control_flow, custom_functions, inner_gradients, patches
+from opweld.pytorch.capture import (
+    assertions,
+    control_flow,
+    custom_functions,
+    inner_gradients,
+    patches,
+)
 from opweld.pytorch.capture.batch_norm import batch_norm
+from opweld.pytorch.capture.decisions import asking_frame
 from opweld.pytorch.capture.gradient_cuts import Copies, GradientCuts
 from opweld.pytorch.capture.operands import Operands
 from opweld.pytorch.capture.sparse_products import SparseInputs
@@ -33,6 +41,8 @@ _NEEDS_MEMORY = (
     *("is_set_to", "share_memory_", "apply_", "map_", "__reduce_ex__", "__deepcopy__"),
 )
 _MAKES_TEXT = ("__repr__", "__format__")
+# A loop that only an exception ends would be traced for ever.
+_MOST_VISITS = 1000
 _CALLBACKS = (types.FunctionType, types.MethodType, torch.nn.Module)
 
 
@@ -45,9 +55,10 @@ class Tracer(TorchFunctionMode):
         self._watcher, self._operands, self.stand_in = watcher, operands, operands.stand_in
         self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         self._differentiating = torch.is_grad_enabled()
-        self._cuts = GradientCuts(copies)
+        self._cuts, self._copies = GradientCuts(copies), copies
         self._sparse = SparseInputs(self.stand_in, watcher.ledger)
         self._control_flow = control_flow.ControlFlow()
+        self._visits: Counter[Any] = Counter()
         # The memory that `as_strided` has read, and whether it did so at an offset of its own.
         self.strided: list[tuple[torch.UntypedStorage, bool]] = []
 
@@ -93,16 +104,23 @@ class Tracer(TorchFunctionMode):
             with self:
                 return custom_functions.attach_hook(self.stand_in(x), hook, self._graph)
         attribute = func.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
+        if (name, attribute) == ("__set__", "data"):
+            return self._assign_data(*map_tensors(self.stand_in, args))
         self._refuse_unfaithful(name, attribute, args, kwargs)
         if attribute in ("grad", "is_leaf", "grad_fn") and self._watcher.ledger.place_of(args[0]):
             if attribute != "grad_fn" or self._real_attribute(args[0], "is_leaf"):
                 return None if attribute == "grad_fn" else self._real_attribute(args[0], attribute)
+        if name in ("__bool__", "item") and (truth := self._asserted(args[0])) is not None:
+            return truth
         if self._sparse.takes_part(args):
             return self._sparse.call(func, args, kwargs)
         if "out" not in kwargs:
             func = batch_norm if func is torch.nn.functional.batch_norm else func
             func = substitutes.SUBSTITUTES.get(func, func)
         result = self._call(func, name, *map_tensors(self.stand_in, (args, kwargs)))
+        if getattr(result, "grad_fn", None) is not None and name != "__get__":
+            for operand in filter(None, map(self._operands.find, tree_leaves((args, kwargs)))):
+                operand.is_in_history = True
         if attribute.startswith("requires_grad") and (operand := self._operands.find(args[0])):
             operand.is_switched_on = operand.traced.requires_grad > operand.real.requires_grad
         return result
@@ -119,6 +137,34 @@ class Tracer(TorchFunctionMode):
         self._control_flow.note_results(result)
         markers.note_call(name, result)
         return result
+
+    def _assign_data(self, x: Tensor, value: Tensor) -> None:
+        """From here on, `x` has other memory. Its gradient goes where it did."""
+        memory, is_alike = value.untyped_storage(), (x.shape, x.dtype) == (value.shape, value.dtype)
+        if memory is x.untyped_storage() and is_alike and x.stride() == value.stride():
+            if x.storage_offset() == value.storage_offset():
+                return  # as after `x.data *= 2`
+        operand = self._operands.find(x)
+        is_shared = any(memory is y.traced.untyped_storage() for y in self._operands.tensors)
+        # Autograd would use the new values for the gradients of what came before.
+        if not operand or operand.is_in_history or is_shared or x.requires_grad and not is_alike:
+            refuse("this assignment to a tensor's .data cannot be compiled; use copy_")
+        with torch.enable_grad():
+            new = value.detach().clone()
+            new = custom_functions.keep_gradient(new, x) if x.requires_grad else new
+        self._copies.stand_for(value, new)
+        self._operands.rebind(operand, new)
+
+    def _asserted(self, condition: Tensor) -> bool | None:
+        """For `assert tensor`, the truth value with which the code goes on. Each call checks it."""
+        frame = asking_frame()
+        site = frame.f_code, frame.f_lasti
+        self._visits[site] += 1
+        truth = assertions.only_way_on(frame) if self._visits[site] <= _MOST_VISITS else None
+        if truth is not None:
+            holds = self.stand_in(condition).detach().reshape(()).bool() == truth
+            private.assert_all(holds, f"a check in {frame.f_code.co_name} failed")
+        return truth
 
     def _real_attribute(self, tensor: Tensor, name: str) -> Any:
         with private.real_tensors():

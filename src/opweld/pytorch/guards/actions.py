@@ -9,7 +9,7 @@ import torch
 
 from opweld.pytorch.guards import attributes, containers, kinds
 from opweld.pytorch.guards.calls import Calls
-from opweld.pytorch.guards.kinds import CELL_CONTENTS, MISSING, container_base
+from opweld.pytorch.guards.kinds import CELL_CONTENTS, MISSING, container_base, is_a
 from opweld.pytorch.guards.ledger import Ledger
 from opweld.pytorch.guards.stack import NULL, Slots
 
@@ -68,7 +68,7 @@ class Actions:
 
     def load_name(self, top: int, name: str) -> None:
         scope = self._frame.f_locals
-        if not isinstance(scope, dict) or self._ledger.entry(scope, name) is MISSING:
+        if not is_a(scope, dict) or self._ledger.entry(scope, name) is MISSING:
             self.load_global(top, name)
 
     def store_name(self, top: int, name: str) -> None:
@@ -136,11 +136,11 @@ class Actions:
 
     def test(self, top: int, _: Any) -> None:
         x = self.slots[top]
-        if type(x) is not bool and (container_base(x) or isinstance(x, str | np.ndarray)):
+        if type(x) is not bool and (container_base(x) or is_a(x, str | np.ndarray)):
             self._ledger.size(x)
 
     def iterate(self, top: int, _: Any) -> None:
-        if not self._is_overridden(x := self.slots[top], "__iter__") or isinstance(x, dict):
+        if not self._is_overridden(x := self.slots[top], "__iter__") or is_a(x, dict):
             self._ledger.whole(x)
 
     def enter(self, top: int, _: Any) -> None:
@@ -188,7 +188,7 @@ class Actions:
         return attributes.is_in_python(attributes.special_method(self._ledger, x, name))
 
     def _load_item(self, container: Any, key: Any) -> None:
-        if isinstance(container, type):
+        if is_a(container, type):
             self._ledger.deep(key)
         elif not self._is_overridden(container, "__getitem__"):
             containers.note_load(self._ledger, container, key)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from opweld.pytorch.guards import kinds
-from opweld.pytorch.guards.kinds import MISSING, is_tensor, is_unique
+from opweld.pytorch.guards.kinds import MISSING, is_a, is_tensor, is_unique
 from opweld.pytorch.guards.ledger import Ledger
 
 _STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
@@ -27,7 +27,7 @@ def in_classes(ledger: Ledger, classes: Sequence[type], name: str) -> Any:
         else:
             found = kinds.class_dict(kind).get(name, MISSING)
         if found is not MISSING:
-            if isinstance(found, classmethod | staticmethod):
+            if is_a(found, classmethod | staticmethod):
                 ledger.adopt(found.__func__)
             return found
     return MISSING
@@ -41,7 +41,7 @@ def special_method(ledger: Ledger, x: Any, name: str) -> Any:
 
 
 def is_in_python(method: Any) -> bool:
-    return method is not MISSING and not isinstance(method, kinds.C_METHODS)
+    return method is not MISSING and not is_a(method, kinds.C_METHODS)
 
 
 def load(ledger: Ledger, x: Any, name: str) -> None:
@@ -53,7 +53,7 @@ def load(ledger: Ledger, x: Any, name: str) -> None:
         if not hasattr(torch.Tensor, name) and special_method(ledger, x, name) is MISSING:
             ledger.entry(ledger.attributes(x), name)
         return None
-    if kinds.is_plain(x) or isinstance(x, np.ndarray):
+    if kinds.is_plain(x) or is_a(x, np.ndarray):
         return ledger.whole(x)
     if issubclass(kind, kinds.SYMBOLIC):
         return None
@@ -66,17 +66,17 @@ def load(ledger: Ledger, x: Any, name: str) -> None:
         in_classes(ledger, x.__mro__, name)
     elif name == "__dict__" and kinds.has_instance_dict(x):
         ledger.attributes(x)
-    elif isinstance(found, (*_STORED, _FIELD)):
+    elif is_a(found, (*_STORED, _FIELD)):
         if name != "__class__":
             ledger.slot(x, found, name)
-    elif kinds.has_instance_dict(x) and not isinstance(found, property):
+    elif kinds.has_instance_dict(x) and not is_a(found, property):
         if kind.__module__ != "torch._ops":  # These fill in their attributes on first use.
             ledger.entry(ledger.attributes(x), name)
     return None
 
 
 def load_inherited(ledger: Ledger, start: type, x: Any, name: str) -> None:
-    classes = x.__mro__ if isinstance(x, type) and start in x.__mro__ else type(x).__mro__
+    classes = x.__mro__ if is_a(x, type) and start in x.__mro__ else type(x).__mro__
     in_classes(ledger, classes[classes.index(start) + 1 :], name)
 
 
@@ -92,15 +92,15 @@ def store_directly(ledger: Ledger, x: Any, name: str, value: Any) -> None:
         ledger.journal.note_class(x)
         return store_entry(ledger, ledger.attributes(x), name, value)
     found = special_method(ledger, x, name)
-    if isinstance(x, types.ModuleType):
+    if is_a(x, types.ModuleType):
         ledger.adopt(x)
-    if is_tensor(x) and isinstance(found, _STORED):
+    if is_tensor(x) and is_a(found, _STORED):
         return None
     if ledger.place_of(x) is None:
         return ledger.decorated.append((x, name)) if is_tensor(x) else None
-    if isinstance(found, types.MemberDescriptorType) and not is_unique(x):
+    if is_a(found, types.MemberDescriptorType) and not is_unique(x):
         ledger.journal.assign(x, found, value)
-    elif isinstance(found, _STORED) or not kinds.has_instance_dict(x):
+    elif is_a(found, _STORED) or not kinds.has_instance_dict(x):
         ledger.refuse(f"the model sets {name} of a {type(x).__name__}, which cannot be repeated")
     elif not hasattr(type(found), "__set__"):
         store_entry(ledger, ledger.attributes(x), name, value)

@@ -27,7 +27,7 @@ import torch
 
 from opweld.pytorch.guards import attributes, containers, kinds, places, trust
 from opweld.pytorch.guards.containers import watched_call
-from opweld.pytorch.guards.kinds import MISSING, is_tensor
+from opweld.pytorch.guards.kinds import MISSING, is_a, is_tensor
 from opweld.pytorch.guards.ledger import Ledger
 from opweld.pytorch.guards.trust import Trust
 
@@ -60,6 +60,8 @@ class Calls:
     ) -> None:
         self._ledger, self._substitute, self._untraced = ledger, substitute, untraced
         self._context = contextvars.copy_context()
+        # The context variables that the code has set, with their first values.
+        self.variables_set: dict[Any, Any] = {}
         handlers: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys((getattr, hasattr, object.__getattribute__), self._load_attribute),
             **dict.fromkeys((setattr, delattr), self._store_attribute),
@@ -85,7 +87,7 @@ class Calls:
             operator.getitem: lambda _, container, key: _get_item(container, key),
             warnings.warn: self._warn,
             contextvars.ContextVar.get: self._read_context,
-            contextvars.ContextVar.set: watched_call,
+            contextvars.ContextVar.set: self._set_context,
             contextvars.ContextVar.reset: watched_call,
         }
         self._handlers = {id(function): handler for function, handler in handlers.items()}
@@ -124,7 +126,7 @@ class Calls:
             return found if len(found) > 1 else found[0]
         if (method := _unbound(function)) is not None:
             return self.call(method, function.__self__, *args, **kwargs)
-        if isinstance(function, kinds.C_METHODS) and args:
+        if is_a(function, kinds.C_METHODS) and args:
             if issubclass(function.__objclass__, kinds.CONTAINERS):
                 rest, kwargs = containers.note_call(ledger, function, args[0], args[1:], kwargs)
                 return watched_call(function, args[0], *rest, **kwargs)
@@ -150,9 +152,12 @@ class Calls:
         method = attributes.special_method(ledger, function, "__call__")
         if method is not type.__call__ and method is not kinds.class_dict(type)["__call__"]:
             return type(method) is types.FunctionType and self._is_watched(method)
-        makers = (attributes.in_classes(ledger, function.__mro__, x) for x in ("__new__", "__init__"))
+        makers = (
+            attributes.in_classes(ledger, function.__mro__, x) for x in ("__new__", "__init__")
+        )
         return all(
-            x is object.__new__ or x is object.__init__ or self._is_watched_method(x) for x in makers
+            x is object.__new__ or x is object.__init__ or self._is_watched_method(x)
+            for x in makers
         )
 
     def _is_watched_method(self, method: Any) -> bool:
@@ -166,7 +171,12 @@ class Calls:
 
     def _call_pure(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_pure(function):
-            self._ledger.refuse(f"the model calls {_title(function)}, which a trace cannot follow")
+            title = _title(function)
+            is_random = "random" in title.lower() or "Generator" in title
+            way = (
+                "draw with torch.rand and its default generator" if is_random else "call it outside"
+            )
+            self._ledger.refuse(f"the model calls {title}, which a trace cannot follow; {way}")
         self._ledger.deep((args, kwargs))
         if function is str.format or function is str.format_map:  # "{0.name}" reads an attribute
             for x in (*args, *kwargs.values()):
@@ -190,16 +200,20 @@ class Calls:
         if kind is types.FunctionType:
             return not trust.is_impure(function.__code__)
         if issubclass(kind, type):
-            if kind is type(torch.FloatTensor) or issubclass(function, torch.Tensor | BaseException):
+            if kind is type(torch.FloatTensor) or issubclass(
+                function, torch.Tensor | BaseException
+            ):
                 return True
             return trust.is_pure_class(kinds.native_base(function))
         owner = getattr(function, "__objclass__", getattr(function, "__self__", None))
-        if kind in (*kinds.BOUND_IN_C, *kinds.C_METHODS) and isinstance(owner, type):
+        if kind in (*kinds.BOUND_IN_C, *kinds.C_METHODS) and is_a(owner, type):
             is_torch = owner is torch.Tensor.__base__ or owner.__name__ == "_VariableFunctionsClass"
             return is_torch or trust.is_pure_class(kinds.native_base(owner), function.__name__)
         if kind is types.BuiltinFunctionType:
-            if owner is not None and not isinstance(owner, types.ModuleType):
-                is_extension = type(owner).__module__.startswith("pybind11") or not function.__module__
+            if owner is not None and not is_a(owner, types.ModuleType):
+                is_extension = (
+                    type(owner).__module__.startswith("pybind11") or not function.__module__
+                )
                 if not is_extension and type(owner).__name__ != "PyCapsule":
                     return False
             module = function.__module__ or getattr(owner, "__name__", "")
@@ -214,7 +228,7 @@ class Calls:
 
     def _load_attribute(self, function: Any, x: Any, name: Any, *default: Any) -> Any:
         self._ledger.deep(name)
-        if isinstance(name, str):
+        if is_a(name, str):
             attributes.load(self._ledger, x, name)
         return watched_call(function, x, name, *default)
 
@@ -261,13 +275,13 @@ class Calls:
 
     def _make_mapping(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for x in args:
-            (self._ledger.whole if isinstance(x, Mapping) else self._ledger.deep)(x)
+            (self._ledger.whole if is_a(x, Mapping) else self._ledger.deep)(x)
         return watched_call(function, *args, **kwargs)
 
     def _introspect(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._ledger.deep((args, kwargs))
         result = function(*args, **kwargs)
-        if isinstance(result, logging.Logger):
+        if is_a(result, logging.Logger):
             self._ledger.adopt(result)
         return result
 
@@ -280,7 +294,7 @@ class Calls:
             if is_tensor(x := pending.pop()):
                 ledger.refuse("the model passes a tensor to a cached function")
             ledger.pin(x)
-            pending += x if isinstance(x, tuple | frozenset) else ()
+            pending += x if is_a(x, tuple | frozenset) else ()
         ledger.adopt(function)
         with self._untraced():
             return ledger.read(function, places.result_of, args, tuple(kwargs.items()))
@@ -291,13 +305,19 @@ class Calls:
             self._context.run(self._ledger.read, variable, function, MISSING)
         return function(variable, *default)
 
+    def _set_context(self, function: Any, variable: Any, value: Any) -> Any:
+        self.variables_set.setdefault(variable, variable.get(MISSING))
+        return function(variable, value)
+
     def _defer(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         stream = kwargs.pop("file", None)
         if stream is not None and stream is not sys.stdout:
             kwargs["file"] = stream
         self._ledger.journal.defer(_repeat, function, self._as_now(args), self._as_now(kwargs))
 
-    def _warn(self, function: Any, message: Any, category: Any = None, *_: Any, **named: Any) -> None:
+    def _warn(
+        self, function: Any, message: Any, category: Any = None, *_: Any, **named: Any
+    ) -> None:
         frame = sys._getframe()
         while frame.f_back and trust.trust_in(frame.f_code) is Trust.TRUSTED:
             frame = frame.f_back
@@ -340,15 +360,16 @@ def _warn_at(message: Any, category: Any, file: str, line: int, scope: dict[str,
 
 def _unbound(function: Any) -> Any:
     """The method in C that `function` is, bound to an instance."""
-    if type(function) not in kinds.BOUND_IN_C or isinstance(function.__self__, types.ModuleType):
+    if type(function) not in kinds.BOUND_IN_C or is_a(function.__self__, types.ModuleType):
         return None
     owner = function.__self__
     found = (kinds.class_dict(kind).get(function.__name__) for kind in type(owner).__mro__)
-    methods = (x for x in found if isinstance(x, kinds.C_METHODS))
+    methods = (x for x in found if is_a(x, kinds.C_METHODS))
     return next((x for x in methods if owner is not None and x.__get__(owner) == function), None)
 
 
 def _title(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or f"a {type(function).__name__}"
+    name = name.rpartition(".")[2] if "pybind" in name else name
     module = getattr(function, "__module__", None)
     return f"{module}.{name}" if module not in (None, "builtins") and " " not in name else name

@@ -4,7 +4,7 @@ import collections
 from typing import Any
 
 from opweld.pytorch.guards import attributes
-from opweld.pytorch.guards.kinds import MISSING, container_base
+from opweld.pytorch.guards.kinds import MISSING, container_base, is_a
 from opweld.pytorch.guards.ledger import Ledger
 
 _BY_KEY = ("get", "__getitem__")
@@ -23,7 +23,7 @@ def note_call(
     ledger: Ledger, method: Any, container: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """For a method in C that is about to run. Gives the arguments to run it with."""
-    name, is_mapping = method.__name__, isinstance(container, dict)
+    name, is_mapping = method.__name__, is_a(container, dict)
     is_known = ledger.place_of(container) is not None
     if name in _BY_KEY and args:
         note_load(ledger, container, args[0], fills=name != "get")
@@ -38,10 +38,12 @@ def note_call(
         ledger.whole(container)
     elif is_mapping and name in ("__setitem__", "__delitem__", "pop", "setdefault") and args:
         _note_entry(ledger, name, container, *args, *kwargs.values())
+    elif name in ("add", "discard") and args and (args[0] in container) == (name == "add"):
+        ledger.deep((container, args))
     elif name in (*_BLIND, *_FROM_ITERABLE, *_OTHER_CHANGES):
         if name in _FROM_ITERABLE or name == "__init__":
             args = tuple(_drained(ledger, x, is_mapping) for x in args)
-        if isinstance(container, set) or name in ("remove", "sort", "move_to_end"):
+        if is_a(container, set) or name in ("remove", "sort", "move_to_end"):
             ledger.deep((args, kwargs))
         if name in _OTHER_CHANGES:
             (ledger.deep if name in ("remove", "sort") else ledger.whole)(container)
@@ -59,7 +61,7 @@ def note_call(
 def note_load(ledger: Ledger, container: Any, key: Any, fills: bool = True) -> None:
     ledger.deep(key)
     ledger.item(container, key)
-    if fills and isinstance(container, collections.defaultdict) and ledger.place_of(container):
+    if fills and is_a(container, collections.defaultdict) and ledger.place_of(container):
         if not dict.__contains__(container, key) and container.default_factory:
             factory = ledger.read(container, getattr, "default_factory")
             if factory not in (list, dict, set, int, float, collections.deque):
@@ -84,7 +86,7 @@ def _drained(ledger: Ledger, source: Any, as_mapping: bool) -> Any:
     if as_mapping and not hasattr(source, "keys"):
         ledger.deep(source)
     ledger.whole(source)
-    if source is None or isinstance(source, int) or not container_base(source) and callable(source):
+    if source is None or is_a(source, int) or not container_base(source) and callable(source):
         return source  # the length of a deque, or the factory of a defaultdict
     return watched_call(dict if as_mapping else list, source)
 

@@ -107,7 +107,9 @@ def _action(instruction: dis.Instruction) -> tuple[str, Any] | None:
     if name == "CALL_FUNCTION_EX":
         return "call_unpacked", -_effect(instruction)
     if name == "BINARY_OP":
-        return ("load_item", None) if instruction.argrepr == "[]" else ("operate", instruction.argrepr)
+        return (
+            ("load_item", None) if instruction.argrepr == "[]" else ("operate", instruction.argrepr)
+        )
     if name.endswith("DEREF"):
         return _ACTIONS[name], (count, instruction.argval)
     if name in _ACTIONS:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opweld.pytorch.guards.kinds import MISSING, class_dict, container_base, read_slot
+from opweld.pytorch.guards.kinds import MISSING, class_dict, container_base, is_a, read_slot
 
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
@@ -16,11 +16,12 @@ _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 class Effect(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
+    is_write: bool = True
 
 
 def put(owner: Any, key: Any, value: Any) -> None:
     """Sets an item, a slot or a class's attribute. MISSING deletes it."""
-    if isinstance(owner, type):
+    if is_a(owner, type):
         if value is not MISSING:
             type.__setattr__(owner, key, value)
         elif key in class_dict(owner):
@@ -37,13 +38,13 @@ def put(owner: Any, key: Any, value: Any) -> None:
 
 
 def _is_slot(owner: Any, key: Any) -> bool:
-    return isinstance(key, _DESCRIPTORS) and isinstance(owner, key.__objclass__)
+    return is_a(key, _DESCRIPTORS) and is_a(owner, key.__objclass__)
 
 
 def _get(owner: Any, key: Any) -> Any:
     if _is_slot(owner, key):
         return read_slot(owner, key)
-    return dict.get(owner, key, MISSING) if isinstance(owner, dict) else list.__getitem__(owner, key)
+    return dict.get(owner, key, MISSING) if is_a(owner, dict) else list.__getitem__(owner, key)
 
 
 class _Changes:
@@ -57,7 +58,7 @@ class _Changes:
             self.original = base(base.__iter__(owner))
         elif base is collections.deque:
             self.original = base(base.__iter__(owner), owner.maxlen)
-        elif isinstance(owner, dict):
+        elif is_a(owner, dict):
             self.original = dict(base.items(owner))
 
 
@@ -103,7 +104,7 @@ class Journal:
         changes = self._remember(owner, key)
         changes.assigned.add(key)
         # To put a deleted key back would change the order of the keys.
-        changes.is_reshaped |= value is MISSING and isinstance(owner, dict)
+        changes.is_reshaped |= value is MISSING and is_a(owner, dict)
         self._log.append(Effect(put, (self._target(owner), key, value)))
 
     def lend(self, owner: Any, key: Any, value: Any) -> None:
@@ -118,7 +119,7 @@ class Journal:
 
     def defer(self, function: Callable[..., Any], *args: Any) -> None:
         """Each call is to do something, such as print, that the trace leaves undone."""
-        self._log.append(Effect(function, args))
+        self._log.append(Effect(function, args, is_write=False))
 
     def keep_array(self, array: np.ndarray) -> None:
         if array.flags.writeable and id(array) not in self._arrays:
@@ -133,7 +134,7 @@ class Journal:
         for number, effect in enumerate(self._log):
             if effect.function is put:
                 target, key, _ = effect.args
-                owner = class_dict(target) if isinstance(target, type) else target
+                owner = class_dict(target) if is_a(target, type) else target
                 if not (changes := self._changes[id(owner)]).is_reshaped:
                     if not (was_read(owner, key) and _get(owner, key) is changes.before[key]):
                         kept[id(owner), key] = effect
@@ -170,7 +171,7 @@ class Journal:
 def _refill(container: Any, original: Any) -> None:
     base = container_base(container)
     base.clear(container)
-    if isinstance(container, dict):
+    if is_a(container, dict):
         for key, value in original.items():
             base.__setitem__(container, key, value)
     else:

@@ -55,7 +55,7 @@ def is_same(a: Any, b: Any) -> bool:
     """For plain values. NaN equals itself, while 0.0 differs from -0.0, and 1 from True."""
     if type(a) is not type(b):
         return False
-    if isinstance(a, tuple):
+    if is_a(a, tuple):
         return len(a) == len(b) and all(map(is_same, a, b))
     return a == b if type(a) in (int, str, bytes) else repr(a) == repr(b)
 
@@ -63,13 +63,17 @@ def is_same(a: Any, b: Any) -> bool:
 def is_unique(x: Any) -> bool:
     kind = type(x)
     if kind is types.BuiltinFunctionType:
-        return x.__self__ is None or isinstance(x.__self__, types.ModuleType)
+        return x.__self__ is None or is_a(x.__self__, types.ModuleType)
     is_operator = kind.__module__ == "torch._ops"
     return kind is object or is_operator or issubclass(kind, _UNIQUE)
 
 
-def is_tensor(x: Any) -> bool:
+def is_a(x: Any, classes: Any) -> bool:
     """Unlike `isinstance`, it runs none of the object's own code."""
+    return issubclass(type(x), classes)
+
+
+def is_tensor(x: Any) -> bool:
     return issubclass(type(x), torch.Tensor)
 
 
@@ -93,7 +97,7 @@ def native_base(kind: type) -> type:
 
 def _is_extension(kind: type) -> bool:
     own = (vars(kind).get(name) for name in ("__new__", "__init__"))
-    return any(isinstance(x, BOUND_IN_C + C_METHODS) and _defines(kind, x) for x in own)
+    return any(is_a(x, BOUND_IN_C + C_METHODS) and _defines(kind, x) for x in own)
 
 
 def _defines(kind: type, function: Any) -> bool:
@@ -116,7 +120,7 @@ def class_dict(kind: type) -> dict[str, Any]:
 
 
 def instance_dict(x: Any) -> dict[str, Any]:
-    if isinstance(x, threading.local):
+    if is_a(x, threading.local):
         return threading.local.__getattribute__(x, "__dict__")
     return object.__getattribute__(x, "__dict__")
 

@@ -16,7 +16,14 @@ import numpy as np
 
 from opweld.pytorch.guards import kinds, places
 from opweld.pytorch.guards.journal import Journal
-from opweld.pytorch.guards.kinds import MISSING, container_base, is_plain, is_tensor, is_unique
+from opweld.pytorch.guards.kinds import (
+    MISSING,
+    container_base,
+    is_a,
+    is_plain,
+    is_tensor,
+    is_unique,
+)
 from opweld.pytorch.guards.places import Place, Test
 
 # The attributes that a callable object of these types is made of.
@@ -118,7 +125,7 @@ class Ledger:
             return found
         if id(x) not in self._known:
             return kinds.instance_dict(x)
-        if self._known[id(x)].test is Test.IDENTITY and isinstance(x, types.ModuleType):
+        if self._known[id(x)].test is Test.IDENTITY and is_a(x, types.ModuleType):
             self.adopt(vars(x))
             return vars(x)
         return self.read(x, kinds.instance_dict)
@@ -127,7 +134,7 @@ class Ledger:
         container = self._unwrapped(container)
         if id(container) not in self._known:
             self._use_text(container)
-        elif isinstance(container, dict):
+        elif is_a(container, dict):
             self.entry(container, key)
         elif type(key) is int and container_base(container) and not self.journal.has(container):
             if -(count := self.read(container, places.length)) <= key < count:
@@ -137,7 +144,7 @@ class Ledger:
 
     def membership(self, container: Any, key: Any) -> None:
         container = self._unwrapped(container)
-        if not isinstance(container, dict):
+        if not is_a(container, dict):
             self.deep(container)
         elif not is_plain(key) and not is_unique(key):
             self.keys(container)
@@ -164,7 +171,7 @@ class Ledger:
         if id(x) not in self._known:
             return self._use_text(x)
         base = container_base(x)
-        if isinstance(x, dict):
+        if is_a(x, dict):
             for position, key in enumerate(self.keys(x)):
                 if is_plain(key) or is_unique(key):
                     self._read_variable(x, places.entry, key, key)
@@ -177,7 +184,7 @@ class Ledger:
                 self._read_variable(x, places.element, position, position)
             if base is collections.deque:
                 self.read(x, getattr, "maxlen")
-        elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
+        elif is_a(x, np.ndarray) and not x.dtype.hasobject:
             self.read(x, places.contents, exact=True)
             self.journal.keep_array(x)
         elif not _is_accounted_for(x):
@@ -194,7 +201,7 @@ class Ledger:
             kind = type(x)
             if base := container_base(x):
                 pending += base.__iter__(x)
-                pending += dict.values(x) if isinstance(x, dict) else ()
+                pending += dict.values(x) if is_a(x, dict) else ()
             elif kind is types.FunctionType:
                 self.feeds_c.add(x.__code__)
             elif kind is types.GeneratorType:

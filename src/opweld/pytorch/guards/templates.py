@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from opweld.pytorch.guards import kinds
-from opweld.pytorch.guards.kinds import CELL_CONTENTS, MISSING, container_base
+from opweld.pytorch.guards.kinds import CELL_CONTENTS, MISSING, container_base, is_a
 from opweld.pytorch.guards.ledger import Ledger
 
 # Takes the call's own values by key. It adds each object that it makes, which may occur again.
@@ -81,7 +81,7 @@ class Templates:
 
         if base is None:
             return [make]
-        if isinstance(x, dict):
+        if is_a(x, dict):
             pairs = [(self.builder(key), self.builder(item)) for key, item in base.items(x)]
 
             def fill(made: Any, values: Any) -> None:

@@ -45,6 +45,7 @@ _TRUSTED = (
 )
 # Trusted code that changes the process, or reads what is outside it.
 _IMPURE_FILES = _within(_folder(numpy), "random/ lib/npyio lib/_npyio _core/memmap core/memmap")
+_ASIDE = (*_within(_PYTHON, "logging/ importlib/"), "<frozen importlib", _folder(sympy))
 _IMPURE_PREFIXES = ("set_", "use_", "_set_", "seterr")
 _watched: set[CodeType] = set()
 
@@ -80,6 +81,22 @@ def _trust_in_file(file: str) -> Trust:
     return Trust.LIBRARY if is_generated or is_python or file.startswith(_TORCH) else Trust.USER
 
 
+def is_followed(code: CodeType, caller: CodeType, caller_is_followed: bool) -> bool:
+    """Whether a frame that starts is watched."""
+    if (trust := trust_in(code)) is Trust.TRUSTED:
+        return False
+    if caller_is_followed:
+        # Any instruction may free an object, and so start the callback of a weak container.
+        return (
+            trust is Trust.USER
+            or ".__init__.<locals>." not in code.co_qualname
+            or (code.co_name not in ("remove", "_remove"))
+        )
+    # PyTorch may call back the model. What it logs or imports for itself is not the model's.
+    is_aside = caller.co_filename.startswith(_ASIDE) or trust_in(caller) is Trust.USER
+    return trust is Trust.USER and not is_aside
+
+
 def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
@@ -96,18 +113,69 @@ def is_impure(code: CodeType) -> bool:
 
 
 _PURE_BUILTINS = frozenset(
-    "abs all any ascii bin chr divmod format hex oct ord pow repr round sorted sum min max hash "
-    "issubclass __build_class__ compile".split()
+    [
+        "abs",
+        "all",
+        "any",
+        "ascii",
+        "bin",
+        "chr",
+        "divmod",
+        "format",
+        "hex",
+        "oct",
+        "ord",
+        "pow",
+        "repr",
+        "round",
+        "sorted",
+        "sum",
+        "min",
+        "max",
+        "hash",
+        "issubclass",
+        "__build_class__",
+        "compile",
+    ]
 )
 _PURE_MODULES = frozenset(
-    "math cmath _operator _functools itertools _collections _bisect _abc _sre _weakref _struct "
-    "_typing _string unicodedata _statistics _json".split()
+    [
+        "math",
+        "cmath",
+        "_operator",
+        "_functools",
+        "itertools",
+        "_collections",
+        "_bisect",
+        "_abc",
+        "_sre",
+        "_weakref",
+        "_struct",
+        "_typing",
+        "_string",
+        "unicodedata",
+        "_statistics",
+        "_json",
+    ]
 )
-_OPERATORS_IN_PLACE = frozenset("setitem delitem iadd iconcat imul ior iand isub ixor call".split())
-_TORCH_OPERATORS = ("torch", *(f"torch._C._{x}" for x in ("nn", "linalg", "fft", "special", "sparse")))
+_OPERATORS_IN_PLACE = frozenset(
+    ["setitem", "delitem", "iadd", "iconcat", "imul", "ior", "iand", "isub", "ixor", "call"]
+)
+_TORCH_OPERATORS = (
+    "torch",
+    *(f"torch._C._{x}" for x in ("nn", "linalg", "fft", "special", "sparse")),
+)
 _TORCH_QUESTIONS = ("is_", "get_", "has_", "are_", "log_api_usage", "parse_to", "infer_size")
 _NUMPY_IMPURE = ("fromfile", "tofile", "dump", "seterrobj")
-_PURE_CLASSES = ("builtins", "itertools", "collections", "functools", "operator", "types", "weakref")
+_PURE_CLASSES = (
+    "builtins",
+    "itertools",
+    "collections",
+    "functools",
+    "operator",
+    "types",
+    "weakref",
+)
 _TORCH_VALUES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
 
 
@@ -117,8 +185,12 @@ def is_pure_function(module: str, name: str) -> bool:
         return name in _PURE_BUILTINS
     if module in _PURE_MODULES:
         return name not in _OPERATORS_IN_PLACE and not name.startswith("insort")
+    if (module, name) == ("torch._C", "_set_grad_enabled"):  # A trace must end in its first mode.
+        return True
     if module == "torch._C" or module.startswith("torch._C.") and module not in _TORCH_OPERATORS:
-        return name.lstrip("_").removeprefix("cuda_").startswith(_TORCH_QUESTIONS)
+        return module != "torch._C._autograd" and name.lstrip("_").removeprefix("cuda_").startswith(
+            _TORCH_QUESTIONS
+        )
     if module in _TORCH_OPERATORS:
         return not name.startswith(_IMPURE_PREFIXES)
     if module == "sys":
@@ -134,7 +206,7 @@ def is_pure_class(kind: type, method: str = "") -> bool:
     if issubclass(kind, _TORCH_VALUES) or module == "torch.return_types":
         return True
     if module in ("_thread", "re", "decimal"):
-        return True
+        return not method.startswith("acquire")  # A trace that is given up would keep the lock.
     return module in _PURE_CLASSES or _is_numpy(module) and method not in _NUMPY_IMPURE
 
 

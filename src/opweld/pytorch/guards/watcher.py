@@ -14,9 +14,10 @@ from opweld.pytorch.guards.actions import Actions
 from opweld.pytorch.guards.calls import Calls, consuming_call
 from opweld.pytorch.guards.containers import watched_call
 from opweld.pytorch.guards.instructions import steps_of
+from opweld.pytorch.guards.kinds import is_a
 from opweld.pytorch.guards.ledger import Ledger
 from opweld.pytorch.guards.places import Place, Test
-from opweld.pytorch.guards.trust import Trust, is_users_own, trust_in
+from opweld.pytorch.guards.trust import Trust, is_followed, is_users_own, trust_in
 
 _BRIDGES = (watched_call.__code__, consuming_call.__code__)
 _TEXT_METHODS = ("__repr__", "__str__", "__format__")
@@ -73,9 +74,10 @@ class Watcher:
         if not stack.is_readable():
             self.refuse(f"Python {sys.version.split()[0]} has frames that opweld cannot read")
         context = contextvars.copy_context()
-        before = dict(context)
         result = context.run(self._run, function, args, kwargs)
-        if any(value is not before.get(name) for name, value in context.items()):
+        if any(
+            context.get(x, kinds.MISSING) is not old for x, old in self.calls.variables_set.items()
+        ):
             self.refuse("the model leaves a context variable changed")
         if self.ledger.journal.has_changed_arrays():
             self.refuse("the model changes a NumPy array that outlives the call; use a buffer")
@@ -119,8 +121,8 @@ class Watcher:
 
     def stop_if_interrupted(self) -> None:
         """Ctrl-C is held back while PyTorch's state is half changed, and is felt here."""
-        if self._interrupts:
-            raise Abandoned
+        if self._interrupts and self.failure is None:
+            self.fail(InterruptedError())
 
     def _run(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         # Python 3.12 reports instructions only if some frame has asked before tracing starts.
@@ -134,9 +136,8 @@ class Watcher:
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         code, caller = frame.f_code, frame.f_back
-        trust = trust_in(code)
         is_ours = caller is not None and (caller.f_trace_opcodes or caller.f_code in _BRIDGES)
-        if trust is Trust.TRUSTED or trust is Trust.LIBRARY and not is_ours:
+        if caller is None or not is_followed(code, caller.f_code, is_ours):
             if is_ours and code.co_name in _TEXT_METHODS:
                 self._notice_text(stack.Slots(frame)[0])
             return None
@@ -185,20 +186,22 @@ class Watcher:
             owner = owner.cell_contents if id(owner) in self._own_cells else owner
             if owner is not stack.NULL and not code.co_name.startswith("<"):
                 found = attributes.special_method(ledger, owner, code.co_name)
-                if found is function or isinstance(found, property) and found.fget is function:
+                if found is function or is_a(found, property) and found.fget is function:
                     ledger.adopt(function)
         place = ledger.place_of(function)
         may_change = is_users_own(code.co_filename)
         for name in ("__code__", "__defaults__", "__kwdefaults__") if place else ():
             value = getattr(function, name)
-            inner = tuple(value.values()) if isinstance(value, dict) else value
+            inner = tuple(value.values()) if is_a(value, dict) else value
             is_plain = name == "__code__" or kinds.is_plain(inner)
             if may_change or not is_plain or place and place.test is Test.TYPE:
                 ledger.whole(ledger.read(function, getattr, name))
 
     def _notice_text(self, x: Any) -> None:
-        if isinstance(x, kinds.SYMBOLIC) or kinds.is_tensor(x):
-            message = "the model makes text of a value that only a call has; pass it to print itself"
+        if is_a(x, kinds.SYMBOLIC) or kinds.is_tensor(x):
+            message = (
+                "the model makes text of a value that only a call has; pass it to print itself"
+            )
             self.note_failure(Unsupported(message, own_line()))
 
 
@@ -218,8 +221,34 @@ _Mine = type(
     (),
     {
         f"__{name}__": _abandon
-        for name in "call getattr setattr delattr getitem setitem delitem iter bool contains enter "
-        "exit hash eq add radd iadd mul rmul imul ior iand isub ixor format index".split()
+        for name in [
+            "call",
+            "getattr",
+            "setattr",
+            "delattr",
+            "getitem",
+            "setitem",
+            "delitem",
+            "iter",
+            "bool",
+            "contains",
+            "enter",
+            "exit",
+            "hash",
+            "eq",
+            "add",
+            "radd",
+            "iadd",
+            "mul",
+            "rmul",
+            "imul",
+            "ior",
+            "iand",
+            "isub",
+            "ixor",
+            "format",
+            "index",
+        ]
     },
 )
 

@@ -18,7 +18,6 @@ from opweld.pytorch.ranks.group import Ranks, active_ranks
 from opweld.transforms.rewriting import rewrite_nodes
 
 
-
 @dataclass(frozen=True)
 class SumOverRanks(Op):
     """Each rank gets the sum of all their values. They must agree on the `purpose`.

@@ -25,7 +25,11 @@ def pick_loss(result: Any, marked: list[Tensor]) -> Tensor:
             others.update(before)
         else:
             break
-    if not isinstance(loss, Tensor) or not loss.is_floating_point() or not (marked or _is_scalar(loss)):
+    if (
+        not isinstance(loss, Tensor)
+        or not loss.is_floating_point()
+        or not (marked or _is_scalar(loss))
+    ):
         got = type(loss).__name__
         if isinstance(loss, Tensor):
             got = f"{str(loss.dtype).removeprefix('torch.')}{list(loss.shape)}"

@@ -23,7 +23,7 @@ from opweld.training.step import Gradient, as_gradient, loss_gradients
 
 
 class NeedsParts(Exception):
-    """Autograd has a share in the optimizer's gradients, so a step cannot be one program.
+    """Python has work to do between the gradients and the update, so a step cannot be one program.
 
     Nothing has run.
     """
@@ -44,12 +44,15 @@ class StepProgram(Program):
         for member, position in self._trained.items():
             weight = capture.changes.get(position, capture.inputs[position]).value
             updater.use_input(member, position, weight)
+        if not set(capture.rebound).isdisjoint(self._trained.values()):
+            raise NeedsParts
         self._outside = outside_inputs(capture, self._trained)
         grads = gradients_of(capture, [*self._trained.values(), *self._outside], updater.loss_scale)
         own = {member: grads[at] for member, at in self._trained.items() if at in grads}
         require_gradients(own)
         updater.apply(updater.finish_gradients(own))
         self._passed_on = {at: grads[at] for at in self._outside if at in grads}
+        self.has_effects |= bool(self._passed_on)
         self._first_added = len(self.outputs)
         self.outputs += as_outputs(self._passed_on)
         if updater.penalty is not None:
@@ -64,7 +67,9 @@ class StepProgram(Program):
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
             if has_gradient_hooks(parameters):
                 raise NeedsParts
-            if self._outside and any(leads_to_members(tensors[at], settings) for at in self._outside):
+            if self._outside and any(
+                leads_to_members(tensors[at], settings) for at in self._outside
+            ):
                 raise NeedsParts
             update.load()
             scale = 1 / settings.loss_scale() if self._passed_on else 1.0

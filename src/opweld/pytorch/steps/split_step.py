@@ -77,7 +77,8 @@ class SplitStep:
 
         try:
             results, grads = evaluate()
-            if settings.is_fused and any(private.step_hooks(settings.optimizer)):
+            has_hooks = any(private.step_hooks(settings.optimizer)) and not settings.is_rehearsal
+            if settings.is_fused and has_hooks:
                 self._step_between_hooks(grads, divisor)
             elif settings.is_fused:
                 self._run(Work.FINISH | Work.APPLY, grads, divisor)

@@ -75,7 +75,9 @@ class TrainingModel(CompiledModel):
             self._split.check_optimizer()
             if ranks:
                 ranks.start_equal([*parameters, *(member.tensor for member in settings.members)])
-        self._has_exchanges = bool(ranks) and any(isinstance(x, nn.SyncBatchNorm) for x in survey.modules)
+        self._has_exchanges = bool(ranks) and any(
+            isinstance(x, nn.SyncBatchNorm) for x in survey.modules
+        )
         self._always_in_parts = options.gradient_accumulation > 1 or bool(ranks)
         # Whether the update that is running is in parts, and whether the last one was.
         self._in_parts = self._was_in_parts = self._always_in_parts or not settings.is_fused
@@ -157,7 +159,11 @@ class TrainingModel(CompiledModel):
             return self._split.update(self._run, calls, self._averages)
 
     def _read_settings(self) -> None:
-        trainable = [x.tensor.requires_grad for x in self._settings.members] if self._settings.regularizers else []
+        trainable = (
+            [x.tensor.requires_grad for x in self._settings.members]
+            if self._settings.regularizers
+            else []
+        )
         has_changed = self._settings.read() or trainable != self._trainable
         if has_changed or self._watch is None or not self._watch.unchanged():
             self._trainable = trainable

@@ -1,6 +1,7 @@
 """Runs a torch.export file on NumPy arrays, for the command line."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -16,15 +17,26 @@ from opweld.options import Options
 from opweld.pytorch.calls.models import inference_model
 from opweld.pytorch.capture.user_lines import user_line
 from opweld.pytorch.dtypes import from_torch, to_numpy, to_tensor
+from opweld.pytorch.guards.watcher import current_watcher
 from opweld.pytorch.private import pytree
+from opweld.pytorch.survey import Survey
 from opweld.runtime.profiling.results import Profile
 
 
 class _AtOriginalLines(fx.Interpreter):
     """Runs each op in a frame that has the file and line from which it was exported."""
 
+    def run_all(self, *inputs: Any) -> Any:
+        self.env, self.args_iter = {}, iter(inputs)
+        if watcher := current_watcher.get():  # Nobody else holds the module, so it cannot change.
+            for tensor in Survey(self.module).tensors:
+                watcher.ledger.adopt(tensor)
+        for node in self.graph.nodes:
+            self.env[node] = result = self.run_node(node)
+        return result
+
     def run_node(self, node: fx.Node) -> Any:
-        call = lambda: fx.Interpreter.run_node(self, node)
+        call = lambda run: run()
         source = user_line(node.meta.get("stack_trace"))
         if source is None or f"{os.sep}torch{os.sep}" in source.file:
             source = Source("<exported graph>", len(self.env) + 1, node.name)
@@ -32,7 +44,7 @@ class _AtOriginalLines(fx.Interpreter):
             co_filename=source.file, co_firstlineno=source.line, co_name=source.function
         )
         try:
-            return call()
+            return call(functools.partial(fx.Interpreter.run_node, self, node))
         except AssertionError as error:  # of a guard on sizes
             raise InvalidArgument(f"the inputs do not fit what was exported: {error}") from None
 
@@ -62,9 +74,7 @@ class ExportedStep:
         module, structure = program.module(), program.call_spec.out_spec
 
         def forward(**tensors: Tensor) -> Any:
-            interpreter = _AtOriginalLines(module, garbage_collect_values=False)
-            interpreter.extra_traceback = False
-            results = interpreter.run(*(fixed | tensors).values(), enable_io_processing=False)
+            results = _AtOriginalLines(module).run_all(*(fixed | tensors).values())
             return pytree.tree_unflatten(results, structure)
 
         self._step = inference_model(forward, options=Options(freeze=True))

@@ -105,7 +105,9 @@ class _Trial:
                     traced.names, traced.tensors, results, strict=False
                 )
             }
-            for position, node in zip(recording.changed, makers[len(recording.results) :], strict=False):
+            for position, node in zip(
+                recording.changed, makers[len(recording.results) :], strict=False
+            ):
                 name = f"new {self._names[position]}"
                 outcomes[name, *_place(node)] = tensors[position].detach().clone()
             for position, gradient in self._gradients(results):
