@@ -126,7 +126,7 @@ def test_recurrent_cells_and_batch_norms_need_no_fallback(on_device):
     expected = copy.deepcopy(model)(x)
     assert_close(opweld.inference_model(on_device(model), options=STRICT)(on_device(x)), expected)
     with pytest.raises(opweld.Error, match="a state for each input row"):
-        opweld.inference_model(model.parts[0])(on_device(x), on_device(x[:1]))
+        opweld.inference_model(model.parts[0], options=STRICT)(on_device(x), on_device(x[:1]))
 
 
 def test_the_layer_norm_op(on_device):

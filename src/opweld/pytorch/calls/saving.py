@@ -62,7 +62,7 @@ def parts_for(function: Any, latest: Binding, known: Sequence[versions.Version])
             is_alike and _dtypes(version) == _dtypes(last) and version.decisions == last.decisions
         )
         # An archive takes dense arrays, so the strides of a version's arguments do not matter.
-        if version is last or is_alike and not any(x.repeated for x in version.layouts):
+        if version is last or is_alike and not any(x.repeated for x in version.layouts[: last.capture.count]):
             program = latest.program if version is last else [*version.programs.values()][-1]
             parts += filter(None, [_part(function, version, program, switched)])
     if all(part.version is not last for part in parts):

@@ -33,6 +33,7 @@ def _within(folder: str, names: str) -> tuple[str, ...]:
 
 _TORCH, _PYTHON = _folder(torch), sysconfig.get_path("stdlib") + os.sep
 _OUR_LAYERS = os.sep + os.path.join("opweld", "compat", "")
+_PROGRESS_BARS = os.sep + os.path.join("tqdm", "")
 _TORCH_LAYERS = _within(_TORCH, "nn/modules/ fx/graph_module.py")
 _TRUSTED = (
     *_within(_TORCH, "__init__.py _tensor.py functional.py nn/functional.py nn/_reduction.py"),
@@ -76,6 +77,8 @@ def _trust_in_file(file: str) -> Trust:
         return Trust.USER
     if file.startswith(_TRUSTED) or is_ours(file):
         return Trust.TRUSTED
+    if _PROGRESS_BARS in file:  # PyTorch's own interpreter makes one
+        return Trust.LIBRARY
     is_generated = file.startswith("<frozen") or file == "<string>"
     is_python = file.startswith(_PYTHON) and not is_installed(file)
     return Trust.LIBRARY if is_generated or is_python or file.startswith(_TORCH) else Trust.USER

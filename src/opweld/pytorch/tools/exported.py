@@ -26,10 +26,10 @@ from opweld.runtime.profiling.results import Profile
 class _AtOriginalLines(fx.Interpreter):
     """Runs each op in a frame that has the file and line from which it was exported."""
 
-    def run_all(self, *inputs: Any) -> Any:
+    def run_all(self, state: list[Tensor], *inputs: Any) -> Any:
         self.env, self.args_iter = {}, iter(inputs)
         if watcher := current_watcher.get():  # Nobody else holds the module, so it cannot change.
-            for tensor in Survey(self.module).tensors:
+            for tensor in state:
                 watcher.ledger.adopt(tensor)
         for node in self.graph.nodes:
             self.env[node] = result = self.run_node(node)
@@ -72,9 +72,10 @@ class ExportedStep:
         # Python's values are fixed at export. Each tensor keeps its place among them.
         fixed = examples | dict.fromkeys(self.inputs)
         module, structure = program.module(), program.call_spec.out_spec
+        state = Survey(module).tensors
 
         def forward(**tensors: Tensor) -> Any:
-            results = _AtOriginalLines(module).run_all(*(fixed | tensors).values())
+            results = _AtOriginalLines(module).run_all(state, *(fixed | tensors).values())
             return pytree.tree_unflatten(results, structure)
 
         self._step = inference_model(forward, options=Options(freeze=True))
