@@ -100,7 +100,7 @@ def branches(x):
         (lambda: lambda x: x.register_hook(torch.neg), "just computed"),
         (lambda: hooks_too_late, "before any use"),
         (KeepsGradient, "has a side effect"),
-        (lambda: lambda x: x * random.random(), "torch.rand"),
+        (lambda: lambda x: x * random.randint(0, 9), "torch.rand"),
         (lambda: branches, r"(?s)random numbers.*torch.where.*in branches: return x if"),
         (lambda: lambda x: x @ x[:2], "(?s)cannot be captured.*test_capture.py"),
     ],

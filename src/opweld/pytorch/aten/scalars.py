@@ -145,6 +145,22 @@ def calculate(name: str, operands: Sequence[Any]) -> Any:
     return function(*values)
 
 
+def evaluate(expression: sympy.Basic, meaning: Callable[[sympy.Symbol], Any]) -> Any:
+    """One of PyTorch's expressions, given the number that each symbol stands for."""
+    if expression.is_Number:
+        return int(expression) if expression.is_Integer else float(expression)
+    if expression.is_Piecewise:
+        *cases, (result, _) = [[evaluate(x, meaning) for x in case] for case in expression.args]
+        for value, condition in reversed(cases):
+            result = calculate("sym_ite", (condition, value, result))
+        return result
+    if expression in (sympy.true, sympy.false):
+        return bool(expression)
+    if expression.is_Symbol:
+        return meaning(expression)
+    return calculate(type(expression).__name__, [evaluate(x, meaning) for x in expression.args])
+
+
 def depends_on_data(size: Size) -> bool:
     return any(isinstance(leaf, DataSize) for leaf in sizes.leaves(size))
 
@@ -203,18 +219,9 @@ class Symbols:
         return Take(axis)(x, along_axis(index, axis, x.ndim))
 
     def _evaluate(self, expression: sympy.Basic, ranges: Mapping[sympy.Symbol, Any]) -> Any:
-        if expression.is_Number:
-            return int(expression) if expression.is_Integer else float(expression)
-        if expression.is_Piecewise:
-            *cases, (result, _) = [[self._evaluate(x, ranges) for x in c] for c in expression.args]
-            for value, condition in reversed(cases):
-                result = calculate("sym_ite", (condition, value, result))
-            return result
-        if expression in (sympy.true, sympy.false):
-            return bool(expression)
-        if not expression.is_Symbol:
-            operands = [self._evaluate(x, ranges) for x in expression.args]
-            return calculate(type(expression).__name__, operands)
+        return evaluate(expression, lambda symbol: self._meaning(symbol, ranges))
+
+    def _meaning(self, expression: sympy.Symbol, ranges: Mapping[sympy.Symbol, Any]) -> Any:
         if expression not in self.sizes:
             if expression not in self.items:
                 message = f"the size {expression} comes from no tensor's shape or item()"

@@ -57,6 +57,18 @@ def _normal(*args: Any, **kwargs: Any) -> Tensor:
     return drawn.to(mean.dtype) if isinstance(mean, Tensor) else drawn
 
 
+def _new(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # With no arguments, PyTorch makes a tensor that a trace does not see.
+    return x.new(*args, **kwargs) if args else x.new_empty(0, **kwargs)
+
+
+def _unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    # PyTorch's shape rule leaves an axis in each part of a tensor whose length depends on data.
+    if input.ndim and free_unbacked_symbols(input.size(dim)):
+        input = input.narrow(dim, 0, int(input.size(dim)))
+    return input.unbind(dim)
+
+
 def _cov(
     input: Tensor,
     *,
@@ -153,11 +165,21 @@ def _axes_taken(items: list[Any]) -> int:
 
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(owner, name): substitute
-    for substitute in (_equal, _allclose, _masked_select, _narrow, _squeeze, _cov, _corrcoef)
+    for substitute in (
+        _equal,
+        _allclose,
+        _masked_select,
+        _narrow,
+        _squeeze,
+        _unbind,
+        _cov,
+        _corrcoef,
+    )
     for name in [substitute.__name__.removeprefix("_")]
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
+SUBSTITUTES[Tensor.new] = _new
 SUBSTITUTES[torch.normal] = _normal
 SUBSTITUTES[is_all_true] = _validated
 SUBSTITUTES |= cells.SUBSTITUTES | recurrent.SUBSTITUTES | packed.SUBSTITUTES

@@ -36,6 +36,7 @@ class Catalogue:
         self.cause = ""
         self._model, self._options = model, options
         self._exhausted: Departure | None = None
+        self._may_guess = True
 
     def refusal_of(self, function: Any, call: Call, mode: Hashable) -> Departure | None:
         found = (x.departure for x in self.refusals if x.covers(function, call, mode))
@@ -65,7 +66,7 @@ class Catalogue:
         if materialize(function, call, state):
             state = Survey(function)
         declare_caches(state)
-        settings = request(state)
+        settings = replace(request(state), may_guess=self._may_guess)
         variation: Variation | None = self._variation(function, call, mode, settings.variation)
         while variation is not None:
             with torch.inference_mode(False), torch.set_grad_enabled(mode[0]):
@@ -80,6 +81,11 @@ class Catalogue:
             logger.info("a trace has failed: %s", outcome.error)
             variation = versions.with_less_varying(variation)
         return outcome, recording
+
+    def stop_guessing(self) -> None:
+        """To draw again until a guess is right would favour it, so no guess may fail twice."""
+        self._may_guess = False
+        self.versions = [x for x in self.versions if not x.has_guessed]
 
     def add(self, version: Version) -> None:
         self.versions.append(version)

@@ -197,9 +197,13 @@ class CompiledModel:
                     return self._leave(chosen, (args, kwargs), found, mode)
                 self._last = binding = chosen
             self._latest = binding
+            draws = binding.version.draws
+            put_back = draws and binding.version.draw(found)
             try:
                 return self._execute(binding, found, is_new)
             except RunFailed as failure:
+                if put_back:
+                    put_back()
                 error = failed[binding.version] = failure.error
             if (
                 not self._may_rerun()
@@ -207,6 +211,9 @@ class CompiledModel:
                 and (not binding.version.decisions and isinstance(error, IndexError))
             ):
                 raise error  # On a GPU, PyTorch would meet a bad index by losing the device.
+            if binding.version.has_guessed:
+                self._catalogue.stop_guessing()
+                self._last = None
             if not binding.version.decisions:
                 return self._leave(Departure(error, may_be_wrong=True), (args, kwargs))
 
@@ -233,7 +240,7 @@ class CompiledModel:
         if recording and not departure.may_be_wrong:
             self._catalogue.refuse(recording, departure, mode)
         result = self._run_lower(departure, call)
-        if recording and recording.error and departure.may_be_wrong:
+        if recording and departure.may_be_wrong:
             self._catalogue.refuse(recording, departure, mode)
         self._latest = None
         return result

@@ -53,6 +53,8 @@ def parts_for(function: Any, latest: Binding, known: Sequence[versions.Version])
     A training step is saved in the mode in which it last ran, as validation often comes between.
     """
     last = latest.version
+    if last.draws:
+        refuse("it draws from a generator of Python or NumPy; use torch.rand")
     parts, switched = [], _changes(function, last)[1] if last.capture.loss is not None else []
     if any(name != "training" for _, name in switched):
         switched = []
@@ -62,7 +64,11 @@ def parts_for(function: Any, latest: Binding, known: Sequence[versions.Version])
             is_alike and _dtypes(version) == _dtypes(last) and version.decisions == last.decisions
         )
         # An archive takes dense arrays, so the strides of a version's arguments do not matter.
-        if version is last or is_alike and not any(x.repeated for x in version.layouts[: last.capture.count]):
+        if (
+            version is last
+            or is_alike
+            and not any(x.repeated for x in version.layouts[: last.capture.count])
+        ):
             program = latest.program if version is last else [*version.programs.values()][-1]
             parts += filter(None, [_part(function, version, program, switched)])
     if all(part.version is not last for part in parts):

@@ -12,6 +12,7 @@ from opweld.errors import Error
 from opweld.ir.sizes import estimate, substitute
 from opweld.pytorch.calls.form import CallForm
 from opweld.pytorch.calls.program import Program, Run
+from opweld.pytorch.capture.draws import SavedStates
 from opweld.pytorch.capture.forward import Capture, describe
 from opweld.pytorch.capture.operands import Variation
 from opweld.pytorch.capture.recording import Recording
@@ -58,7 +59,8 @@ class Version:
         self, recording: Recording, capture: Capture, form: CallForm, mode: Hashable
     ) -> None:
         self.guard, self.capture, self.form, self.mode = recording.guard, capture, form, mode
-        self.decisions = recording.shapes.decisions
+        self.decisions, self.has_guessed = recording.shapes.decisions, recording.shapes.has_guessed
+        self.draws = recording.lifted.draws
         self.programs: dict[Hashable, Program] = {}
         self.bindings: dict[Hashable, Binding] = {}
         self.sized = recording.sized
@@ -76,7 +78,20 @@ class Version:
         if found and (found[1] or found[2]):
             self.latest_numbers = found[1], found[2]
             found[0].extend(torch.tensor(x, dtype=torch.float64, device="cpu") for x in found[2])
+        if found and self.draws:
+            found[0].extend(torch.zeros((), dtype=torch.float64, device="cpu") for _ in self.draws)
         return found
+
+    def draw(self, found: Found) -> Callable[[], None]:
+        """Fills in the random numbers of Python's generators. Gives a function that undoes this."""
+        tensors, _, _, objects = found
+        states, count = SavedStates(), len(self.draws)
+        for draw, generator, tensor in zip(
+            self.draws, objects[-count:], tensors[-count:], strict=True
+        ):
+            states.keep(generator)
+            tensor.fill_(draw.make(generator))
+        return states.restore
 
     def symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
         """The value of each symbol, or None unless the tensors and integers are as traced."""

@@ -21,6 +21,7 @@ from opweld.ops.sources import constant
 from opweld.ops.views import reshape, transpose
 from opweld.pytorch.aten.scalars import SYMBOLIC, Symbols, calculate
 from opweld.pytorch.aten.table import Decline, Lowering, find_lowering
+from opweld.pytorch.capture import claims
 from opweld.pytorch.capture.fallback import Carried, call_pytorch, pack
 from opweld.pytorch.capture.regions import MARKERS, Regions
 from opweld.pytorch.capture.user_lines import user_line
@@ -44,7 +45,8 @@ def import_graph(
     Random ops draw from `seed`, an int64 scalar. An op that opweld lacks is left to PyTorch, or
     with `strict` raises. A tensor of a dtype that opweld lacks is a `Carried`.
     """
-    return _Importer(module, Symbols(symbols), seed, strict).run(inputs)
+    known = {**symbols, **claims.known_sizes(module.graph)}
+    return _Importer(module, Symbols(known), seed, strict).run(inputs)
 
 
 def _traced(argument: Any) -> Any:
@@ -100,6 +102,8 @@ class _Importer:
         name = getattr(node.target, "__name__", str(node.target))
         if node.target is operator.getitem:
             return operator.getitem(*self.fetch(node.args))
+        if node.target is claims.check:
+            return claims.require(node, self.fetch(node.args), self.symbols)
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             return None  # Tracing has checked it, and dtypes are the same in every call.
         if marker := MARKERS.get(str(node.target)):

@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.hooks import BackwardHook
 
 from opweld.pytorch import private
-from opweld.pytorch.capture import control_flow, encoders
-from opweld.pytorch.capture.operands import TRANSFORMED
+from opweld.pytorch.capture import control_flow, draws, encoders
+from opweld.pytorch.capture.operands import TRANSFORMED, Operands
 from opweld.pytorch.capture.tracing import Tracer
 from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.guards import kinds
@@ -37,6 +37,7 @@ class Interception:
     def __init__(self, extra: Mapping[Any, Callable[..., Any]]) -> None:
         self.watcher: Watcher
         self.tracer: Tracer
+        self.operands: Operands
         own: dict[Any, Any] = {
             isinstance: self._is_instance,
             type: self._type,
@@ -63,6 +64,8 @@ class Interception:
             return found
         if kind is types.MethodType or kind is types.BuiltinFunctionType:
             owner = function.__self__
+            if draws.gives_floats(owner, function):
+                return functools.partial(self._draw, function, owner)
             if is_a(owner, type) and issubclass(owner, torch.autograd.Function):
                 is_apply = function == super(torch.autograd.Function, owner).apply or (  # type: ignore[misc]
                     getattr(function, "__func__", None) is _PYTHON_APPLY
@@ -78,10 +81,14 @@ class Interception:
                 return functools.partial(self.watcher.call, inner)
         elif kind is types.FunctionType and function.__code__.co_filename in private.TRANSFORMS:
             refuse(TRANSFORMED)
+        elif draws.is_method(function):
+            return lambda owner, *args, **kwargs: self._draw(
+                function.__get__(owner), owner, *args, **kwargs
+            )
         elif kind is torch.jit.ScriptFunction:
             return functools.partial(self._run_script, function)
         elif function is Tensor or function is nn.Parameter or kind is type(torch.FloatTensor):
-            return functools.partial(self._on_stand_ins, function)
+            return functools.partial(self._construct, function)
         return None
 
     def _as_it_is(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +99,22 @@ class Interception:
         self.watcher.ledger.deep((args, kwargs))
         args, kwargs = map_tensors(self.tracer.stand_in, (args, kwargs))
         return function(*args, **kwargs)
+
+    def _construct(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        made = self._on_stand_ins(kind, *args, **kwargs)
+        if type(made) is not Tensor:
+            return made
+        with private.real_tensors():  # It was made from an array, out of the trace's sight.
+            array = made.numpy()
+        return torch.tensor(array)
+
+    def _draw(self, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        place, settings = self.watcher.ledger.place_of(generator), (*args, *kwargs.values())
+        if place is None or not draws.gives_one(generator, method, settings, kwargs):
+            refuse(
+                "only single floats from a generator that outlives the call can be compiled; use torch.rand"
+            )
+        return self.operands.drawn(generator, draws.Draw(place, method.__name__, args, kwargs))
 
     def _run_script(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The optimizer would move gradients into graphs of its own.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
 
 from opweld.pytorch import devices, private
+from opweld.pytorch.capture.draws import Draw, SavedStates
 from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.guards.ledger import Ledger
@@ -61,6 +62,7 @@ class Operand:
     node: torch.fx.Node
     traced: Tensor
     is_number: bool = False
+    is_drawn: bool = False
     history: Any = None
     initial: Any = None
     # Whether the code has called `requires_grad_()` on it.
@@ -72,8 +74,8 @@ class Operand:
 
     @property
     def rank(self) -> int:
-        """Arguments come first, and floats last."""
-        return 2 if self.is_number else not self.place.in_arguments
+        """Arguments come first. Floats come last, and of those the random ones."""
+        return 2 + self.is_drawn if self.is_number else not self.place.in_arguments
 
 
 @dataclass
@@ -92,6 +94,8 @@ class Operands:
     def __init__(self, fake_mode: Any, variation: Variation, with_gaps: bool) -> None:
         self.tensors: list[Operand] = []
         self.integers: list[Integer] = []
+        self.draws: list[Draw] = []
+        self.states = SavedStates()
         self.offender: Place | None = None  # a tensor that cannot be an operand
         self.ledger: Ledger
         self._fake_mode, self._variation, self._with_gaps = fake_mode, variation, with_gaps
@@ -121,17 +125,28 @@ class Operands:
         if not self._variation.has_number(place, value):
             return None
         if isinstance(value, float):
-            with private.real_tensors():
-                real = torch.tensor(value, dtype=torch.float64, device="cpu")
-            operand = self._add(real, place, ())
-            operand.is_number = True
-            return operand.traced.item()
+            return self._add_float(value, place).traced.item()
         offset = 0 if place.in_arguments else LEAST_SYMBOL
         if not LEAST_SYMBOL <= value + offset < _GREATEST_NUMBER:
             return None
         symbol = self._symbol(value + offset)
         self.integers.append(Integer(place, symbol, offset, self._placeholder(symbol)))
         return symbol - offset if offset else symbol
+
+    def drawn(self, generator: Any, draw: Draw) -> Any:
+        """What stands for a random float. The generator is put back when the trace ends."""
+        self.states.keep(generator)
+        self.draws.append(draw)
+        operand = self._add_float(draw.make(generator), draw.place)
+        operand.is_drawn = True
+        return operand.traced.item()
+
+    def _add_float(self, value: float, place: Place) -> Operand:
+        with private.real_tensors():
+            real = torch.tensor(value, dtype=torch.float64, device="cpu")
+        operand = self._add(real, place, ())
+        operand.is_number = True
+        return operand
 
     def _lift(self, real: Tensor) -> Operand:
         if (place := self.ledger.place_of(real)) is None:

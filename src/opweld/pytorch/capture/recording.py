@@ -21,15 +21,16 @@ from opweld.ir.source import Source, current_source
 from opweld.pytorch import private
 from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.aten.shape_rules import SHAPE_RULES
-from opweld.pytorch.capture import gradient_check, patches, shared_memory
+from opweld.pytorch.capture import claims, gradient_check, patches, shared_memory
 from opweld.pytorch.capture.custom_functions import apply_hooks
-from opweld.pytorch.capture.decisions import DecidingShapes, RealValues
+from opweld.pytorch.capture.decisions import DecidingShapes
 from opweld.pytorch.capture.geometric import skip_kernel_choice
 from opweld.pytorch.capture.gradient_cuts import Copies
 from opweld.pytorch.capture.inner_gradients import separate_targets
 from opweld.pytorch.capture.interception import Interception
 from opweld.pytorch.capture.leftovers import Leftovers
 from opweld.pytorch.capture.operands import Operands, Variation
+from opweld.pytorch.capture.real_values import RealValues
 from opweld.pytorch.capture.tracing import Tracer
 from opweld.pytorch.capture.user_lines import user_frame
 from opweld.pytorch.guards.guard import Guard
@@ -51,6 +52,7 @@ class Request:
     variation: Variation = field(default_factory=Variation)
     substitutes: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     pick_loss: Callable[[Any, list[Tensor]], Tensor] | None = None
+    may_guess: bool = True
     # What earlier tries have learnt.
     with_gaps: bool = False
     is_warm: bool = False
@@ -77,7 +79,7 @@ class Recording:
     def __init__(self, function: Callable[..., Any], call: Call, request: Request) -> None:
         self._function, self._call, self.request = function, call, request
         self.error: Error | None = None
-        self.shapes = DecidingShapes()
+        self.shapes = DecidingShapes(request.may_guess)
         self._fake_mode = private.FakeTensorMode(shape_env=self.shapes, export=True)
 
     def run(self, interrupts: list[Any]) -> None:
@@ -110,6 +112,7 @@ class Recording:
             lifted.symbol_for, interception.substitute, private.real_tensors, interrupts
         )
         self.watcher, interception.watcher, lifted.ledger = watcher, watcher, watcher.ledger
+        interception.operands = lifted
         self._copies = Copies(request.copies)
         self._tracer = interception.tracer = Tracer(watcher, lifted, self._copies)
         self.shapes.values = RealValues(get_proxy_mode().tracer, lifted)  # type: ignore[union-attr]
@@ -122,6 +125,7 @@ class Recording:
                 self._run_code()
             finally:
                 watcher.ledger.journal.undo()
+                lifted.states.restore()
             self.shapes.values = None
             return self._collect()
 
@@ -227,13 +231,14 @@ class Recording:
         gradient_check.require_paths(graph, self._reached)
         apply_hooks(graph)
         separate_targets(graph)
+        claims.insert(graph, self.shapes.claims, self.shapes)
         insert_deferred_runtime_asserts(self.module, self.shapes, "opweld", export=True)
         graph.eliminate_dead_code()
         groups: list[Any] = [
             [x.place for x in self.operands if not x.is_number],
             [x.place for x in self.integers],
-            [x.place for x in self.operands if x.is_number],
-            self.leftovers.places,
+            [x.place for x in self.operands if x.is_number and not x.is_drawn],
+            [*self.leftovers.places, *(x.place for x in self.lifted.draws)],
         ]
         self.guard = Guard(self.watcher.ledger, groups)
         if self.guard.fetch(self._function, *self._call) is None:

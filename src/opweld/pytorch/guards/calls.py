@@ -185,7 +185,9 @@ class Calls:
             args = tuple(map(self._as_callback, args))
             kwargs = {name: self._as_callback(x) for name, x in kwargs.items()}
         elif hidden := [x for x in (*args, *kwargs.values()) if self._hides_work(x)]:
-            self._ledger.refuse(f"the model hands {_title(hidden[0])} to {_title(function)}")
+            self._ledger.refuse(
+                f"the model hands {_title(hidden[0])} to {_title(function)}; wrap it in a lambda"
+            )
         return consuming_call(function, *args, **kwargs)
 
     def _as_callback(self, x: Any) -> Any:

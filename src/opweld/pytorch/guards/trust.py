@@ -89,12 +89,7 @@ def is_followed(code: CodeType, caller: CodeType, caller_is_followed: bool) -> b
     if (trust := trust_in(code)) is Trust.TRUSTED:
         return False
     if caller_is_followed:
-        # Any instruction may free an object, and so start the callback of a weak container.
-        return (
-            trust is Trust.USER
-            or ".__init__.<locals>." not in code.co_qualname
-            or (code.co_name not in ("remove", "_remove"))
-        )
+        return True
     # PyTorch may call back the model. What it logs or imports for itself is not the model's.
     is_aside = caller.co_filename.startswith(_ASIDE) or trust_in(caller) is Trust.USER
     return trust is Trust.USER and not is_aside

@@ -3,8 +3,9 @@
 import contextlib
 import contextvars
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from opweld.errors import Unsupported
@@ -142,6 +143,8 @@ class Watcher:
                 self._notice_text(stack.Slots(frame)[0])
             return None
         actions = Actions(self.ledger, self.calls, frame, self._own_cells)
+        if trust_in(code) is Trust.LIBRARY and _is_finalizer(code, actions.slots):
+            return None
         if caller is not None and caller.f_code is consuming_call.__code__:
             self.ledger.feeds_c.add(code)
         self._safely(self._enter, frame, actions.slots)
@@ -209,6 +212,14 @@ def running_watcher() -> Watcher:
     watcher = current_watcher.get()
     assert watcher is not None, "a trace is running"
     return watcher
+
+
+def _is_finalizer(code: CodeType, slots: stack.Slots) -> bool:
+    """Any instruction may free an object, and so start a callback that gets a dead reference."""
+    references = (
+        x for x in map(slots.__getitem__, range(code.co_argcount)) if is_a(x, weakref.ref)
+    )
+    return any(weakref.ref.__call__(x) is None for x in references)
 
 
 def _abandon(*_: Any, **__: Any) -> NoReturn:
