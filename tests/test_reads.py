@@ -109,7 +109,7 @@ PLACES = {
     "get": item(lambda x: x.get("value", 1.0), dict),
     "membership": item(lambda x: 2.0 if "value" in x else 1.0, dict),
     "values": item(lambda x: sum(x.values())),
-    "keywords": item(lambda x: (lambda value: value)(**x)),
+    "keywords": item(lambda x: default_argument()(**x)),
     "merged": item(lambda x: {**x}["value"]),
     "itemgetter": item(lambda x: next(map(operator.itemgetter("value"), [x]))),
     "proxy": item(lambda x: types.MappingProxyType(x)["value"]),
@@ -301,3 +301,11 @@ def test_a_list_that_grows_and_is_read_is_not_compiled_for_ever(system):
 
     run = system.infer(function)
     return [run(X) for _ in range(19)]
+
+
+@whole
+def test_the_old_constructors_make_constants(system):
+    def function(x):
+        return x * torch.Tensor([1, 2, 3, 4]) + torch.FloatTensor(np.ones(4)), torch.LongTensor([2])
+
+    return system.infer(function)(X)

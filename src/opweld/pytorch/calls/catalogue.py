@@ -119,9 +119,12 @@ class Catalogue:
         try:
             capture = Capture(recording, names, self._options)
         except Exception as error:
-            if self._options.strict and not isinstance(error, Error):
-                if not versions.with_less_varying(recording.request.variation):
-                    raise
+            if (
+                self._options.strict
+                and not isinstance(error, Error)
+                and not versions.with_less_varying(recording.request.variation)
+            ):
+                raise
             return Departure(error, not isinstance(error, Unsupported))
         read = [x.real for x in recording.operands[: recording.count]]
         return Version(recording, capture, CallForm.of(self._model, call, read, takes_target), mode)

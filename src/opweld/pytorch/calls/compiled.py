@@ -177,14 +177,13 @@ class CompiledModel:
         if current_watcher.get() is not None:
             return self._call_inside_trace(args, kwargs)
         if onlooker := private.onlooker():
-            error = EagerOnly(
-                f"{onlooker} must see each op; call the model outside it", current_source()
-            )
-            return self._leave(Departure(error), (args, kwargs))
+            message = f"{onlooker} must see each op; call the model outside it"
+            return self._leave(Departure(EagerOnly(message, current_source())), (args, kwargs))
         self._history.calls += 1
         mode = self._differentiates(), *torch_settings()
         failed: dict[Version, Exception] = {}
-        binding, found = self._last, None
+        binding: Any = self._last
+        found: Any = None
         if binding is not None and binding.version.mode == mode:
             found = binding.version.fetch(self._function, args, kwargs)
         while True:
@@ -268,8 +267,8 @@ class CompiledModel:
             except Unsupported as error:
                 return Departure(error), recording
         if not found or not binding:
-            error = Unsupported("the model was changed while it was compiled; wait for the call")
-            return Departure(error), None
+            message = "the model was changed while it was compiled; wait for the call"
+            return Departure(Unsupported(message)), None
         catalogue.add(traced)
         return binding, found
 

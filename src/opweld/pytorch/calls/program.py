@@ -101,7 +101,7 @@ class Program:
         try:
             return self._launch(tensors, sizes, check, seed)
         except Exception as error:
-            raise RunFailed(error) from None
+            raise RunFailed(error) from error
 
     def _launch(
         self,

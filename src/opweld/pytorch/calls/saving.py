@@ -55,7 +55,8 @@ def parts_for(function: Any, latest: Binding, known: Sequence[versions.Version])
     last = latest.version
     if last.draws:
         refuse("it draws from a generator of Python or NumPy; use torch.rand")
-    parts, switched = [], _changes(function, last)[1] if last.capture.loss is not None else []
+    parts: list[Part] = []
+    switched = _changes(function, last)[1] if last.capture.loss is not None else []
     if any(name != "training" for _, name in switched):
         switched = []
     for version in known:

@@ -65,7 +65,7 @@ class Refusal:
         return found is not None and list(map(_kind, found[0])) == self._kinds
 
 
-def _kind(x: Tensor) -> Hashable:
+def _kind(x: Tensor) -> Any:
     sizes = None if x.is_nested or torch.nn.parameter.is_lazy(x) else [min(n, 2) for n in x.shape]
     return x.dtype, x.device, x.layout, x.requires_grad, sizes
 

@@ -28,9 +28,10 @@ class GradientCuts:
         self._copies.check_use(given)
         if name in ("__get__", "detach"):
             result = func(*args, **kwargs)
-            if name == "detach" or func.__self__.__name__ == "data":
-                if (copy := self._copies.for_alias(given[0], result)) is not None:
-                    return copy
+            if (name == "detach" or func.__self__.__name__ == "data") and (
+                copy := self._copies.for_alias(given[0], result)
+            ) is not None:
+                return copy
             owner = self._owner(given[0]) if isinstance(result, Tensor) else None
             if owner is not None and not (result.requires_grad and torch.is_grad_enabled()):
                 result = result.detach()

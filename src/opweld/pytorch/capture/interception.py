@@ -51,7 +51,7 @@ class Interception:
             torch.autograd.Variable: self._variable,
             nn.TransformerEncoder.forward: self._encode,
         }
-        table = {x: functools.partial(handler, x) for x, handler in own.items()}
+        table: dict[Any, Any] = {x: functools.partial(handler, x) for x, handler in own.items()}
         table[private.detect_causal_mask] = encoders.is_said_to_be_causal
         table[torch.utils.checkpoint.checkpoint] = control_flow.checkpoint
         table[BackwardHook] = lambda *_: self.watcher.fail(EagerOnly(_BACKWARD_HOOK, own_line()))
@@ -136,9 +136,10 @@ class Interception:
         x = args[0] if len(args) == 1 and not kwargs else None
         if kinds.is_tensor(x):
             return x.detach().to(torch.int64 if function is int else torch.float64).item()  # type: ignore[union-attr]
-        if type(x) is torch.SymInt or type(x) is torch.SymFloat:
-            if function is float or type(x) is torch.SymInt or free_unbacked_symbols(x):
-                return (torch.sym_int if function is int else torch.sym_float)(x)
+        if (type(x) is torch.SymInt or type(x) is torch.SymFloat) and (
+            function is float or type(x) is torch.SymInt or free_unbacked_symbols(x)
+        ):
+            return (torch.sym_int if function is int else torch.sym_float)(x)
         return self._as_it_is(function, *args, **kwargs)
 
     def _extreme(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -95,7 +95,7 @@ class Recording:
             self._tidy()
         except Abandoned:
             self._fail(self.watcher.failure or InterruptedError())
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001  (the model may raise anything)
             self._fail(self.watcher.failure or error)
 
     @property
@@ -152,9 +152,12 @@ class Recording:
         ledger, variation = self.watcher.ledger, self.request.variation
         count = len(variation.numbers)
         for owner, key, new in ledger.journal.assignments() if variation.counters else ():
-            if (place := ledger.has_read(owner, key)) and type(old := place.expected) in _SYMBOLS:
-                if type(new) is _SYMBOLS[type(old)] or type(new) is type(old) and new != old:
-                    variation.numbers.add(place.path)
+            if (
+                (place := ledger.has_read(owner, key))
+                and type(old := place.expected) in _SYMBOLS
+                and (type(new) is _SYMBOLS[type(old)] or type(new) is type(old) and new != old)
+            ):
+                variation.numbers.add(place.path)
         if len(variation.numbers) > count:
             raise Retrace
 
@@ -168,7 +171,7 @@ class Recording:
             if x.rank == 0 or any(isinstance(size, torch.SymInt) for size in x.fake.shape)
         ]
         axes = (size for position in self.sized for size in operands[position].fake.shape)
-        self.sizes = [*axes, *(x.symbol for x in self.integers)]
+        self.sizes: list[Any] = [*axes, *(x.symbol for x in self.integers)]
         self.results = self.leftovers.results
         self.changed = [
             i for i, x in enumerate(operands) if current_value(x.traced) is not x.initial

@@ -67,11 +67,15 @@ def _is_view(node: Any) -> bool:
 
 def steps_along(chain: Sequence[fx.Node], add_output: Any) -> tuple[tuple[Any, Any, Any], ...]:
     """`add_output` makes an output of a node, and gives its position."""
+
+    def as_argument(x: Any) -> Any:
+        return Size(add_output(x)) if isinstance(x, fx.Node) else x
+
     steps = []
     for node in reversed(chain[:-1]):
         if any(isinstance(x.meta.get("val"), Tensor) for x in node.all_input_nodes[1:]):
             raise Unsupported(f"a result shares memory through {node.target}; return a clone")
-        args = fx.node.map_arg(node.args[1:], lambda x: Size(add_output(x)))
+        args = fx.node.map_aggregate(node.args[1:], as_argument)
         # The trace saw a dense copy of a tensor with gaps, which allows more views.
         op = torch.ops.aten.reshape.default if node.target is torch.ops.aten.view.default else None
         steps.append((op or node.target, args, dict(node.kwargs)))

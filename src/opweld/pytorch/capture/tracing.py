@@ -40,6 +40,8 @@ _NEEDS_MEMORY = (
     *("numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "_version"),
     *("is_set_to", "share_memory_", "apply_", "map_", "__reduce_ex__", "__deepcopy__"),
 )
+# How the data of `torch.Tensor([...])` enters a trace.
+_CONSTANTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 _MAKES_TEXT = ("__repr__", "__format__")
 # A loop that only an exception ends would be traced for ever.
 _MOST_VISITS = 1000
@@ -73,7 +75,7 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if args and is_bookkeeping(args[0]):
+        if args and is_bookkeeping(args[0]) or func in _CONSTANTS:
             return func(*args, **kwargs or {})
         watcher, kwargs, name = self._watcher, kwargs or {}, getattr(func, "__name__", "")
         watcher.stop_if_interrupted()
@@ -107,9 +109,12 @@ class Tracer(TorchFunctionMode):
         if (name, attribute) == ("__set__", "data"):
             return self._assign_data(*map_tensors(self.stand_in, args))
         self._refuse_unfaithful(name, attribute, args, kwargs)
-        if attribute in ("grad", "is_leaf", "grad_fn") and self._watcher.ledger.place_of(args[0]):
-            if attribute != "grad_fn" or self._real_attribute(args[0], "is_leaf"):
-                return None if attribute == "grad_fn" else self._real_attribute(args[0], attribute)
+        if (
+            attribute in ("grad", "is_leaf", "grad_fn")
+            and self._watcher.ledger.place_of(args[0])
+            and (attribute != "grad_fn" or self._real_attribute(args[0], "is_leaf"))
+        ):
+            return None if attribute == "grad_fn" else self._real_attribute(args[0], attribute)
         if name in ("__bool__", "item") and (truth := self._asserted(args[0])) is not None:
             return truth
         if self._sparse.takes_part(args):
@@ -119,8 +124,8 @@ class Tracer(TorchFunctionMode):
             func = substitutes.SUBSTITUTES.get(func, func)
         result = self._call(func, name, *map_tensors(self.stand_in, (args, kwargs)))
         if getattr(result, "grad_fn", None) is not None and name != "__get__":
-            for operand in filter(None, map(self._operands.find, tree_leaves((args, kwargs)))):
-                operand.is_in_history = True
+            for source in filter(None, map(self._operands.find, tree_leaves((args, kwargs)))):
+                source.is_in_history = True
         if attribute.startswith("requires_grad") and (operand := self._operands.find(args[0])):
             operand.is_switched_on = operand.traced.requires_grad > operand.real.requires_grad
         return result
@@ -141,9 +146,13 @@ class Tracer(TorchFunctionMode):
     def _assign_data(self, x: Tensor, value: Tensor) -> None:
         """From here on, `x` has other memory. Its gradient goes where it did."""
         memory, is_alike = value.untyped_storage(), (x.shape, x.dtype) == (value.shape, value.dtype)
-        if memory is x.untyped_storage() and is_alike and x.stride() == value.stride():
-            if x.storage_offset() == value.storage_offset():
-                return  # as after `x.data *= 2`
+        if (
+            memory is x.untyped_storage()
+            and is_alike
+            and x.stride() == value.stride()
+            and x.storage_offset() == value.storage_offset()
+        ):
+            return  # as after `x.data *= 2`
         operand = self._operands.find(x)
         is_shared = any(memory is y.traced.untyped_storage() for y in self._operands.tensors)
         # Autograd would use the new values for the gradients of what came before.

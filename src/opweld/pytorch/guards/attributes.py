@@ -69,9 +69,8 @@ def load(ledger: Ledger, x: Any, name: str) -> None:
     elif is_a(found, (*_STORED, _FIELD)):
         if name != "__class__":
             ledger.slot(x, found, name)
-    elif kinds.has_instance_dict(x) and not is_a(found, property):
-        if kind.__module__ != "torch._ops":  # These fill in their attributes on first use.
-            ledger.entry(ledger.attributes(x), name)
+    if kinds.has_instance_dict(x) and not is_a(found, property) and kind.__module__ != "torch._ops":
+        ledger.entry(ledger.attributes(x), name)
     return None
 
 

@@ -126,10 +126,13 @@ class Calls:
             return found if len(found) > 1 else found[0]
         if (method := _unbound(function)) is not None:
             return self.call(method, function.__self__, *args, **kwargs)
-        if is_a(function, kinds.C_METHODS) and args:
-            if issubclass(function.__objclass__, kinds.CONTAINERS):
-                rest, kwargs = containers.note_call(ledger, function, args[0], args[1:], kwargs)
-                return watched_call(function, args[0], *rest, **kwargs)
+        if (
+            is_a(function, kinds.C_METHODS)
+            and args
+            and issubclass(function.__objclass__, kinds.CONTAINERS)
+        ):
+            rest, kwargs = containers.note_call(ledger, function, args[0], args[1:], kwargs)
+            return watched_call(function, args[0], *rest, **kwargs)
         if self._passes_on(function):
             return function(*args, **kwargs)
         return self._call_pure(function, *args, **kwargs)
@@ -207,7 +210,7 @@ class Calls:
             ):
                 return True
             return trust.is_pure_class(kinds.native_base(function))
-        owner = getattr(function, "__objclass__", getattr(function, "__self__", None))
+        owner: Any = getattr(function, "__objclass__", getattr(function, "__self__", None))
         if kind in (*kinds.BOUND_IN_C, *kinds.C_METHODS) and is_a(owner, type):
             is_torch = owner is torch.Tensor.__base__ or owner.__name__ == "_VariableFunctionsClass"
             return is_torch or trust.is_pure_class(kinds.native_base(owner), function.__name__)
@@ -365,7 +368,7 @@ def _unbound(function: Any) -> Any:
     if type(function) not in kinds.BOUND_IN_C or is_a(function.__self__, types.ModuleType):
         return None
     owner = function.__self__
-    found = (kinds.class_dict(kind).get(function.__name__) for kind in type(owner).__mro__)
+    found: Any = (kinds.class_dict(kind).get(function.__name__) for kind in type(owner).__mro__)
     methods = (x for x in found if is_a(x, kinds.C_METHODS))
     return next((x for x in methods if owner is not None and x.__get__(owner) == function), None)
 

@@ -61,13 +61,18 @@ def note_call(
 def note_load(ledger: Ledger, container: Any, key: Any, fills: bool = True) -> None:
     ledger.deep(key)
     ledger.item(container, key)
-    if fills and is_a(container, collections.defaultdict) and ledger.place_of(container):
-        if not dict.__contains__(container, key) and container.default_factory:
-            factory = ledger.read(container, getattr, "default_factory")
-            if factory not in (list, dict, set, int, float, collections.deque):
-                ledger.refuse("the model makes a defaultdict call a function of its own")
-            attributes.store_entry(ledger, container, key, value := factory())
-            dict.__setitem__(container, key, value)
+    if (
+        fills
+        and is_a(container, collections.defaultdict)
+        and ledger.place_of(container)
+        and not dict.__contains__(container, key)
+        and container.default_factory
+    ):
+        factory = ledger.read(container, getattr, "default_factory")
+        if factory not in (list, dict, set, int, float, collections.deque):
+            ledger.refuse("the model makes a defaultdict call a function of its own")
+        attributes.store_entry(ledger, container, key, value := factory())
+        dict.__setitem__(container, key, value)
 
 
 def _note_entry(ledger: Ledger, name: str, mapping: Any, key: Any, value: Any = None) -> None:

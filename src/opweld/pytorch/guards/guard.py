@@ -1,5 +1,6 @@
 """Tells whether a call would read what a trace has read, and fetches what the call needs."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,10 +39,9 @@ class Guard:
             if place.owner is None:
                 found = values.get(place.number, place.expected)
             elif place.owner.number in values and place.fetch:
-                try:
+                found = MISSING
+                with contextlib.suppress(Exception):  # as when a list has become shorter
                     found = place.fetch(values[place.owner.number], *place.key)
-                except Exception:  # The owner's length has changed, which is listed already.
-                    continue
             else:
                 continue
             if place.accepts(found, values):
@@ -104,7 +104,7 @@ class _Writer:
         groups = "".join(f"[{', '.join(map(self._name, group))}], " for group in wanted)
         body = "".join(f"        {line}\n" for line in (*self._lines, f"return ({groups})"))
         text = f"def fetch(v0, v1, v2):\n    try:\n{body}    except Exception:\n        return None"
-        exec(compile(text, "<opweld guard>", "exec"), self._scope)
+        exec(compile(text, "<opweld guard>", "exec"), self._scope)  # noqa: S102
         return self._scope.pop("fetch")
 
     def _fetch(self, place: Place, owner: Place) -> str:

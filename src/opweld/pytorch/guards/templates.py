@@ -35,7 +35,7 @@ class Templates:
             self._ledger.deep(x)
             return lambda _: x
         if id(x) not in self._builders:
-            number, plan = len(self._builders), []
+            number, plan = len(self._builders), list[Any]()
 
             def build(values: dict[Any, Any]) -> Any:
                 if number not in values:

@@ -84,15 +84,9 @@ def _trust_in_file(file: str) -> Trust:
     return Trust.LIBRARY if is_generated or is_python or file.startswith(_TORCH) else Trust.USER
 
 
-def is_followed(code: CodeType, caller: CodeType, caller_is_followed: bool) -> bool:
-    """Whether a frame that starts is watched."""
-    if (trust := trust_in(code)) is Trust.TRUSTED:
-        return False
-    if caller_is_followed:
-        return True
-    # PyTorch may call back the model. What it logs or imports for itself is not the model's.
-    is_aside = caller.co_filename.startswith(_ASIDE) or trust_in(caller) is Trust.USER
-    return trust is Trust.USER and not is_aside
+def starts_aside(code: CodeType) -> bool:
+    """What PyTorch logs, imports or calculates for itself may run anyone's code, but not the model's."""
+    return code.co_filename.startswith(_ASIDE)
 
 
 def is_installed(file: str) -> bool:

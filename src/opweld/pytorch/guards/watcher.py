@@ -18,7 +18,7 @@ from opweld.pytorch.guards.instructions import steps_of
 from opweld.pytorch.guards.kinds import is_a
 from opweld.pytorch.guards.ledger import Ledger
 from opweld.pytorch.guards.places import Place, Test
-from opweld.pytorch.guards.trust import Trust, is_followed, is_users_own, trust_in
+from opweld.pytorch.guards.trust import Trust, is_users_own, starts_aside, trust_in
 
 _BRIDGES = (watched_call.__code__, consuming_call.__code__)
 _TEXT_METHODS = ("__repr__", "__str__", "__format__")
@@ -60,6 +60,7 @@ class Watcher:
         self.failed_at: Source | None = None
         self._real_tensors, self._interrupts = untraced, interrupts
         self._own_cells: dict[int, Any] = {}
+        self._is_aside = False
 
     @contextlib.contextmanager
     def attending(self) -> Iterator[None]:
@@ -136,14 +137,19 @@ class Watcher:
             yield
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self._is_aside:
+            return None
         code, caller = frame.f_code, frame.f_back
         is_ours = caller is not None and (caller.f_trace_opcodes or caller.f_code in _BRIDGES)
-        if caller is None or not is_followed(code, caller.f_code, is_ours):
+        if not is_ours and starts_aside(code):
+            self._is_aside, frame.f_trace_lines = True, False
+            return self._on_aside_event
+        if (trust := trust_in(code)) is Trust.TRUSTED or trust is Trust.LIBRARY and not is_ours:
             if is_ours and code.co_name in _TEXT_METHODS:
                 self._notice_text(stack.Slots(frame)[0])
             return None
         actions = Actions(self.ledger, self.calls, frame, self._own_cells)
-        if trust_in(code) is Trust.LIBRARY and _is_finalizer(code, actions.slots):
+        if trust is Trust.LIBRARY and _is_finalizer(code, actions.slots):
             return None
         if caller is not None and caller.f_code is consuming_call.__code__:
             self.ledger.feeds_c.add(code)
@@ -164,6 +170,9 @@ class Watcher:
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_event, False, True
         return on_event
 
+    def _on_aside_event(self, frame: FrameType, event: str, _: Any) -> None:
+        self._is_aside &= event != "return"
+
     def _safely(self, action: Callable[..., Any], *args: Any) -> bool:
         """An exception from a trace function would end the watch, and later writes would stay."""
         try:
@@ -171,7 +180,7 @@ class Watcher:
             action(*args)
         except Abandoned:
             return False
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             self.note_failure(error)
             return False
         return True

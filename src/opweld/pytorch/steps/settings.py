@@ -99,9 +99,12 @@ class Settings:
 
     def read(self) -> bool:
         """Brings the values up to date. True if more than values has changed."""
-        if self._watch is not None and self._watch.unchanged():
-            if type(self.optimizer).step is self._step:
-                return False
+        if (
+            self._watch is not None
+            and self._watch.unchanged()
+            and type(self.optimizer).step is self._step
+        ):
+            return False
         if (patch := vars(self.optimizer).get("step"), type(self.optimizer).step) != self._steps:
             self._steps = patch, type(self.optimizer).step
             self._choose_rule()

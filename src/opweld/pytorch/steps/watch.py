@@ -1,7 +1,7 @@
 """Notices cheaply that the settings or the state of an optimizer have changed."""
 
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -36,7 +36,7 @@ class Contents:
         self._kept_alive: list[Any] = []
         self.key = self._key_of(root)
 
-    def _key_of(self, x: Any) -> Hashable:
+    def _key_of(self, x: Any) -> Any:
         if is_plain(x):
             return repr(x)
         if any(x is seen for seen in self._kept_alive):
