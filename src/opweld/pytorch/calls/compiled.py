@@ -18,7 +18,7 @@ from opweld.pytorch.calls.profiling import is_rehearsal, profile_model
 from opweld.pytorch.calls.program import Program, RunFailed
 from opweld.pytorch.calls.tiers import Departure, LowerTiers
 from opweld.pytorch.calls.versions import Binding, Found, Version
-from opweld.pytorch.capture.forward import Capture, describe
+from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.capture.recording import Recording, Request, torch_settings
 from opweld.pytorch.guards.watcher import EagerOnly, current_watcher
 from opweld.pytorch.survey import Call, Survey
@@ -181,55 +181,55 @@ class CompiledModel:
             return self._leave(Departure(EagerOnly(message, current_source())), (args, kwargs))
         self._history.calls += 1
         mode = self._differentiates(), *torch_settings()
-        failed: dict[Version, Exception] = {}
-        binding: Any = self._last
-        found: Any = None
+        binding = self._last
         if binding is not None and binding.version.mode == mode:
             found = binding.version.fetch(self._function, args, kwargs)
-        while True:
-            if is_new := bool(failed) or not (
-                binding and found and self._still_takes(binding, found)
-            ):
-                with self._lock:
-                    chosen, found = self._select((args, kwargs), mode, failed)
-                if isinstance(chosen, Departure):
-                    return self._leave(chosen, (args, kwargs), found, mode)
-                self._last = binding = chosen
-            self._latest = binding
-            draws = binding.version.draws
-            put_back = draws and binding.version.draw(found)
-            try:
-                return self._execute(binding, found, is_new)
-            except RunFailed as failure:
-                if put_back:
-                    put_back()
-                error = failed[binding.version] = failure.error
-            if (
-                not self._may_rerun()
-                or binding.program.capture.device != "cpu"
-                and (not binding.version.decisions and isinstance(error, IndexError))
-            ):
-                raise error  # On a GPU, PyTorch would meet a bad index by losing the device.
-            if binding.version.has_guessed:
-                self._catalogue.stop_guessing()
-                self._last = None
-            if not binding.version.decisions:
-                return self._leave(Departure(error, may_be_wrong=True), (args, kwargs))
+            if found and not binding.takes(found[0], found[1]):
+                binding = binding.version.known_binding(found)
+            if found and binding:
+                try:
+                    return self._execute(binding, found, False)
+                except RunFailed as failure:
+                    failed = {binding.version: failure.error}
+                return self._search((args, kwargs), mode, failed)
+        return self._search((args, kwargs), mode, {})
 
-    def _still_takes(self, binding: Binding, found: Any) -> bool:
-        tensors = found[0]
-        return binding.takes(tensors, found[1]) and binding.program.constants_hold(
-            binding.given(tensors)
-        )
+    def _search(self, call: Call, mode: Hashable, failed: dict[Version, Exception]) -> Any:
+        """Tries versions until one runs through. `failed` has those that have raised."""
+        while True:
+            for version, error in list(failed.items())[-1:]:
+                # On a GPU, PyTorch would meet a bad index by losing the device.
+                is_fatal = version.capture.device != "cpu" and isinstance(error, IndexError)
+                if not self._may_rerun() or is_fatal and not version.decisions:
+                    raise error
+                if version.has_guessed:
+                    self._catalogue.stop_guessing()
+                    self._last = None
+                if not version.decisions:
+                    return self._leave(Departure(error, may_be_wrong=True), call)
+            with self._lock:
+                chosen, found = self._select(call, mode, failed)
+            if isinstance(chosen, Departure):
+                return self._leave(chosen, call, found, mode)
+            self._last = chosen
+            try:
+                return self._execute(chosen, found, True)
+            except RunFailed as failure:
+                failed[chosen.version] = failure.error
 
     def _execute(self, binding: Binding, found: Any, is_new: bool) -> Any:
-        tensors, capture = found[0], binding.program.capture
+        tensors, program, self._latest = found[0], binding.program, binding
         # A step's first run hands new state to the optimizer.
-        if not binding.program.has_effects and not (is_new and binding.program.writes):
-            return capture.finish(binding.run(binding.given(tensors)), tensors, found[3])
+        if not (program.has_effects or binding.version.draws or is_new and program.writes):
+            return program.capture.finish(binding.run(binding.given(tensors)), tensors, found[3])
         with uninterrupted():
-            outputs = binding.run(binding.given(tensors))
-            return capture.finish(outputs, tensors, found[3], not is_rehearsal.get())
+            states = binding.version.draw(found)
+            try:
+                outputs = binding.run(binding.given(tensors))
+            except RunFailed:
+                states.restore()
+                raise
+            return program.capture.finish(outputs, tensors, found[3], not is_rehearsal.get())
 
     def _leave(
         self, departure: Departure, call: Call, recording: Any = None, mode: Hashable = None
@@ -274,8 +274,7 @@ class CompiledModel:
 
     def _binding(self, version: Version, found: Found) -> Binding | None:
         tensors, integers = found[0], found[1]
-        key = tuple(describe(tensors[at]) for at in version.sized), tuple(integers)
-        if (binding := version.bindings.get(key)) and self._still_takes(binding, found):
+        if binding := version.known_binding(found):
             return binding
         if (symbol_values := version.symbol_values(tensors, integers)) is None:
             return None
@@ -298,10 +297,9 @@ class CompiledModel:
         fits, originals = private.tensor_guard(tensors), [tensors[at] for at in pinned]
         if len(version.bindings) >= MAX_BINDINGS:
             version.bindings.clear()
-        version.bindings[key] = Binding(
-            version, program, run, fits, integers, pinned, originals, others
-        )
-        return version.bindings[key]
+        binding = Binding(version, program, run, fits, integers, pinned, originals, others)
+        version.bindings[version.key_of(found)] = binding
+        return binding
 
     def _unbind(self) -> None:
         self._last = None

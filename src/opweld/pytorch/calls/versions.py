@@ -48,8 +48,11 @@ class Binding:
     def takes(self, tensors: list[Tensor], integers: list[int]) -> bool:
         if integers != self.integers or not self.fits(*tensors):
             return False
-        present = map(tensors.__getitem__, self.pinned)
-        return all(map(operator.is_, present, self.originals))
+        if self.pinned and not all(
+            map(operator.is_, map(tensors.__getitem__, self.pinned), self.originals)
+        ):
+            return False
+        return self.program.constants_hold(self.given(tensors))
 
 
 class Version:
@@ -82,16 +85,20 @@ class Version:
             found[0].extend(torch.zeros((), dtype=torch.float64, device="cpu") for _ in self.draws)
         return found
 
-    def draw(self, found: Found) -> Callable[[], None]:
-        """Fills in the random numbers of Python's generators. Gives a function that undoes this."""
-        tensors, _, _, objects = found
-        states, count = SavedStates(), len(self.draws)
-        for draw, generator, tensor in zip(
-            self.draws, objects[-count:], tensors[-count:], strict=True
-        ):
-            states.keep(generator)
-            tensor.fill_(draw.make(generator))
-        return states.restore
+    def key_of(self, found: Found) -> Hashable:
+        return *(describe(found[0][at]) for at in self.sized), *found[1]
+
+    def known_binding(self, found: Found) -> Binding | None:
+        binding = self.bindings.get(self.key_of(found))
+        return binding if binding and binding.takes(found[0], found[1]) else None
+
+    def draw(self, found: Found) -> SavedStates:
+        """Fills in the random numbers of Python's generators, whose former states it gives."""
+        states, (tensors, _, _, objects) = SavedStates(), found
+        for position, draw in enumerate(self.draws, -len(self.draws)):
+            states.keep(objects[position])
+            tensors[position].fill_(draw.make(objects[position]))
+        return states
 
     def symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
         """The value of each symbol, or None unless the tensors and integers are as traced."""

@@ -66,10 +66,14 @@ def load(ledger: Ledger, x: Any, name: str) -> None:
         in_classes(ledger, x.__mro__, name)
     elif name == "__dict__" and kinds.has_instance_dict(x):
         ledger.attributes(x)
+    elif name == "__class__" and is_a(found, _STORED):
+        pass  # The type of a known object is guarded already.
     elif is_a(found, (*_STORED, _FIELD)):
-        if name != "__class__":
-            ledger.slot(x, found, name)
-    if kinds.has_instance_dict(x) and not is_a(found, property) and kind.__module__ != "torch._ops":
+        ledger.slot(x, found, name)
+    # PyTorch's operators fill in their attributes on first use.
+    elif (
+        kinds.has_instance_dict(x) and not is_a(found, property) and kind.__module__ != "torch._ops"
+    ):
         ledger.entry(ledger.attributes(x), name)
     return None
 

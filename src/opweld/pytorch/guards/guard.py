@@ -72,6 +72,10 @@ class _Writer:
             return
         elif place.test is Test.TYPE:
             failure = f"type({name} := {found}) is not {self._constant(place.expected)}"
+        elif place.expected is MISSING and place.fetch is places.entry and ".get(" in found:
+            failure = f"{self._constant(place.key[0])} in {self._name(place.owner)}"  # type: ignore[arg-type]
+        elif place.fetch is places.length and not place.expected and found.startswith("len("):
+            failure = self._name(place.owner)  # type: ignore[arg-type]
         elif place.test is Test.IDENTITY:
             failure = f"{found} is not {self._constant(place.expected)}"
         elif place.fetch is places.length:
@@ -120,6 +124,8 @@ class _Writer:
         return self._constant(place.expected)
 
     def _constant(self, value: Any) -> str:
+        if value is None or value is True or value is False:
+            return repr(value)
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self._scope[name] = value
         return name

@@ -99,6 +99,8 @@ def result_of(function: Any, args: tuple[Any, ...], keywords: tuple[Any, ...]) -
 def expression(place: Place, owner: str, owner_type: Any, keys: list[str]) -> str | None:
     """Faster Python text for the common fetches. The keys are names of constants."""
     is_builtin = owner_type is not None and owner_type.__module__ in ("builtins", "collections")
+    if place.fetch is entry and owner_type is dict and place.expected is not MISSING:
+        return f"{owner}[{keys[0]}]"
     if place.fetch is entry and is_builtin:
         return f"{owner}.get({keys[0]}, MISSING)"
     if place.fetch is has_entry and is_builtin:
