@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -229,19 +230,22 @@ class TrainingModel(CompiledModel):
         return self._always_in_parts or has_hooks or not self._settings.is_fused
 
     def _prepare_to_save(self, parts: list[Part]) -> tuple[str, list[Part]]:
-        if self._has_parts():
-            refuse("it uses micro-batches, hooks, several ranks or an optimizer that is not fused")
         self._read_settings()
+        if self._always_in_parts or not self._settings.is_fused:
+            refuse("it uses micro-batches, several ranks, autograd or an optimizer that is not fused")
         self._refresh()
-        current = [
-            part
-            for part in parts
-            for key, program in part.version.programs.items()
-            if program is part.program and key[:2] == (False, self._settings_key)  # type: ignore[index]
-        ]
+        keys: Any = {x: key for part in parts for key, x in part.version.programs.items()}
+        current = [part for part in parts if keys[part.program][1] == self._settings_key]
         if all(part.program is not self._latest.program for part in current):  # type: ignore[union-attr]
             refuse("its optimizer or regularizers have changed since its last call; call it again")
-        return "training", self_contained(current)
+        return "training", self_contained(list(map(self._without_hooks, current)))
+
+    def _without_hooks(self, part: Part) -> Part:
+        if isinstance(part.program, StepProgram):
+            return part
+        capture = part.program.capture
+        tensors = [*[torch.empty(0)] * capture.count, *part.tensors]
+        return replace(part, program=StepProgram(capture, tensors, self._settings))
 
 
 @watched
