@@ -19,14 +19,14 @@ class Network(nn.Module):
         super().__init__()
         blocks = [(nn.Linear(128, 128), nn.LayerNorm(128), nn.GELU()) for _ in range(3)]
         self.body, self.head = nn.Sequential(*itertools.chain(*blocks)), nn.Linear(128, 10)
-        self.ticks = itertools.count() if tier == "pieces" else None
+        self.reads_clock = tier == "pieces"
         if tier == "eager":
             self.head.register_full_backward_hook(lambda *_: None)
 
     def forward(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         hidden = self.body(x)
-        if self.ticks is not None:
-            next(self.ticks)
+        if self.reads_clock:
+            time.process_time()
         return F.cross_entropy(self.head(hidden), labels)
 
 

@@ -217,3 +217,18 @@ def test_a_last_element_that_is_only_a_part_is_an_error():
     before = model.weight.detach().clone()
     opweld.training_model(lambda x: ((y := model(x).mean()).exp(), y), sgd(model))(X)
     assert not model.weight.equal(before)
+
+
+def test_a_backward_does_not_use_a_setting_from_before_its_change():
+    settings = {"strength": 1.0}
+
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, grad: -settings["strength"] * grad)
+
+    run, x = opweld.compile(Reversed.apply), leaf(2)
+    for settings["strength"] in (1.0, 2.0, 3.0):
+        assert torch.autograd.grad(run(x).sum(), x)[0].tolist() == [-settings["strength"]] * 2
+    result, settings["strength"] = run(x), 4.0
+    with pytest.raises(opweld.Unsupported, match="strength, which has changed since the forward"):
+        result.sum().backward()

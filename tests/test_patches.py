@@ -21,7 +21,7 @@ def nothing(*_):
 
 
 def traced_ops(function, *args):
-    recording = record(function, (args, {}), Request())
+    recording = record(function, (args, {}), Request(gradients=True))
     assert recording.error is None
     return {str(node.target) for node in recording.module.graph.nodes}
 

@@ -309,3 +309,28 @@ def test_the_old_constructors_make_constants(system):
         return x * torch.Tensor([1, 2, 3, 4]) + torch.FloatTensor(np.ones(4)), torch.LongTensor([2])
 
     return system.infer(function)(X)
+
+
+@whole
+def test_pytorchs_settings_are_read(system):
+    run = system.compile(lambda x: x + torch.is_inference_mode_enabled())
+    with torch.no_grad():
+        first = run(X)
+    with torch.inference_mode():
+        return first, run(X)
+
+
+@whole
+def test_values_may_be_keys_and_lengths(system):
+    scales = {1: 2.0, 2: 3.0}
+    run = system.infer(lambda x, n: [y * scales[n[0].item()] for y in x.split(n.tolist(), 1)])
+    return run(X, torch.tensor([1, 3])), run(X, torch.tensor([2, 2]))
+
+
+@whole
+def test_a_parametrization_may_be_added_to_either_module(system):
+    models = nn.Linear(4, 4), nn.Linear(4, 4)
+    first, second = map(system.compile, models)
+    nn.utils.parametrizations.weight_norm(models[0])
+    nn.utils.parametrizations.weight_norm(second)
+    return first(X), first.weight, second(X), models[1].weight

@@ -235,3 +235,54 @@ def test_a_step_that_raises_in_pytorch_changes_no_buffer():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         opweld.training_model(model, loss_fn=F.mse_loss)(X, X)
     assert model[0].num_batches_tracked == 0 and not model[0].running_mean.any()
+
+
+@whole(compilations=1)
+def test_a_queue_is_written_at_its_pointer(system):
+    queue, pointer = torch.zeros(6, 4), torch.zeros(1, dtype=torch.int64)
+
+    def enqueue(x):
+        with torch.profiler.record_function("enqueue"):
+            start = int(pointer)
+            queue[start : start + len(x)] = x
+            pointer[0] = (start + len(x)) % len(queue)
+        return queue.sum(0)
+
+    run = system.infer(enqueue)
+    return [run(X + shift) for shift in range(5)], queue
+
+
+@whole
+def test_an_integer_may_outgrow_64_bits(system):
+    state = {"seed": 12345}
+
+    def function(x):
+        state["seed"] = (state["seed"] * 6364136223846793005 + 1) % 1000003
+        return x * (state["seed"] % 7)
+
+    run = system.infer(function)
+    return [run(X) for _ in range(3)], state
+
+
+@whole
+def test_a_change_that_raises_is_not_repeated(system):
+    items = [1]
+
+    def function(x):
+        with contextlib.suppress(ValueError):
+            items.remove(2)
+        return x + 1
+
+    return system.infer(function)(X), items
+
+
+@falls_back("t_ resizes")
+def test_an_argument_may_be_transposed_in_place(system):
+    row = (x := numbers(3, 3))[0]
+    return system.infer(lambda x: x.t_() * 2)(x), row, x.stride()
+
+
+def test_a_number_that_varies_cannot_divide_by_zero():
+    run = opweld.inference_model(lambda x, share: (x * (1 / share), 1 / x.sum().item()))
+    seen = [outcome(run, *call) for call in ((X, 1.0), (X, 2.0), (X, 0.0), (X * 0, 2.0))]
+    assert [x == "ZeroDivisionError" for x in seen] == [False, False, True, True]

@@ -54,7 +54,11 @@ compiling = _compiling_state_context
 detect_causal_mask = torch.nn.modules.transformer._detect_is_causal_mask
 AUTOGRAD_KEYS = torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA
 # The files whose wrappers only switch Dynamo on or off.
-DYNAMO_WRAPPERS = torch._compile.__file__, torch._dynamo.eval_frame.__file__
+DYNAMO_WRAPPERS = (
+    torch._compile.__file__,
+    torch._dynamo.eval_frame.__file__,
+    torch._dynamo.external_utils.__file__,
+)
 TRANSFORMS = torch._functorch.vmap.__file__, torch._functorch.eager_transforms.__file__
 _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -194,4 +198,8 @@ is_all_true = torch._is_all_true
 get_decompositions = torch._decomp.get_decompositions
 
 
+PROFILER_RANGES = (
+    torch.ops.profiler._record_function_enter_new,
+    torch.ops.profiler._record_function_exit._RecordFunction,
+)
 profiler_is_on = torch.autograd._profiler_enabled

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweld.pytorch.aten import cells, packed, recurrent
-from opweld.pytorch.private import assert_all, is_all_true, tree_leaves
+from opweld.pytorch.private import PROFILER_RANGES, assert_all, is_all_true, tree_leaves
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:
@@ -154,6 +154,24 @@ def _with_flat_masks(function: Callable[..., Any]) -> Callable[..., Any]:
     return substitute
 
 
+def _setitem(x: Tensor, key: Any, value: Any) -> None:
+    """`queue[start : start + n] = rows` writes `n` rows, if it is not cut short, wherever it starts."""
+    first, *rest = key if isinstance(key, tuple) and key else [key]
+    is_window = _is_window(first) and all(type(item) is slice or item is Ellipsis for item in rest)
+    if is_window and first.start >= 0 and first.stop <= x.size(0):
+        key = torch.arange(first.stop - first.start, device=x.device) + first.start, *rest
+        value = value.to(x.dtype) if isinstance(value, Tensor) else value
+    x[key] = value
+
+
+def _is_window(item: Any) -> bool:
+    if type(item) is not slice or item.step is not None:
+        return False
+    is_symbolic = isinstance(item.start, torch.SymInt) and isinstance(item.stop, torch.SymInt)
+    is_moving = is_symbolic and bool(free_unbacked_symbols(item.start))
+    return is_moving and not free_unbacked_symbols(item.stop - item.start)
+
+
 def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
@@ -179,12 +197,15 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     for owner in (torch, Tensor)
 }
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
+SUBSTITUTES[Tensor.tolist] = lambda x: x.tolist()  # A traced tensor has a method of its own.
+# A fused kernel has no part that `record_function` could time.
+SUBSTITUTES |= dict.fromkeys(PROFILER_RANGES, lambda *_: None)
 SUBSTITUTES[Tensor.new] = _new
 SUBSTITUTES[torch.normal] = _normal
 SUBSTITUTES[is_all_true] = _validated
 SUBSTITUTES |= cells.SUBSTITUTES | recurrent.SUBSTITUTES | packed.SUBSTITUTES
 SUBSTITUTES[Tensor.__getitem__] = _with_flat_masks(_getitem)
-SUBSTITUTES[Tensor.__setitem__] = _with_flat_masks(Tensor.__setitem__)
+SUBSTITUTES[Tensor.__setitem__] = _with_flat_masks(_setitem)
 SUBSTITUTES.update(dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d))
 SUBSTITUTES |= {
     getattr(owner, name): _with_dim_from_start(getattr(owner, name))

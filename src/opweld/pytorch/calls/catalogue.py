@@ -5,8 +5,6 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from opweld.errors import Error, Unsupported
 from opweld.options import Options
 from opweld.pytorch.calls import history, versions
@@ -66,13 +64,10 @@ class Catalogue:
         if materialize(function, call, state):
             state = Survey(function)
         declare_caches(state)
-        settings = replace(request(state), may_guess=self._may_guess)
+        settings = replace(request(state), gradients=mode[0], may_guess=self._may_guess)
         variation: Variation | None = self._variation(function, call, mode, settings.variation)
         while variation is not None:
-            with torch.inference_mode(False), torch.set_grad_enabled(mode[0]):
-                recording = record(
-                    function, call, replace(settings, variation=variation, copies=set())
-                )
+            recording = record(function, call, replace(settings, variation=variation, copies=set()))
             if recording.error is None and (ended := self._end_of_search(recording, failed)):
                 return ended, recording
             outcome = self._import(recording, state, call, mode, takes_target)

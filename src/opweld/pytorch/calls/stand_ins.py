@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from opweld.pytorch.calls.compiled import CompiledModel
-from opweld.pytorch.guards.trust import passes_on
+from opweld.pytorch.guards.trust import passes_on, watched
 from opweld.pytorch.guards.watcher import current_watcher
 
+_set_class = vars(object)["__class__"].__set__
 _METHODS = ("report", "graph", "profile", "save")
 
 
@@ -23,9 +24,8 @@ def standing_in(compiled: CompiledModel) -> Any:
     model = compiled.__wrapped__
     if not isinstance(model, nn.Module):
         return compiled
-    stand_in: Any = object.__new__(_class_for(_plain_class(type(model))))
+    stand_in: Any = object.__new__(_class_for(compiled))
     object.__setattr__(stand_in, "__dict__", vars(model))
-    object.__setattr__(stand_in, "_opweld", compiled)
     return stand_in
 
 
@@ -36,7 +36,6 @@ def compiled_behind(x: Any) -> CompiledModel | None:
 
 
 class _StandIn:
-    __slots__ = ()
     _opweld: Any
 
     @passes_on
@@ -44,6 +43,24 @@ class _StandIn:
         if not torch.compiler.is_dynamo_compiling() and (watcher := current_watcher.get()):
             watcher.ledger.pin(self)
         return self._opweld(*args, **kwargs)
+
+    # A lazy module and a parametrization change a module's class.
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._opweld.__wrapped__)
+
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        self._opweld.__wrapped__.__class__ = kind
+        _set_class(self, _class_for(self._opweld))
+
+    @watched
+    def __getattr__(self, name: str) -> Any:
+        kind = _plain_class(type(self._opweld.__wrapped__))
+        if kind is _plain_class(type(self)):
+            return super().__getattr__(name)  # type: ignore[misc]
+        _set_class(self, _class_for(self._opweld))
+        return getattr(self, name)
 
     @property
     def __wrapped__(self) -> nn.Module:
@@ -66,10 +83,12 @@ def _plain_class(kind: type) -> type:
     return kind.__bases__[1] if _StandIn in kind.__bases__ else kind
 
 
-@functools.lru_cache(maxsize=256)
-def _class_for(kind: type) -> Any:
+def _class_for(compiled: CompiledModel) -> Any:
+    """Each has a class of its own, the only place for what it does not share with the original."""
+    kind = _plain_class(type(compiled.__wrapped__))
+
     def fill(namespace: dict[str, Any]) -> None:
-        namespace.update(__slots__=("_opweld",), __module__=kind.__module__, __doc__=kind.__doc__)
+        namespace.update(_opweld=compiled, __module__=kind.__module__, __doc__=kind.__doc__)
         namespace.update({name: _delegate(name) for name in _METHODS})
 
     return types.new_class(kind.__name__, (_StandIn, kind), exec_body=fill)

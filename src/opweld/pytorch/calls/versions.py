@@ -14,7 +14,7 @@ from opweld.pytorch.calls.form import CallForm
 from opweld.pytorch.calls.program import Program, Run
 from opweld.pytorch.capture.draws import SavedStates
 from opweld.pytorch.capture.forward import Capture, describe
-from opweld.pytorch.capture.operands import Variation
+from opweld.pytorch.capture.operands import GREATEST_NUMBER, Variation
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.guards.places import Place, Test
 from opweld.pytorch.layouts import layout_of
@@ -104,6 +104,8 @@ class Version:
         """The value of each symbol, or None unless the tensors and integers are as traced."""
         sizes = [size for position in self.sized for size in tensors[position].shape]
         sizes += (n + offset for n, (_, offset) in zip(integers, self.integers, strict=True))
+        if max(integers, default=0) >= GREATEST_NUMBER:
+            return None
         if not all(self._is_alike(at, tensors[at]) for at in self.sized):
             return None
         if (values := self.capture.sizes.symbol_values(sizes)) is None:

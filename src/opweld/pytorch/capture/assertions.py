@@ -46,6 +46,8 @@ def only_way_on(frame: FrameType) -> bool | None:
 @functools.lru_cache(maxsize=1024)
 def _only_way_on(code: CodeType, offset: int) -> bool | None:
     everything = list(dis.get_instructions(code))
+    if any(x.offset == offset and x.argrepr.startswith("bool(") for x in everything):
+        offset += 1  # From Python 3.13, a comparison asks for its own truth.
     jump, *following = (
         x for x in everything if x.offset >= offset and x.opname not in _BETWEEN_TEST_AND_JUMP
     )

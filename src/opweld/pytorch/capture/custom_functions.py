@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.errors import Unsupported
 from opweld.ir.graph import Value, as_tuple
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.capture.user_lines import refuse
+from opweld.pytorch.guards.kinds import is_same
 from opweld.pytorch.guards.watcher import running_watcher
 from opweld.transforms.custom_gradient import CustomGradient, Incoming, NoGradient
 
@@ -145,12 +147,35 @@ class _Context:
 
 def _in_backward(function: Callable[..., Any], *args: Any) -> Any:
     """Runs code now that belongs to the backward, so its side effects would come too early."""
-    watcher = running_watcher()
-    count = len(watcher.ledger.journal)
-    result = watcher.call(function, *args)
-    if len(watcher.ledger.journal) > count:
+    ledger = running_watcher().ledger
+    writes, reads = len(ledger.journal), len(ledger.variables_read)
+    result = running_watcher().call(function, *args)
+    ledger.read_by_backward += ledger.variables_read[reads:]
+    if len(ledger.journal) > writes:
         refuse("a hook or a backward has a side effect; end the compiled code at that tensor")
     return result
+
+
+def require_unchanged_until_backward(outputs: Sequence[Tensor], reads: Sequence[Any]) -> None:
+    """A backward is compiled for the values that its Python code read during the forward's trace.
+
+    `reads` has each such place with the object that it is in.
+    """
+
+    def read() -> list[Any]:
+        return [place.fetch(owner, *place.key) for place, owner in reads]
+
+    def check(_: Any) -> None:
+        for (place, _), old, new in zip(reads, before, read(), strict=True):
+            if not is_same(old, new):
+                raise Unsupported(
+                    f"a compiled backward reads {'.'.join(place.names())}, which has changed since "
+                    "the forward; change it before the call, or pass it as a tensor"
+                )
+
+    before = read()
+    for node in {x.grad_fn for x in outputs} - {None}:
+        node.register_prehook(check)  # type: ignore[union-attr]
 
 
 def incoming(like: Tensor) -> Tensor:

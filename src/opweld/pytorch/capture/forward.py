@@ -14,6 +14,7 @@ from opweld.ops.pointwise import cast
 from opweld.options import Options
 from opweld.pytorch import devices
 from opweld.pytorch.aten.scalars import SCALAR_DTYPES
+from opweld.pytorch.capture.custom_functions import require_unchanged_until_backward
 from opweld.pytorch.capture.fallback import Carried, unpack
 from opweld.pytorch.capture.importer import import_graph
 from opweld.pytorch.capture.leftovers import OBJECT, OUTPUT
@@ -107,6 +108,7 @@ class Capture:
 
         self.at_storage_start, leftovers = recording.at_storage_start, recording.leftovers
         self._build_result, self._effects = leftovers.build_result, leftovers.effects
+        self._read_late = leftovers.read_late
         # Effects are writes to objects, and also what is only shown, such as a warning.
         self.has_effects, self.assigns = bool(self._effects), leftovers.assigns
         on_gpu = {at: x for at, x in enumerate(self._results) if getattr(x, "is_cuda", False)}
@@ -115,7 +117,7 @@ class Capture:
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
         is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
         # The dtype of a result that is one new tensor, and needs no more done than to return it.
-        is_plain = is_new_tensor and not (self.has_effects or self._fetched)
+        is_plain = is_new_tensor and not (self.has_effects or self._read_late or self._fetched)
         self._plain_dtype = self._kinds[0] if is_plain else None
         self._results, self._values = [], {}
 
@@ -170,6 +172,9 @@ class Capture:
         values.update({(OBJECT, at): x for at, x in enumerate(objects)})
         for function, builders in self._effects if effects else ():
             function(*(build(values) for build in builders))
+        if self._read_late:
+            reads = [(place, values[key]) for place, key in self._read_late]  # type: ignore[index]
+            require_unchanged_until_backward(outputs, reads)
         return self._build_result(values)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from opweld.pytorch.capture import control_flow, draws, encoders
 from opweld.pytorch.capture.operands import TRANSFORMED, Operands
 from opweld.pytorch.capture.tracing import Tracer
 from opweld.pytorch.capture.user_lines import refuse
-from opweld.pytorch.guards import kinds
+from opweld.pytorch.guards import kinds, places
 from opweld.pytorch.guards.kinds import is_a
 from opweld.pytorch.guards.watcher import EagerOnly, Watcher, own_line
 from opweld.pytorch.private import FunctionalTensor
@@ -28,16 +29,22 @@ _REAL_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ON_FLOATS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh")
 _SEED = "a seed cannot be set inside compiled code; set it before the call"
 _BACKWARD_HOOK = "a module's backward hook cannot be compiled; use a torch.autograd.Function"
+# What a model may ask of PyTorch that is no part of a version's mode.
+_SETTINGS = (
+    *(torch.is_inference_mode_enabled, torch.is_anomaly_enabled, torch.get_num_threads),
+    *(torch.are_deterministic_algorithms_enabled, torch.get_float32_matmul_precision),
+)
 _TESTS = ("isnan", "isinf", "isfinite")
 
 
 class Interception:
     """`extra` has further functions to replace, each with what runs in its place."""
 
-    def __init__(self, extra: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(self, extra: Mapping[Any, Callable[..., Any]], is_inference: bool) -> None:
         self.watcher: Watcher
         self.tracer: Tracer
         self.operands: Operands
+        self._is_inference = is_inference
         own: dict[Any, Any] = {
             isinstance: self._is_instance,
             type: self._type,
@@ -46,6 +53,8 @@ class Interception:
             **dict.fromkeys((min, max), self._extreme),
             **dict.fromkeys((getattr(math, x) for x in (*_ON_FLOATS, *_TESTS)), self._on_float),
             math.pow: self._power,
+            operator.truediv: self._divide,
+            **dict.fromkeys(_SETTINGS, self._ask),
             torch.from_numpy: self._from_array,
             torch.as_tensor: self._from_array,
             torch.autograd.Variable: self._variable,
@@ -165,6 +174,20 @@ class Interception:
             is_fine = result.isfinite() | ~given.isfinite()
             private.assert_all(is_fine, f"math.{function.__name__} needs a number in its domain")
         return result.item()
+
+    def _ask(self, function: Any) -> Any:
+        self.watcher.ledger.adopt(function)
+        with private.real_tensors(), torch.inference_mode(self._is_inference):
+            return self.watcher.ledger.read(function, places.result_of, (), ())
+
+    def _divide(self, function: Any, left: Any, right: Any) -> Any:
+        """Python raises where a kernel would give infinity."""
+        if type(right) in kinds.SYMBOLIC and not kinds.is_tensor(left):
+            if _is_unknown(right):
+                private.assert_all(_as_double(right) != 0, "a number is divided by zero")
+            elif right == 0:
+                raise ZeroDivisionError("division by zero")
+        return self._as_it_is(function, left, right)
 
     def _power(self, function: Any, base: Any, exponent: Any) -> Any:
         if _is_unknown(base) or _is_unknown(exponent):

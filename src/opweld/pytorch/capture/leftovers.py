@@ -41,6 +41,9 @@ class Leftovers:
                 args = operand.real, "data", operand.rebound.detach()
                 self.effects.insert(0, (setattr, list(map(templates.builder, args))))
                 self.assigns = True
+        # What a hook or a custom backward reads must hold until the backward runs.
+        late = dict.fromkeys(ledger.read_by_backward if loss is None else ())
+        self.read_late = [(x, self._key_of(ledger.value_in(x.owner))) for x in late if x.owner]
         if loss is not None and operands.find(loss) is None:
             self._key_of(loss)
 

@@ -20,7 +20,7 @@ from opweld.pytorch.private import FunctionalTensor, current_value
 # PyTorch gives sizes 0 and 1 versions of their own, which a counter can do without.
 LEAST_SYMBOL = 2
 TRANSFORMED = "vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad"
-_GREATEST_NUMBER = 2**53
+GREATEST_NUMBER = 2**31
 
 
 @dataclass
@@ -127,7 +127,7 @@ class Operands:
         if isinstance(value, float):
             return self._add_float(value, place).traced.item()
         offset = 0 if place.in_arguments else LEAST_SYMBOL
-        if not LEAST_SYMBOL <= value + offset < _GREATEST_NUMBER:
+        if not LEAST_SYMBOL <= value + offset < GREATEST_NUMBER:
             return None
         symbol = self._symbol(value + offset)
         self.integers.append(Integer(place, symbol, offset, self._placeholder(symbol)))

@@ -5,6 +5,7 @@ This is `torch.export`'s machinery in a single pass, under a watcher that accoun
 
 import contextlib
 import gc
+import operator
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -29,7 +30,7 @@ from opweld.pytorch.capture.gradient_cuts import Copies
 from opweld.pytorch.capture.inner_gradients import separate_targets
 from opweld.pytorch.capture.interception import Interception
 from opweld.pytorch.capture.leftovers import Leftovers
-from opweld.pytorch.capture.operands import Operands, Variation
+from opweld.pytorch.capture.operands import GREATEST_NUMBER, Operands, Variation
 from opweld.pytorch.capture.real_values import RealValues
 from opweld.pytorch.capture.tracing import Tracer
 from opweld.pytorch.capture.user_lines import user_frame
@@ -52,6 +53,7 @@ class Request:
     variation: Variation = field(default_factory=Variation)
     substitutes: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     pick_loss: Callable[[Any, list[Tensor]], Tensor] | None = None
+    gradients: bool = False
     may_guess: bool = True
     # What earlier tries have learnt.
     with_gaps: bool = False
@@ -79,6 +81,7 @@ class Recording:
     def __init__(self, function: Callable[..., Any], call: Call, request: Request) -> None:
         self._function, self._call, self.request = function, call, request
         self.error: Error | None = None
+        self._is_inference = torch.is_inference_mode_enabled()
         self.shapes = DecidingShapes(request.may_guess)
         self._fake_mode = private.FakeTensorMode(shape_env=self.shapes, export=True)
 
@@ -86,6 +89,8 @@ class Recording:
         table = decomposition_table()
         try:
             with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(self.request.gradients),
                 self._fake_mode,
                 patches.composite_ops_kept(table, SHAPE_RULES),
                 patches.compiling(),
@@ -106,7 +111,10 @@ class Recording:
         self.error = error if isinstance(error, Error) else _explain(error, self.failed_at)
 
     def _trace(self, interrupts: list[Any]) -> list[Any]:
-        request, interception = self.request, Interception(self.request.substitutes)
+        request, interception = (
+            self.request,
+            Interception(self.request.substitutes, self._is_inference),
+        )
         self.lifted = lifted = Operands(self._fake_mode, request.variation, request.with_gaps)
         watcher = Watcher(
             lifted.symbol_for, interception.substitute, private.real_tensors, interrupts
@@ -231,6 +239,7 @@ class Recording:
             if (first := next(iter(graph.nodes))) is not x.node:  # type: ignore[attr-defined]
                 first.prepend(x.node)  # type: ignore[attr-defined]
         self._find_views(graph)
+        self._require_no_overflow(graph)
         gradient_check.require_paths(graph, self._reached)
         apply_hooks(graph)
         separate_targets(graph)
@@ -251,6 +260,21 @@ class Recording:
             _, changed = self.guard.compare(self._function, *self._call)
             name = ".".join(changed[0][0].names()) if changed else "an object"
             raise Unsupported(f"{name}, which the model reads, changed in a way that was not seen")
+
+    def _require_no_overflow(self, graph: fx.Graph) -> None:
+        """Python's integers have no limit, and a kernel's have 64 bits."""
+        greatest = {x.symbol.node.expr: GREATEST_NUMBER for x in self.integers}
+        for node in graph.nodes if greatest else ():
+            value = node.meta.get("val")
+            if isinstance(value, torch.SymInt) and node.target in (
+                operator.mul,
+                operator.lshift,
+                operator.pow,
+            ):
+                bound = value.node.expr.xreplace(greatest) if node.target is operator.mul else None
+                is_affected = not value.node.expr.free_symbols.isdisjoint(greatest)
+                if is_affected and (bound is None or bound.is_number and abs(bound) > 2**62):
+                    raise Unsupported("an integer that varies could outgrow 64 bits")
 
     def _find_views(self, graph: fx.Graph) -> None:
         """Adds to `results` the tensors and sizes that the results which share memory are made of."""

@@ -42,6 +42,16 @@ _NEEDS_MEMORY = (
 )
 # How the data of `torch.Tensor([...])` enters a trace.
 _CONSTANTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
+_RESHAPES_IN_PLACE = [
+    "t_",
+    "transpose_",
+    "swapaxes_",
+    "swapdims_",
+    "squeeze_",
+    "unsqueeze_",
+    "as_strided_",
+    "set_",
+]
 _MAKES_TEXT = ("__repr__", "__format__")
 # A loop that only an exception ends would be traced for ever.
 _MOST_VISITS = 1000
@@ -184,6 +194,8 @@ class Tracer(TorchFunctionMode):
             refuse(f"assigning to a tensor's .{attribute} cannot be compiled; use copy_")
         if name in _NEEDS_AUTOGRAD and self._differentiating:
             refuse(_NEEDS_AUTOGRAD[name])
+        if name in _RESHAPES_IN_PLACE and self._operands.find(self.stand_in(args[0])):
+            refuse(f"{name} resizes an argument or buffer in place; give it its final shape")
         if attribute in _NEEDS_MEMORY:
             refuse(f"{attribute} needs a tensor's memory, which a trace lacks; use PyTorch's ops")
         if name in _MAKES_TEXT:

@@ -1,6 +1,7 @@
 """What the watcher does before each kind of instruction."""
 
 import builtins
+import operator
 import types
 from typing import Any
 
@@ -89,13 +90,15 @@ class Actions:
         self._set_cell(self.slots[variable[0]], MISSING)
 
     def load_item(self, top: int, _: Any) -> None:
-        self._load_item(self.slots[top - 1], self.slots[top])
+        self._load_item(self.slots[top - 1], self._key(top - 1, top))
 
     def load_slice(self, top: int, _: Any) -> None:
         self._load_item(self.slots[top - 2], slice(self.slots[top - 1], self.slots[top]))
 
     def store_item(self, top: int, _: Any) -> None:
-        self._change("__setitem__", self.slots[top - 1], self.slots[top], self.slots[top - 2])
+        self._change(
+            "__setitem__", self.slots[top - 1], self._key(top - 1, top), self.slots[top - 2]
+        )
 
     def store_slice(self, top: int, _: Any) -> None:
         key = slice(self.slots[top - 1], self.slots[top])
@@ -105,7 +108,7 @@ class Actions:
         self._change("__delitem__", self.slots[top - 1], self.slots[top])
 
     def contains(self, top: int, _: Any) -> None:
-        container, key = self.slots[top], self.slots[top - 1]
+        container, key = self.slots[top], self._key(top, top - 1)
         self._ledger.deep(key)
         if not self._is_overridden(container, "__contains__"):
             self._ledger.membership(container, key)
@@ -127,6 +130,10 @@ class Actions:
                 ledger.refuse(f"the model applies {symbol} to a container and an iterator")
             method = attributes.special_method(ledger, left, name)
             containers.note_call(ledger, method, left, (right,), {})
+        elif symbol.rstrip("=") in ("/", "//", "%") and type(right) in kinds.SYMBOLIC:
+            ledger.deep(left)
+            if type(left) in (int, float, *kinds.SYMBOLIC):
+                self._calls.call(operator.truediv, 1, right)  # which checks the divisor
         elif symbol == "+" and type(left) is type(right) and type(left) in (list, tuple):
             ledger.whole(left)
             ledger.whole(right)
@@ -181,6 +188,14 @@ class Actions:
             if (x := self.slots[position]) is not NULL:
                 self._ledger.whole(x)
         self.call(top, distance)
+
+    def _key(self, container: int, key: int) -> Any:
+        """A symbol has no hash, so its value takes its place."""
+        if type(self.slots[key]) is torch.SymInt and is_a(
+            self.slots[container], dict | set | frozenset
+        ):
+            self.slots[key] = int(self.slots[key])
+        return self.slots[key]
 
     def _is_overridden(self, x: Any, name: str) -> bool:
         if type(x) in kinds.CONTAINERS or kinds.is_tensor(x):

@@ -92,6 +92,8 @@ def store(ledger: Ledger, x: Any, name: str, value: Any) -> None:
 
 def store_directly(ledger: Ledger, x: Any, name: str, value: Any) -> None:
     if issubclass(type(x), type):
+        if not kinds.can_change(x):
+            return None
         ledger.journal.note_class(x)
         return store_entry(ledger, ledger.attributes(x), name, value)
     found = special_method(ledger, x, name)

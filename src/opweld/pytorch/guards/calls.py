@@ -131,8 +131,7 @@ class Calls:
             and args
             and issubclass(function.__objclass__, kinds.CONTAINERS)
         ):
-            rest, kwargs = containers.note_call(ledger, function, args[0], args[1:], kwargs)
-            return watched_call(function, args[0], *rest, **kwargs)
+            return containers.call(ledger, function, args[0], args[1:], kwargs)
         if self._passes_on(function):
             return function(*args, **kwargs)
         return self._call_pure(function, *args, **kwargs)

@@ -3,6 +3,8 @@
 import collections
 from typing import Any
 
+import torch
+
 from opweld.pytorch.guards import attributes
 from opweld.pytorch.guards.kinds import MISSING, container_base, is_a
 from opweld.pytorch.guards.ledger import Ledger
@@ -17,6 +19,20 @@ _OTHER_CHANGES = (
     *("difference_update", "intersection_update", "symmetric_difference_update", "__init__"),
     *("__imul__", "__iand__", "__isub__", "__ixor__"),
 )
+
+
+def call(
+    ledger: Ledger, method: Any, container: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if method.__name__ == "get" and args and type(args[0]) is torch.SymInt:
+        args = int(args[0]), *args[1:]
+    args, kwargs = note_call(ledger, method, container, args, kwargs)
+    try:
+        return watched_call(method, container, *args, **kwargs)
+    except Exception:
+        if method.__name__ in _OTHER_CHANGES:
+            ledger.journal.retract(method, container)
+        raise
 
 
 def note_call(

@@ -121,6 +121,11 @@ class Journal:
         """Each call is to do something, such as print, that the trace leaves undone."""
         self._log.append(Effect(function, args, is_write=False))
 
+    def retract(self, method: Callable[..., Any], owner: Any) -> None:
+        """Forgets a change that has just raised."""
+        if self._log and self._log[-1].function is method and self._log[-1].args[0] is owner:
+            self._log.pop()
+
     def keep_array(self, array: np.ndarray) -> None:
         if array.flags.writeable and id(array) not in self._arrays:
             self._arrays[id(array)] = array, copy.copy(array)

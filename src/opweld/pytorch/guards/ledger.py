@@ -50,6 +50,9 @@ class Ledger:
         # Code whose results go to a function in C, which may look into them.
         self.feeds_c: set[types.CodeType] = set()
         self.compares_containers = False
+        # The places of plain values, once for each read, and those that a backward has read.
+        self.variables_read: list[Place] = []
+        self.read_by_backward: list[Place] = []
         # The tensors that the trace has made and given an attribute, with its name.
         self.decorated: list[tuple[Any, str]] = []
         self._values: list[Any] = []
@@ -216,6 +219,8 @@ class Ledger:
     def _read_variable(self, owner: Any, fetch: Callable[..., Any], key: Any, label: Any) -> None:
         count = len(self.places)
         value = self.read(owner, fetch, key, label=label)
+        if type(value) in (bool, int, float, str):
+            self.variables_read.append(self._asked[self._known[id(owner)].number, fetch, (key,)])
         if type(value) in (int, float) and len(self.places) > count:
             is_settable = fetch is not places.element or container_base(owner) is list
             is_settable &= getattr(key, "__objclass__", None) in (None, types.CellType) or (

@@ -40,7 +40,7 @@ _TRUSTED = (
     *_within(_TORCH, "_VF.py overrides.py _ops.py _jit_internal.py _subclasses/ _library/ fx/"),
     *_within(_TORCH, "_higher_order_ops/ _export/ _prims _refs/ _decomp/ _dynamo/ compiler/"),
     *_within(_TORCH, "autograd/__init__.py autograd/grad_mode.py autograd/function.py amp/"),
-    *_within(_TORCH, "nn/parameter.py nn/attention/__init__.py utils/_sympy/"),
+    *_within(_TORCH, "nn/parameter.py autograd/profiler.py nn/attention/__init__.py utils/_sympy/"),
     *_within(_PYTHON, "re/ typing.py abc.py _py_abc.py"),
     *(_folder(numpy), _folder(sympy), "<frozen abc>"),
 )

@@ -10,6 +10,10 @@ from opweld.ir.source import current_source
 from opweld.pytorch.capture.gradient_check import history_of
 
 
+class NoLoss(InvalidArgument):
+    """PyTorch would find no loss either, so it is not asked."""
+
+
 def pick_loss(result: Any, marked: list[Tensor]) -> Tensor:
     """What `identity_loss` marks, else the only output, else its `loss`, else its last element."""
     loss, name = marked[-1] if marked else result, "result"
@@ -33,14 +37,14 @@ def pick_loss(result: Any, marked: list[Tensor]) -> Tensor:
         got = type(loss).__name__
         if isinstance(loss, Tensor):
             got = f"{str(loss.dtype).removeprefix('torch.')}{list(loss.shape)}"
-        raise InvalidArgument(
+        raise NoLoss(
             f"training_model needs a floating scalar as the loss, got {got}; "
             "pass loss_fn, or mark the loss with opweld.identity_loss",
             current_source(),
         )
     for other, total in others.items():
         if isinstance(total, Tensor) and _is_scalar(total) and _is_part_of(loss, total):
-            raise InvalidArgument(
+            raise NoLoss(
                 f"the loss is taken to be the last element, {name}, but that is only a part of "
                 f"{other}; mark the one to train on with opweld.identity_loss",
                 current_source(),
@@ -61,4 +65,4 @@ def _is_part_of(part: Tensor, total: Tensor) -> bool:
 def require_gradients(grads: Sized) -> None:
     if not grads:
         message = "the loss needs to depend on a parameter of the optimizer, and it does not"
-        raise InvalidArgument(message, current_source())
+        raise NoLoss(message, current_source())

@@ -25,7 +25,7 @@ from opweld.pytorch.guards.watcher import EagerOnly, current_watcher
 from opweld.pytorch.ranks.group import find_ranks
 from opweld.pytorch.ranks.modules import substitutes
 from opweld.pytorch.steps.autograd import add_eager_gradients
-from opweld.pytorch.steps.losses import pick_loss
+from opweld.pytorch.steps.losses import NoLoss, pick_loss
 from opweld.pytorch.steps.program import NeedsParts, StepProgram, self_contained, trained_inputs
 from opweld.pytorch.steps.settings import Settings
 from opweld.pytorch.steps.split_programs import GradientProgram
@@ -204,6 +204,9 @@ class TrainingModel(CompiledModel):
         return StepProgram(capture, tensors, self._settings)
 
     def _run_lower(self, departure: Departure, call: Call) -> Any:
+        if isinstance(departure.error, NoLoss):
+            raise departure.error
+
         def run(*call: Any) -> Any:
             forward = functools.partial(self._forward_lower, departure, call)
             return add_eager_gradients(self._settings, self._split.sums, self._function, forward)
@@ -232,7 +235,9 @@ class TrainingModel(CompiledModel):
     def _prepare_to_save(self, parts: list[Part]) -> tuple[str, list[Part]]:
         self._read_settings()
         if self._always_in_parts or not self._settings.is_fused:
-            refuse("it uses micro-batches, several ranks, autograd or an optimizer that is not fused")
+            refuse(
+                "it uses micro-batches, several ranks, autograd or an optimizer that is not fused"
+            )
         self._refresh()
         keys: Any = {x: key for part in parts for key, x in part.version.programs.items()}
         current = [part for part in parts if keys[part.program][1] == self._settings_key]

@@ -52,7 +52,9 @@ class _Trial:
         self._model, self._call, self._options = model, (args, kwargs), options
         materialize(model, self._call, Survey(model))
         state = Survey(model)
-        self._recording = record(model, self._call, Request(Variation(counters=False)))
+        self._recording = record(
+            model, self._call, Request(Variation(counters=False), gradients=torch.is_grad_enabled())
+        )
         if self._recording.error:
             raise self._recording.error
         self._journal = self._recording.watcher.ledger.journal
