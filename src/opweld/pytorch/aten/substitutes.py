@@ -199,7 +199,7 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
 SUBSTITUTES[torch.nn.functional.gaussian_nll_loss] = _gaussian_nll_loss
 SUBSTITUTES[Tensor.tolist] = lambda x: x.tolist()  # A traced tensor has a method of its own.
 # A fused kernel has no part that `record_function` could time.
-SUBSTITUTES |= dict.fromkeys(PROFILER_RANGES, lambda *_: None)
+SUBSTITUTES |= dict.fromkeys(PROFILER_RANGES, lambda *_: "no range")
 SUBSTITUTES[Tensor.new] = _new
 SUBSTITUTES[torch.normal] = _normal
 SUBSTITUTES[is_all_true] = _validated
