@@ -45,8 +45,11 @@ def test_a_composite_op_stays_whole_and_has_a_history():
     assert "aten.einsum.default" in ops and "aten.detach.default" not in ops
 
 
-def test_libraries_are_told_of_a_trace_and_cudnn_is_off():
-    assert seen_in_a_trace(torch.compiler.is_compiling) and not torch.compiler.is_compiling()
+def test_only_pytorch_is_told_of_a_trace_and_cudnn_is_off():
+    assert not seen_in_a_trace(torch.compiler.is_compiling)
+    with patches.compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
     assert not seen_in_a_trace(torch._C._get_cudnn_enabled) and torch.backends.cudnn.enabled
 
 

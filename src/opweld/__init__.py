@@ -28,14 +28,15 @@ from opweld.transforms.tracing import grad, to_prim, trace, vjp
 
 if TYPE_CHECKING:
     from opweld.pytorch.aten.memory_hint import set_available_memory
-    from opweld.pytorch.calls.models import compile, inference_model
+    from opweld.pytorch.calls.models import inference_model
     from opweld.pytorch.markers import declare_constant, identity_loss
+    from opweld.pytorch.steps.functions import compile
     from opweld.pytorch.steps.training import training_model
     from opweld.pytorch.tools.verification import verify
 
 # These need PyTorch, so their modules in `opweld.pytorch` load on first use.
 _PYTORCH_MODULES = {
-    "compile": "calls.models",
+    "compile": "steps.functions",
     "declare_constant": "markers",
     "identity_loss": "markers",
     "inference_model": "calls.models",

@@ -10,7 +10,8 @@ from opweld.errors import InvalidArgument
 class Options:
     """How a model is compiled.
 
-    `strict` raises an error where an op would fall back to PyTorch. `freeze` lets an inference
+    `strict` raises an error where an op would fall back to PyTorch. `dynamic` makes the sizes of
+    the arguments symbolic from the first call. `freeze` lets an inference
     model snapshot its weights, so that work on them alone is done once. `scratch_limit` is the
     number of bytes that ops may spend on a faster schedule.
 
@@ -22,6 +23,7 @@ class Options:
     """
 
     strict: bool = False
+    dynamic: bool = False
     freeze: bool = False
     precision: str | None = None
     amp_level: str = "O1"
@@ -31,7 +33,7 @@ class Options:
     scratch_limit: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("strict", "freeze"):
+        for name in ("strict", "dynamic", "freeze"):
             if not isinstance(given := getattr(self, name), bool):
                 raise InvalidArgument(f"Options.{name} needs True or False, got {given!r}")
         choices = {"precision": (None, "float32", "bfloat16", "float16"), "amp_level": ("O1", "O2")}

@@ -29,12 +29,17 @@ from torch._subclasses.functional_tensor import (
 from torch.autograd import forward_ad as _forward_ad
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx._symbolic_trace import _maybe_revert_all_patches
+from torch.fx.experimental import _config as _shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.optim import optimizer as _optimizer
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves  # noqa: F401
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
+GRADIENT_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+parse_schema = torch._C.parse_schema
 BACKWARD_HOOKS_OF = operator.attrgetter("_backward_hooks")
 ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
 NoTorchFunction = torch._C.DisableTorchFunction
@@ -164,10 +169,18 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def size_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
+def size_symbol(shapes: ShapeEnv, name: str, size: int, least: int) -> Any:
     source = ConstantSource(name)
-    symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
+    symbol = shapes.create_symbol(
+        size, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=least < 2
+    )
+    shapes._update_var_to_range(symbol, ValueRanges(least, int_oo))
     return shapes.create_symintnode(symbol, hint=size, source=source)
+
+
+def sizes_taken_as_general(on: bool) -> contextlib.AbstractContextManager[Any]:
+    """Inside, PyTorch's shape rules do not ask whether a size is 1 only to find a shortcut."""
+    return _shape_config.patch(backed_size_oblivious=True) if on else contextlib.nullcontext()
 
 
 def hint_of(shapes: Any, symbol: Any) -> Any:

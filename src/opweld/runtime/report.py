@@ -69,6 +69,7 @@ class Report:
     fallbacks: tuple[Fallback, ...] = ()
     scratch_bytes: int = 0
     compilations: int = 0
+    causes: tuple[str, ...] = ()  # of the latest compilations
 
     def __rich__(self) -> Table:
         summary = (
@@ -87,6 +88,8 @@ class Report:
             add("rewrite", rewrite.name, [rewrite.source])
         for fallback in self.fallbacks:
             add("fallback", fallback.name, [fallback.source])
+        for cause in self.causes:
+            add("compiled", cause, [])
         return table
 
     def __str__(self) -> str:
@@ -112,7 +115,7 @@ def is_collective(node: Node) -> bool:
     return getattr(node.op, "collective", False)
 
 
-def join_reports(parts: Iterable[Report], compilations: int) -> Report:
+def join_reports(parts: Iterable[Report], compilations: int, causes: Iterable[str] = ()) -> Report:
     """One report for executables that run one after another, such as forward and backward."""
     parts = list(parts)
     return Report(
@@ -121,4 +124,5 @@ def join_reports(parts: Iterable[Report], compilations: int) -> Report:
         tuple(fallback for part in parts for fallback in part.fallbacks),
         max((part.scratch_bytes for part in parts), default=0),
         compilations,
+        tuple(causes),
     )

@@ -92,6 +92,7 @@ class PoplarExecutor:
         default = OutputMode.Final if training else OutputMode.All
         self._mode = default if mode is OutputMode.Default else mode
         self._ranks = replicas.sharing_ranks(self._options)
+        self._modes = [(x, x.training) for x in Survey(model).modules]
         self._build(optimizer)
         self._options._freeze()
 
@@ -106,7 +107,8 @@ class PoplarExecutor:
         raise TypeError("an executor cannot be copied or pickled; do that to its .model")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with replicas.own_share((args, kwargs), self._options.micro_batches, self._ranks) as call:
+        share = replicas.own_share((args, kwargs), self._options.micro_batches, self._ranks)
+        with share as call, self._in_own_modes():
             results = self._compiled._run_all(*call)
         self._is_attached = True
         return self._select(replicas.all_results(results, self._ranks))
@@ -129,7 +131,8 @@ class PoplarExecutor:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> None:
         """Compiles for these arguments, and runs nothing."""
-        self._compiled._prepare(split_call((args, kwargs), self._options.micro_batches)[0])
+        with self._in_own_modes():
+            self._compiled._prepare(split_call((args, kwargs), self._options.micro_batches)[0])
         self._is_attached = True
 
     def isCompiled(self) -> bool:
@@ -151,7 +154,8 @@ class PoplarExecutor:
 
     def save(self, filename: str | os.PathLike[str], *settings: Any, **named: Any) -> None:
         """Writes an archive for `load`. It takes one micro-batch."""
-        self._compiled.save(filename)
+        with self._in_own_modes():
+            self._compiled.save(filename)
 
     def compileAndExport(self, filename: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         kwargs.pop("export_model", None)
@@ -181,6 +185,18 @@ class PoplarExecutor:
 
     def isAttachedToDevice(self) -> bool:
         return self._is_attached
+
+    @contextlib.contextmanager
+    def _in_own_modes(self) -> Iterator[None]:
+        """An executor keeps the `train` or `eval` mode that it was made in."""
+        others = [(x, mode) for x, mode in self._modes if x.training != mode]
+        for module, mode in others:
+            module.training = mode
+        try:
+            yield
+        finally:
+            for module, mode in others:
+                module.training = not mode
 
     def _build(self, optimizer: torch.optim.Optimizer | None) -> None:
         options = self._options

@@ -8,6 +8,7 @@ from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
 from opweld.ops import embeddings, indexing, runs, scans, scatters, search, sorting, subscripts
 from opweld.ops.pointwise import Operand, cast, where
+from opweld.ops.sources import iota
 from opweld.ops.statistics import norm
 from opweld.ops.views import narrow, reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers
@@ -219,6 +220,11 @@ def _kthvalue(x: Value, k: Size, dim: int, keepdim: bool, *, site: Site) -> list
 @lowers("bucketize")
 def _bucketize(x: Operand, boundaries: Value, **options: bool) -> Value:
     return search.bucketize(x, boundaries, **options)
+
+
+@lowers("_convert_indices_from_coo_to_csr")
+def _row_starts(rows: Value, count: Size, *, out_int32: bool = False) -> Value:
+    return search.searchsorted(rows, cast(iota(count + 1), rows.dtype), out_int32=out_int32)
 
 
 @lowers("searchsorted")

@@ -31,8 +31,10 @@ def _ctc_loss(mode: Any, op: Any, scores: Any, *args: Any, **kwargs: Any) -> Any
 
 def _attention(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own shape rule chooses a kernel by the lengths, which may depend on data."""
-    queries, _, values = operands = args[:3]
+    queries, keys, values = operands = args[:3]
     with mode:
+        check(keys.shape[-2] == values.shape[-2], lambda: "attention needs a value for each key")
+        check(keys.shape[-1] == queries.shape[-1], lambda: "queries and keys need one width")
         if not any(map(free_unbacked_symbols, operands)):
             return call_parts(op, *args, **kwargs)
         batch = queries.shape[:-2]

@@ -40,13 +40,13 @@ def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
 
 
 def _squeeze(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    # PyTorch's shape rule takes a size that depends on data not to be 1, so it is asked first.
+    # PyTorch's shape rule may take a symbolic size not to be 1, so it is asked first.
     named = [*args, *kwargs.values()]
     axes = tree_leaves(named) if named and input.ndim else range(input.ndim)
     for axis in sorted(
         {x % input.ndim for x in axes if -input.ndim <= x < input.ndim}, reverse=True
     ):
-        if free_unbacked_symbols(input.size(axis)) and input.size(axis) == 1:
+        if isinstance(input.size(axis), torch.SymInt) and input.size(axis) == 1:
             input = input.select(axis, 0).unsqueeze(axis)
     return input.squeeze(*args, **kwargs)
 

@@ -88,7 +88,8 @@ class Catalogue:
 
     def _variation(self, function: Any, call: Call, mode: Hashable, least: Variation) -> Variation:
         alike = (x.variation_for(function, *call) for x in self.versions if x.mode == mode)
-        return versions.join([least, *filter(None, alike)])
+        dynamic = Variation(likely=self._options.dynamic, everything=self._options.dynamic)
+        return versions.join([least, dynamic, *filter(None, alike)])
 
     def _end_of_search(
         self, recording: Recording, failed: Mapping[Version, Exception]

@@ -74,12 +74,9 @@ class CompiledModel:
         """The kernels, rewrites, fallbacks and memory of what ran last, and why any call has not
         been compiled whole."""
         left = Report(fallbacks=tuple(self._lower.fallbacks))
-        if self._latest is None:
-            pieces = self._lower.reports()
-            count = self._compilations + sum(x.compilations for x in pieces)
-            return join_reports([left, *pieces], count)
-        parts = (x.report() for x in self._latest.program.executables())
-        return join_reports([left, *parts], self._compilations)
+        whole = self._latest and [x.report() for x in self._latest.program.executables()]
+        count = self._compilations + self._lower.compilations
+        return join_reports([left, *(whole or self._lower.reports())], count, self._history.causes)
 
     def graph(self, stage: str = "optimized") -> Graph:
         """The graph of the version that ran last, as "captured" or "optimized"."""
@@ -140,7 +137,7 @@ class CompiledModel:
     def _request(self, state: Survey) -> Request:
         return Request()
 
-    def _program_key(self, tensors: list[Tensor]) -> Hashable:
+    def _program_key(self, capture: Capture, tensors: list[Tensor]) -> Hashable:
         """What shapes a program, besides its trace."""
         return None
 
@@ -278,7 +275,7 @@ class CompiledModel:
             return binding
         if (symbol_values := version.symbol_values(tensors, integers)) is None:
             return None
-        capture, program_key = version.capture, self._program_key(tensors)
+        capture, program_key = version.capture, self._program_key(version.capture, tensors)
         given = self._as_given(capture, tensors)
         program = version.programs.get(program_key)
         if program is None or not program.constants_hold(given):

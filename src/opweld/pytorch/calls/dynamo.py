@@ -88,13 +88,14 @@ class Piece:
         return self._layer.report()
 
     def __call__(self, *args: Any) -> Any:
-        if (running := running_pieces.get()) is not None:
-            running[self] = None
+        running, before = running_pieces.get(), self._layer._compilations
         try:
             results = self._layer(*self._arguments(args))
         except _FloatsMatter:
             results = self._layer(*self._arguments(args))
-        if not self._reported and running is None:
+        if running is not None:
+            running[self] = running.get(self, False) or self._layer._compilations > before
+        elif not self._reported:
             self._reported = True
             for name in self._layer.ops_left_to_pytorch():
                 logger.warning("%s falls back to PyTorch", name)

@@ -1,4 +1,4 @@
-"""`compile` and `inference_model`."""
+"""A forward that autograd can go back through, and `inference_model`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.errors import InvalidArgument
 from opweld.options import Options
 from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.calls.differentiable import DifferentiableProgram
@@ -73,7 +72,7 @@ class InferenceModel(CompiledModel):
         return False
 
     def _request(self, state: Survey) -> Request:
-        return Request(substitutes=UNWRAPPED)
+        return Request(substitutes=UNWRAPPED, is_inference=True)
 
     def _call_inside_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch.no_grad():
@@ -120,16 +119,6 @@ class InferenceModel(CompiledModel):
         snapshots = {id(copy) for _, copy in self._snapshots.values()}
         frozen = [i for i, tensor in enumerate(tensors) if id(tensor) in snapshots]
         return Program(capture, self._options, tensors, frozen)
-
-
-def compile(model: Callable[..., Any], *, options: Options | None = None) -> Any:
-    """Compiles a module or function for your own loop: `.backward()` works through it."""
-    layer = CompiledLayer(model, options)
-    if options and options.freeze:
-        raise InvalidArgument(
-            "Options.freeze needs inference_model, as frozen weights cannot train"
-        )
-    return standing_in(layer)
 
 
 def inference_model(model: Callable[..., Any], *, options: Options | None = None) -> Any:

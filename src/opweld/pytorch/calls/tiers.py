@@ -21,8 +21,8 @@ from opweld.pytorch.guards.watcher import EagerOnly, own_line
 from opweld.pytorch.survey import Call
 from opweld.runtime.report import Fallback, Report
 
-# The pieces that have run in this thread's call, if that call is ours.
-running_pieces: contextvars.ContextVar[dict[Any, None] | None] = contextvars.ContextVar(
+# The pieces that have run in this thread's call, if that call is ours, and whether each was compiled.
+running_pieces: contextvars.ContextVar[dict[Any, bool] | None] = contextvars.ContextVar(
     "running_pieces", default=None
 )
 _DYNAMO_SETTINGS = {
@@ -71,12 +71,14 @@ def _kind(x: Tensor) -> Any:
 
 
 class LowerTiers:
-    """`fallbacks` has an entry for each cause that was ever met."""
+    """`fallbacks` has an entry for each cause that was ever met. `compilations` counts the calls
+    in which pieces were compiled."""
 
     def __init__(self, options: Options, cuts: bool) -> None:
         self._options, self._cuts = options, cuts
         self.fallbacks: dict[Fallback, None] = {}
-        self._pieces: dict[Any, None] = {}
+        self._pieces: dict[Any, bool] = {}
+        self.compilations = 0
         self._compiled: tuple[Any, Callable[..., Any]] | None = None
 
     def reports(self) -> list[Report]:
@@ -100,13 +102,17 @@ class LowerTiers:
                 return self._cut(function)(*args, **kwargs)
         finally:
             running_pieces.reset(token)
+            self.compilations += any(self._pieces.values())
 
     def _cut(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self._compiled is None or self._compiled[0] is not function:
             kept = ("precision", "amp_level", "scratch_limit")
             backend = _backend(Options(**{x: getattr(self._options, x) for x in kept}))
             with private.validation_kept():
-                self._compiled = function, torch.compile(function, backend=backend)
+                self._compiled = (
+                    function,
+                    torch.compile(function, backend=backend, dynamic=self._options.dynamic or None),
+                )
         return self._compiled[1]
 
     def _announce(self, departure: Departure, in_pieces: bool) -> None:

@@ -153,16 +153,19 @@ def _is_number(place: Place, value: Any) -> bool:
 
 
 def join(variations: Iterable[Variation]) -> Variation:
-    joined = Variation()
-    for x in variations:
-        joined = Variation(
-            joined.axes | x.axes, joined.numbers | x.numbers, joined.likely | x.likely
-        )
-    return joined
+    parts = list(variations)
+    return Variation(
+        set().union(*(x.axes for x in parts)),
+        set().union(*(x.numbers for x in parts)),
+        any(x.likely for x in parts),
+        any(x.everything for x in parts),
+    )
 
 
 def with_less_varying(variation: Variation) -> Variation | None:
-    """What to try after a trace has failed: fixed numbers, and then fixed sizes too."""
+    """What to try after a trace has failed: fewer symbolic sizes, fixed numbers, and all fixed."""
+    if variation.everything:
+        return replace(variation, everything=False)
     if variation.numbers:
         return replace(variation, numbers=set(), counters=False)
     return Variation(counters=False) if variation.axes or variation.likely else None

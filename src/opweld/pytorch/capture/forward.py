@@ -1,7 +1,7 @@
 """A model's forward as a graph of our ops, with all that a call needs around that graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from opweld.errors import Unsupported
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Graph, Type, Value
 from opweld.ops.pointwise import cast
+from opweld.ops.row_sparse import rows_of
 from opweld.options import Options
 from opweld.pytorch import devices
 from opweld.pytorch.aten.scalars import SCALAR_DTYPES
+from opweld.pytorch.capture.backward import Update
 from opweld.pytorch.capture.custom_functions import require_unchanged_until_backward
 from opweld.pytorch.capture.fallback import Carried, unpack
 from opweld.pytorch.capture.importer import import_graph
@@ -50,6 +52,28 @@ class Output:
         return self.layout.store(self.value)
 
 
+@dataclass
+class OpenUpdate:
+    """An optimizer's step for a program to fill in: `results` stand for the new `weights`.
+
+    Each is one of the optimizer's `members`, and the input at one of the `positions`.
+    """
+
+    optimizer: Any
+    rule: Any
+    members: list[int]
+    positions: list[int]
+    results: list[Value]
+    weights: list[Value] = field(default_factory=list)
+    grads: list[Value] = field(default_factory=list)
+
+
+def _open(update: Update, positions: Mapping[int, int], inputs: Sequence[Input]) -> OpenUpdate:
+    own = [positions[id(x)] for x in update.operands]
+    results = [Value(inputs[at].value.type, name=f"new {inputs[at].stored.name}") for at in own]
+    return OpenUpdate(update.optimizer, update.rule, update.members, own, results)
+
+
 class Capture:
     """The `inputs` are the `count` tensors from the arguments, then the others that the model reads,
     then the floats that vary.
@@ -78,6 +102,9 @@ class Capture:
             *(x.value for x in self.inputs),
             *(sizes.convert(x.symbol) for x in recording.integers),
         ]
+        positions = {id(x): at for at, x in enumerate(operands)}
+        self.updates = [_open(x, positions, self.inputs) for x in recording.updates]
+        given += (x for update in self.updates for x in update.results)
         values, passed = import_graph(
             recording.module, given, sizes.meanings, seed=self.seed, strict=options.strict
         )
@@ -85,9 +112,22 @@ class Capture:
         found = zip(self._results, values, recording.differentiable, strict=False)
         self.outputs = [_output(*each) for each in found]
         self.changes = {}
-        for position, value in zip(recording.changed, values[len(self.outputs) :], strict=True):
+        rest = iter(values[len(self.outputs) :])
+        for position, value in zip(recording.changed, rest, strict=False):
             layout = Layout(operands[position].layout.order)
             self.changes[position] = Output(layout, value, position in recording.new_histories)
+        for update in self.updates:
+            update.weights, update.grads = ([next(rest) for _ in update.members] for _ in range(2))
+        # A sparse gradient is given out as its values and its ids.
+        self._sparse = {}
+        for at, output in enumerate(self.outputs[:]):
+            if isinstance(output.value, Value) and (rows := rows_of(output.value)):
+                self._sparse[at] = len(self.outputs), tuple(self._results[at].shape)
+                self.outputs[at] = Output(Layout(tuple(range(rows.values.ndim))), rows.values)
+                self.outputs.append(Output(Layout((0,)), rows.ids))
+                self._results.append(
+                    torch.empty(0, dtype=torch.int64, device=self._results[at].device)
+                )
         self.outputs += [] if passed is None else [Output(Layout(()), passed)]
         if recording.module.graph.find_nodes(
             op="call_function", target=torch.ops.opweld.incoming.default
@@ -117,18 +157,23 @@ class Capture:
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
         is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
         # The dtype of a result that is one new tensor, and needs no more done than to return it.
-        is_plain = is_new_tensor and not (self.has_effects or self._read_late or self._fetched)
+        is_plain = is_new_tensor and not (
+            self._sparse or self.has_effects or self._read_late or self._fetched
+        )
         self._plain_dtype = self._kinds[0] if is_plain else None
         self._results, self._values = [], {}
 
     def _mix_precision(self, options: Options) -> None:
         values = [x.value for x in (*self.outputs, *self.changes.values())]
+        values += (grad for update in self.updates for grad in update.grads)
         if options.precision:
             # Leaving out a pair of casts could open a path around a checkpoint's sources.
             values = list(replay(values, rules=[drop_checkpoint]))
         mixed = iter(mixed_values(values, options.precision, options.amp_level))
         self.outputs = [replace(x, value=next(mixed)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(mixed)) for i, x in self.changes.items()}
+        for update in self.updates:
+            update.grads = [next(mixed) for _ in update.grads]
 
     def _value_of(self, traced: Any) -> Value:
         return self._values[id(traced)]
@@ -148,7 +193,8 @@ class Capture:
 
     def graph(self) -> Graph:
         outputs = (*self.outputs, *self.changes.values())
-        graph = Graph(tuple(x.stored for x in self.inputs), tuple(x.value for x in outputs))
+        inputs = [*(x.stored for x in self.inputs), *(y for x in self.updates for y in x.results)]
+        graph = Graph(tuple(inputs), tuple(x.value for x in outputs))
         return with_seed(graph, self.seed)
 
     def finish(
@@ -165,6 +211,9 @@ class Capture:
         for at, output in zip(self._made, outputs, strict=False):
             output, dtype = output.cpu() if at in self._fetched else output, self._kinds[at]
             results[at] = output.item() if dtype is None else unpack(output, dtype)
+        for at, (ids, shape) in self._sparse.items():
+            parts = results[ids][None], results[at]
+            results[at] = torch.sparse_coo_tensor(*parts, shape, check_invariants=False)
         for at, view in self._views.items():
             base = inputs[view.position] if view.of_input else results[view.position]
             results[at] = view.make(base, results)

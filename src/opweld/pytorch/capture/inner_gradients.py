@@ -9,17 +9,24 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from opweld.ir.graph import Value, as_tuple
+from opweld.ops.pointwise import stop_gradient
+from opweld.ops.row_sparse import Rows, rows_of
 from opweld.ops.sources import zeros_like
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.capture.user_lines import refuse
+from opweld.pytorch.private import FunctionalTensor, NoTorchFunction
 from opweld.transforms.autodiff import backpropagate
 from opweld.transforms.checkpoints import Distinct
 
 _library = torch.library.Library("opweld", "FRAGMENT")
 _library.define("watch(Tensor x, int number) -> Tensor")
-_library.define("gradients(Tensor[] outputs, Tensor[] seeds, Tensor[] targets) -> Tensor[]")
+_library.define(
+    "gradients(Tensor[] outputs, Tensor[] seeds, Tensor[] targets, bool final=False) -> Tensor[]"
+)
 _library.impl("watch", lambda x, number: torch.empty_like(x), "Meta")
-_library.impl("gradients", lambda _, __, targets: list(map(torch.empty_like, targets)), "Meta")
+_library.impl(
+    "gradients", lambda _, __, targets, final=False: list(map(torch.empty_like, targets)), "Meta"
+)
 _WATCH, _GRADIENTS = torch.ops.opweld.watch.default, torch.ops.opweld.gradients.default
 _numbers = itertools.count()
 
@@ -31,10 +38,17 @@ def _lower_watch(x: Value, number: int) -> Value:
 
 @lowers("opweld::gradients")
 def _lower_gradients(
-    outputs: Sequence[Value], seeds: Sequence[Value], targets: Sequence[Value]
+    outputs: Sequence[Value], seeds: Sequence[Value], targets: Sequence[Value], final: bool
 ) -> list[Value]:
     found = backpropagate(zip(outputs, seeds, strict=True), targets)
-    return [zeros_like(x) if g is None else g for x, g in zip(targets, found, strict=True)]
+    grads = [zeros_like(x) if g is None else g for x, g in zip(targets, found, strict=True)]
+    return [_without_history(g) for g in grads] if final else grads
+
+
+def _without_history(grad: Value) -> Value:
+    if (rows := rows_of(grad)) is None:
+        return stop_gradient(grad)
+    return Rows(rows.ids, stop_gradient(rows.values)).table(grad.shape[0])
 
 
 def watch(x: Tensor) -> None:
@@ -58,6 +72,22 @@ def separate_targets(graph: torch.fx.Graph) -> None:
                 user.replace_input_with(target, marker)
 
 
+def seeds_for(outputs: Sequence[Tensor], given: Sequence[Any] | None) -> list[Tensor]:
+    seeds = []
+    for y, seed in zip(outputs, given or [None] * len(outputs), strict=True):
+        if y.numel() != 1 if seed is None else seed.shape != y.shape:
+            refuse(f"a gradient needs grad_outputs of shape {tuple(y.shape)}")
+        seeds.append(torch.ones_like(y) if seed is None else seed.to(y.dtype))
+    return seeds
+
+
+def of_inputs(outputs: Sequence[Tensor], seeds: Sequence[Tensor], fakes: Sequence[Tensor]) -> Any:
+    """The gradients of the graph's inputs, with no history. They pass through changes in place."""
+    with torch.no_grad(), NoTorchFunction():
+        targets = list(map(FunctionalTensor.to_functional, fakes))
+        return _GRADIENTS(outputs, seeds, targets, True)
+
+
 def grad(
     outputs: Sequence[Tensor],
     inputs: Any,
@@ -74,12 +104,7 @@ def grad(
     targets = tuple(inputs.values()) if isinstance(inputs, Mapping) else as_tuple(inputs)
     if not all(isinstance(x, Tensor) and x.requires_grad for x in (*outputs, *targets)):
         refuse("autograd.grad needs outputs and inputs that are tensors and require gradients")
-    given = [None] * len(outputs) if grad_outputs is None else as_tuple(grad_outputs)
-    seeds = []
-    for y, seed in zip(outputs, given, strict=True):
-        if y.numel() != 1 if seed is None else seed.shape != y.shape:
-            refuse(f"autograd.grad needs grad_outputs of shape {tuple(y.shape)}")
-        seeds.append(torch.ones_like(y) if seed is None else seed.to(y.dtype))
+    seeds = seeds_for(outputs, None if grad_outputs is None else as_tuple(grad_outputs))
     reached = _reached(outputs)
     used = [tuple(get_gradient_edge(x))[:2] in reached for x in targets]
     if not all(used) and not (allow_unused or materialize_grads):

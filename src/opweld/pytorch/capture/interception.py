@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.hooks import BackwardHook
 
 from opweld.pytorch import private
-from opweld.pytorch.capture import control_flow, draws, encoders
+from opweld.pytorch.capture import backward, control_flow, draws, encoders, torchscript
 from opweld.pytorch.capture.operands import TRANSFORMED, Operands
 from opweld.pytorch.capture.tracing import Tracer
 from opweld.pytorch.capture.user_lines import refuse
@@ -34,6 +35,8 @@ _SETTINGS = (
     *(torch.is_inference_mode_enabled, torch.is_anomaly_enabled, torch.get_num_threads),
     *(torch.are_deterministic_algorithms_enabled, torch.get_float32_matmul_precision),
 )
+# These only leave out checks when told of a trace. Other code may then do something else.
+_TOLD_OF_TRACES = ("torch", "torch_geometric", "transformers")
 _TESTS = ("isnan", "isinf", "isfinite")
 
 
@@ -53,6 +56,10 @@ class Interception:
             **dict.fromkeys((min, max), self._extreme),
             **dict.fromkeys((getattr(math, x) for x in (*_ON_FLOATS, *_TESTS)), self._on_float),
             math.pow: self._power,
+            **dict.fromkeys(
+                (torch.compiler.is_compiling, torch.compiler.is_exporting), self._is_told
+            ),
+            torch.jit.RecursiveScriptModule.__getattr__: self._script_attribute,
             operator.truediv: self._divide,
             **dict.fromkeys(_SETTINGS, self._ask),
             torch.from_numpy: self._from_array,
@@ -65,7 +72,9 @@ class Interception:
         table[torch.utils.checkpoint.checkpoint] = control_flow.checkpoint
         table[BackwardHook] = lambda *_: self.watcher.fail(EagerOnly(_BACKWARD_HOOK, own_line()))
         table[torch.manual_seed] = lambda *_, **__: refuse(_SEED)
-        self._table = {id(x): handler for x, handler in {**table, **extra}.items()}
+        self._table = {
+            id(x): handler for x, handler in {**table, **backward.SUBSTITUTES, **extra}.items()
+        }
 
     def substitute(self, function: Any) -> Callable[..., Any] | None:
         kind = type(function)
@@ -94,8 +103,8 @@ class Interception:
             return lambda owner, *args, **kwargs: self._draw(
                 function.__get__(owner), owner, *args, **kwargs
             )
-        elif kind is torch.jit.ScriptFunction:
-            return functools.partial(self._run_script, function)
+        elif torchscript.is_script(function):
+            return functools.partial(torchscript.run, self.watcher, function)
         elif function is Tensor or function is nn.Parameter or kind is type(torch.FloatTensor):
             return functools.partial(self._construct, function)
         return None
@@ -124,11 +133,6 @@ class Interception:
                 "only single floats from a generator that outlives the call can be compiled; use torch.rand"
             )
         return self.operands.drawn(generator, draws.Draw(place, method.__name__, args, kwargs))
-
-    def _run_script(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # The optimizer would move gradients into graphs of its own.
-        with torch.jit.optimized_execution(False):
-            return self._on_stand_ins(function, *args, **kwargs)
 
     def _is_instance(self, function: Any, x: Any, classes: Any) -> bool:
         real = _REAL_TYPES.get(type(x))
@@ -174,6 +178,20 @@ class Interception:
             is_fine = result.isfinite() | ~given.isfinite()
             private.assert_all(is_fine, f"math.{function.__name__} needs a number in its domain")
         return result.item()
+
+    def _is_told(self, _: Any) -> bool:
+        frame = sys._getframe()
+        while frame.f_back and not frame.f_trace_opcodes:
+            frame = frame.f_back
+        return frame.f_globals.get("__name__", "").partition(".")[0] in _TOLD_OF_TRACES
+
+    def _script_attribute(self, function: Any, module: Any, name: str) -> Any:
+        with self.watcher.switched(False), private.real_tensors():
+            found = function(module, name)
+            is_known = self.watcher.ledger.place_of(module)
+            return (
+                self.watcher.ledger.read(module, getattr, name, label=name) if is_known else found
+            )
 
     def _ask(self, function: Any) -> Any:
         self.watcher.ledger.adopt(function)

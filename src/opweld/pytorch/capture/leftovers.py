@@ -21,9 +21,11 @@ class Leftovers:
     A step's `loss` is among the results, unless it is an operand.
     """
 
-    def __init__(self, watcher: Watcher, operands: Operands, result: Any, loss: Any) -> None:
+    def __init__(
+        self, watcher: Watcher, operands: Operands, result: Any, loss: Any, has_histories: bool
+    ) -> None:
         self._watcher, self._operands, ledger = watcher, operands, watcher.ledger
-        self._is_step = loss is not None
+        self._has_histories = has_histories
         self.results: list[Any] = []
         self.places: list[Place] = []
         self._keys: dict[int, tuple[str, int]] = {}
@@ -42,7 +44,7 @@ class Leftovers:
                 self.effects.insert(0, (setattr, list(map(templates.builder, args))))
                 self.assigns = True
         # What a hook or a custom backward reads must hold until the backward runs.
-        late = dict.fromkeys(ledger.read_by_backward if loss is None else ())
+        late = dict.fromkeys(ledger.read_by_backward if has_histories else ())
         self.read_late = [(x, self._key_of(ledger.value_in(x.owner))) for x in late if x.owner]
         if loss is not None and operands.find(loss) is None:
             self._key_of(loss)
@@ -66,5 +68,5 @@ class Leftovers:
         self._operands.stand_in(x)
         if isinstance(x, torch.nn.Parameter):
             self._watcher.refuse("the model makes a parameter; make it before the first call")
-        if x.requires_grad and x.is_leaf and torch.is_grad_enabled() and not self._is_step:
+        if x.requires_grad and x.is_leaf and self._has_histories:
             self._watcher.refuse("the model gives out a new leaf of autograd; pass it in instead")

@@ -27,21 +27,27 @@ GREATEST_NUMBER = 2**31
 class Variation:
     """What a trace leaves symbolic, by the paths of places.
 
-    With `likely`, that includes what tends to change along with a batch's size.
+    With `likely`, that includes what tends to change along with a batch's size. With `everything`,
+    it includes each axis of the arguments, and a symbol may be 1.
     """
 
     axes: set[tuple[int, int]] = field(default_factory=set)
     numbers: set[int] = field(default_factory=set)
     likely: bool = False
+    everything: bool = False
     # Whether a number that the trace both reads and writes is added to `numbers`.
     counters: bool = True
 
+    @property
+    def least(self) -> int:
+        return 1 if self.everything else LEAST_SYMBOL
+
     def has_axis(self, place: Place, tensor: Tensor, axis: int) -> bool:
-        is_likely = place.in_arguments and (axis == 0 or not tensor.is_floating_point())
-        varies = (place.path, axis) in self.axes or self.likely and is_likely
-        return (
-            varies and tensor.shape[axis] >= LEAST_SYMBOL and not isinstance(tensor, nn.Parameter)
-        )
+        is_likely = self.everything or self.likely and (axis == 0 or not tensor.is_floating_point())
+        varies = (place.path, axis) in self.axes or place.in_arguments and is_likely
+        # An axis of 1 beside others is most often there to be broadcast.
+        least = self.least if axis == 0 else LEAST_SYMBOL
+        return varies and tensor.shape[axis] >= least and not isinstance(tensor, nn.Parameter)
 
     def has_number(self, place: Place, value: Any) -> bool:
         is_likely = place.in_arguments and type(value) is int and place.is_in_object()
@@ -148,6 +154,14 @@ class Operands:
         operand.is_number = True
         return operand
 
+    def unknown_like(self, x: Tensor) -> tuple[Tensor, torch.fx.Node]:
+        """A tensor whose value is filled in after the trace, and its placeholder."""
+        with private.NoTorchFunction():
+            with private.outside_trace(), self._fake_mode:
+                fake = torch.empty_like(current_value(x))
+            node = self._placeholder(fake)
+            return FunctionalTensor.to_functional(fake), node
+
     def _lift(self, real: Tensor) -> Operand:
         if (place := self.ledger.place_of(real)) is None:
             refuse("the model uses a tensor that reached it by a way that cannot be followed")
@@ -188,12 +202,14 @@ class Operands:
 
     def _symbol(self, size: int) -> Any:
         shapes = self._fake_mode.shape_env
-        return private.size_symbol(shapes, f"size{len(shapes.var_to_range)}", size)
+        return private.size_symbol(
+            shapes, f"size{len(shapes.var_to_range)}", size, self._variation.least
+        )
 
     def _placeholder(self, value: Any) -> torch.fx.Node:
         graph = self._tracer.graph
         with graph.inserting_before(None):
-            node = graph.placeholder(f"input{len(self.tensors) + len(self.integers)}")
+            node = graph.placeholder(f"input{len(graph.nodes)}")
         with private.outside_trace():
             track_tensor_tree(value, self._tracer.proxy(node), constant=None, tracer=self._tracer)
         return node

@@ -34,7 +34,7 @@ def composite_ops_kept(
 
 
 def compiling() -> contextlib.AbstractContextManager[None]:
-    """Libraries ask `torch.compiler.is_compiling()`, and then leave out checks that read values."""
+    """PyTorch's own functions ask `is_compiling()`, and then leave out checks that read values."""
     return private.compiling()
 
 

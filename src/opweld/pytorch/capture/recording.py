@@ -9,6 +9,7 @@ import operator
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ from opweld.pytorch import private
 from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.aten.shape_rules import SHAPE_RULES
 from opweld.pytorch.capture import claims, gradient_check, patches, shared_memory
+from opweld.pytorch.capture.backward import Gradients, running_gradients
 from opweld.pytorch.capture.custom_functions import apply_hooks
 from opweld.pytorch.capture.decisions import DecidingShapes
 from opweld.pytorch.capture.geometric import skip_kernel_choice
@@ -32,7 +34,7 @@ from opweld.pytorch.capture.interception import Interception
 from opweld.pytorch.capture.leftovers import Leftovers
 from opweld.pytorch.capture.operands import GREATEST_NUMBER, Operands, Variation
 from opweld.pytorch.capture.real_values import RealValues
-from opweld.pytorch.capture.tracing import Tracer
+from opweld.pytorch.capture.tracing import GradientsNeeded, Tracer
 from opweld.pytorch.capture.user_lines import user_frame
 from opweld.pytorch.guards.guard import Guard
 from opweld.pytorch.guards.watcher import Abandoned, Retrace, Watcher
@@ -54,6 +56,8 @@ class Request:
     substitutes: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     pick_loss: Callable[[Any, list[Tensor]], Tensor] | None = None
     gradients: bool = False
+    # Whether the results need no history, though `gradients` may come to be on.
+    is_inference: bool = False
     may_guess: bool = True
     # What earlier tries have learnt.
     with_gaps: bool = False
@@ -70,9 +74,11 @@ def torch_settings() -> tuple[Any, ...]:
 
 
 class Recording:
-    """`module` takes `operands`, of which the first `count` are in the arguments, then `integers`.
+    """`module` takes `operands`, of which the first `count` are in the arguments, then `integers`,
+    then the new weights of the `updates`.
 
-    It returns the `results`, then the new value of each operand in `changed`. `sizes` lists the
+    It returns the `results`, the new value of each operand in `changed`, and each update's weights
+    and gradients. `sizes` lists the
     axes of the operands at the positions `sized`, then the integers.
 
     If `error` is set, the trace has failed, and only its `watcher` and `lifted` are of use.
@@ -92,12 +98,18 @@ class Recording:
                 torch.inference_mode(False),
                 torch.set_grad_enabled(self.request.gradients),
                 self._fake_mode,
+                private.sizes_taken_as_general(self.request.variation.everything),
                 patches.composite_ops_kept(table, SHAPE_RULES),
                 patches.compiling(),
                 patches.without_cudnn(),
             ):
                 self.module = make_fx(lambda: self._trace(interrupts), table)()
             self._tidy()
+        except GradientsNeeded:
+            if self.request.is_inference:
+                self.request.gradients = True
+                raise Retrace from None
+            self._fail(RuntimeError("autograd.grad needs gradients, and they are off"))
         except Abandoned:
             self._fail(self.watcher.failure or InterruptedError())
         except Exception as error:  # noqa: BLE001  (the model may raise anything)
@@ -122,7 +134,8 @@ class Recording:
         self.watcher, interception.watcher, lifted.ledger = watcher, watcher, watcher.ledger
         interception.operands = lifted
         self._copies = Copies(request.copies)
-        self._tracer = interception.tracer = Tracer(watcher, lifted, self._copies)
+        self._gradients = Gradients(watcher.ledger, lifted)
+        self._tracer = interception.tracer = Tracer(watcher, lifted, self._copies, self._gradients)
         self.shapes.values = RealValues(get_proxy_mode().tracer, lifted)  # type: ignore[union-attr]
         with (
             private.FunctionalTensorMode(export=True),
@@ -140,7 +153,13 @@ class Recording:
     def _run_code(self) -> None:
         watcher, (args, kwargs) = self.watcher, (list(self._call[0]), dict(self._call[1]))
         had_gradients, settings, losses = torch.is_grad_enabled(), torch_settings(), list[Tensor]()
-        with _marking(losses), private.SymbolicIndexing(), patches.without_dynamo(), self._tracer:
+        with (
+            _setting(marked_losses, losses),
+            _setting(running_gradients, self._gradients),
+            private.SymbolicIndexing(),
+            patches.without_dynamo(),
+            self._tracer,
+        ):
             watcher.ledger.start(self._function, args, kwargs)
             skip_kernel_choice(watcher.ledger)
             self.result = watcher.run(self._function, args, kwargs)
@@ -149,11 +168,20 @@ class Recording:
             self.loss = pick and self.lifted.stand_in(pick(self.result, losses))
         if settings != torch_settings():
             watcher.refuse("the model leaves autocast or a default changed; change it in a block")
-        if torch.is_grad_enabled() != had_gradients and had_gradients:
+        has_changed = torch.is_grad_enabled() != had_gradients and not self.request.is_inference
+        if has_changed and had_gradients:
             watcher.ledger.journal.defer(private.set_grad_enabled, False)
-        elif torch.is_grad_enabled() != had_gradients:
+        elif has_changed:
             watcher.refuse("the model leaves gradients switched on; use torch.enable_grad()")
-        self.leftovers = Leftovers(watcher, self.lifted, self.result, self.loss)
+        for operand, grad in self._gradients.assigned.values():
+            watcher.ledger.journal.defer(setattr, operand.real, "grad", grad, is_write=True)
+        self.leftovers = Leftovers(
+            watcher, self.lifted, self.result, self.loss, self._has_histories()
+        )
+
+    def _has_histories(self) -> bool:
+        """Whether autograd will go back through a call."""
+        return self.request.gradients and not (self.request.is_inference or self.request.pick_loss)
 
     def _vary_counters(self) -> None:
         """A number that a call reads and changes would have the next call compiled anew."""
@@ -192,11 +220,21 @@ class Recording:
         self._check_changes()
         self._check_strided_reads()
         self._copies.check_use([*tensors, *(x.traced for x in operands)])
+        self.differentiable = [
+            getattr(x, "requires_grad", False)
+            and not self.request.is_inference
+            and not self._gradients.is_spent(x)
+            for x in self.results
+        ]
+        self.updates = self._gradients.updates
+        if self._gradients.spent:  # An optimizer's write gives a weight no history.
+            self.new_histories = [i for i in self.new_histories if not operands[i].real.is_leaf]
         ends = [*tensors, *(operands[i].traced for i in self.changed)]
         self._reached = gradient_check.reached_operands(ends, operands)
         owners = (operands[i].traced for i in self._shared_operands)
         returned = [*self.results, *(operands[i].traced for i in self.changed), *owners]
-        return [current_value(x) if isinstance(x, Tensor) else x for x in returned]
+        values = [current_value(x) if isinstance(x, Tensor) else x for x in returned]
+        return [*values, *(x for update in self.updates for x in (*update.weights, *update.grads))]
 
     def _find_sharing(self, tensors: list[Tensor]) -> None:
         owners = {x.traced.untyped_storage(): i for i, x in enumerate(self.operands)}
@@ -235,9 +273,11 @@ class Recording:
         """Puts the placeholders in order, and drops what nothing uses."""
         graph = self.module.graph
         graph.set_codegen(fx.graph.CodeGen())
-        for x in reversed([*self.operands, *self.integers]):
-            if (first := next(iter(graph.nodes))) is not x.node:  # type: ignore[attr-defined]
-                first.prepend(x.node)  # type: ignore[attr-defined]
+        inputs: list[Any] = [*self.operands, *self.integers]
+        unknown = (node for update in self.updates for node in update.placeholders)
+        for node in reversed([*(x.node for x in inputs), *unknown]):
+            if (first := next(iter(graph.nodes))) is not node:
+                first.prepend(node)
         self._find_views(graph)
         self._require_no_overflow(graph)
         gradient_check.require_paths(graph, self._reached)
@@ -280,8 +320,7 @@ class Recording:
         """Adds to `results` the tensors and sizes that the results which share memory are made of."""
         nodes = private.tree_leaves(graph.output_node().args)
         count, end = len(self.results), len(self.results) + len(self.changed)
-        outputs, owners = nodes[:count], dict(zip(self._shared_operands, nodes[end:], strict=True))
-        self.differentiable = [getattr(x, "requires_grad", False) for x in self.results]
+        outputs, owners = nodes[:count], dict(zip(self._shared_operands, nodes[end:], strict=False))
 
         def add_output(node: fx.Node) -> int:
             if node not in outputs[count:]:
@@ -300,16 +339,16 @@ class Recording:
             if owner is None:
                 self.differentiable[base] |= self.differentiable[position]
             self.views[position] = shared_memory.View(owner is not None, base, steps)
-        graph.output_node().args = ([*outputs, *nodes[count:end]],)
+        graph.output_node().args = ([*outputs, *nodes[count:end], *nodes[end + len(owners) :]],)
 
 
 @contextlib.contextmanager
-def _marking(losses: list[Tensor]) -> Iterator[None]:
-    token = marked_losses.set(losses)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        marked_losses.reset(token)
+        variable.reset(token)
 
 
 @contextlib.contextmanager

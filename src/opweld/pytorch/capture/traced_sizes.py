@@ -17,13 +17,14 @@ class TracedSizes:
     """
 
     def __init__(self, recording: Recording) -> None:
+        self._least = recording.request.variation.least
         self.meanings: dict[Any, Size] = {}
         self.symbols: list[Symbol] = []
         self._symbol_positions = []
         for position, size in enumerate(recording.sizes):
             expression = size.node.expr if isinstance(size, torch.SymInt) else None
             if expression is not None and expression.is_Symbol and expression not in self.meanings:
-                self.symbols.append(Symbol(f"s{len(self.symbols)}", size.node.hint, 2))
+                self.symbols.append(Symbol(f"s{len(self.symbols)}", size.node.hint, self._least))
                 self._symbol_positions.append(position)
                 self.meanings[expression] = self.symbols[-1].size
         self.fixed = {at: n for at, n in enumerate(recording.sizes) if isinstance(n, int)}
@@ -35,7 +36,10 @@ class TracedSizes:
     def symbol_values(self, given: Sequence[int]) -> tuple[int, ...] | None:
         """The value of each symbol for arguments of these sizes, or None if they do not fit."""
         varying = [given[at] for at in self.varying]
-        if any(given[at] != size for at, size in self.fixed.items()) or min(varying, default=2) < 2:
+        if (
+            any(given[at] != size for at, size in self.fixed.items())
+            or min(varying, default=2) < self._least
+        ):
             return None
         if self.condition and not self._shapes.evaluate_guards_expression(self.condition, varying):
             return None

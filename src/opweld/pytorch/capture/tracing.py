@@ -20,6 +20,7 @@ from opweld.pytorch.capture import (
     inner_gradients,
     patches,
 )
+from opweld.pytorch.capture.backward import Gradients
 from opweld.pytorch.capture.batch_norm import batch_norm
 from opweld.pytorch.capture.decisions import asking_frame
 from opweld.pytorch.capture.gradient_cuts import Copies, GradientCuts
@@ -33,7 +34,6 @@ from opweld.pytorch.rebuilding import map_tensors
 
 _NEEDS_AUTOGRAD = {
     "retain_grad": "retain_grad cannot be compiled; end the compiled code at that tensor",
-    "backward": "backward() cannot be called inside compiled code; return the loss instead",
     "register_post_accumulate_grad_hook": "a hook cannot be added in compiled code; add it before",
 }
 _NEEDS_MEMORY = (
@@ -58,16 +58,23 @@ _MOST_VISITS = 1000
 _CALLBACKS = (types.FunctionType, types.MethodType, torch.nn.Module)
 
 
+class GradientsNeeded(BaseException):
+    """The code takes a gradient, as a force field does, and gradients have been off so far."""
+
+
 class Tracer(TorchFunctionMode):
     """A real tensor, wherever the code found it, is replaced by its stand-in for each call, so the
     model itself is never patched. Each new node gets the user's line."""
 
-    def __init__(self, watcher: Watcher, operands: Operands, copies: Copies) -> None:
+    def __init__(
+        self, watcher: Watcher, operands: Operands, copies: Copies, gradients: Gradients
+    ) -> None:
         super().__init__()
         self._watcher, self._operands, self.stand_in = watcher, operands, operands.stand_in
         self._graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         self._differentiating = torch.is_grad_enabled()
         self._cuts, self._copies = GradientCuts(copies), copies
+        self._gradients = gradients
         self._sparse = SparseInputs(self.stand_in, watcher.ledger)
         self._control_flow = control_flow.ControlFlow()
         self._visits: Counter[Any] = Counter()
@@ -109,6 +116,8 @@ class Tracer(TorchFunctionMode):
                 return self._call_higher_order(name, args, kwargs)
         if func is torch.autograd.grad:
             args, kwargs = map_tensors(self.stand_in, (args, kwargs))
+            if not self._differentiating:
+                raise GradientsNeeded
             with self:
                 return inner_gradients.grad(*args, **kwargs)
         if name == "register_hook" and self._differentiating:
@@ -118,13 +127,16 @@ class Tracer(TorchFunctionMode):
         attribute = func.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
         if (name, attribute) == ("__set__", "data"):
             return self._assign_data(*map_tensors(self.stand_in, args))
+        if name == "backward" and self._differentiating:
+            with self:
+                return self._gradients.backward(*args, **kwargs)
+        if attribute == "grad" and name != "__delete__":
+            return (self._gradients.get if name == "__get__" else self._gradients.set)(*args)
         self._refuse_unfaithful(name, attribute, args, kwargs)
-        if (
-            attribute in ("grad", "is_leaf", "grad_fn")
-            and self._watcher.ledger.place_of(args[0])
-            and (attribute != "grad_fn" or self._real_attribute(args[0], "is_leaf"))
-        ):
-            return None if attribute == "grad_fn" else self._real_attribute(args[0], attribute)
+        if attribute in ("is_leaf", "grad_fn") and self._watcher.ledger.place_of(args[0]):
+            is_leaf = self._gradients.real_attribute(args[0], "is_leaf")
+            if is_leaf or attribute == "is_leaf":
+                return is_leaf if attribute == "is_leaf" else None
         if name in ("__bool__", "item") and (truth := self._asserted(args[0])) is not None:
             return truth
         if self._sparse.takes_part(args):
@@ -184,10 +196,6 @@ class Tracer(TorchFunctionMode):
             holds = self.stand_in(condition).detach().reshape(()).bool() == truth
             private.assert_all(holds, f"a check in {frame.f_code.co_name} failed")
         return truth
-
-    def _real_attribute(self, tensor: Tensor, name: str) -> Any:
-        with private.real_tensors():
-            return self._watcher.ledger.read(tensor, getattr, name, label=name)
 
     def _refuse_unfaithful(self, name: str, attribute: str, args: Any, kwargs: Any) -> None:
         if name in ("__set__", "__delete__") and attribute != "requires_grad":

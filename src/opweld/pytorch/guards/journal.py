@@ -117,9 +117,9 @@ class Journal:
         self._changes_of(owner).is_reshaped = True
         self._log.append(Effect(method, (owner, *args)))
 
-    def defer(self, function: Callable[..., Any], *args: Any) -> None:
+    def defer(self, function: Callable[..., Any], *args: Any, is_write: bool = False) -> None:
         """Each call is to do something, such as print, that the trace leaves undone."""
-        self._log.append(Effect(function, args, is_write=False))
+        self._log.append(Effect(function, args, is_write))
 
     def retract(self, method: Callable[..., Any], owner: Any) -> None:
         """Forgets a change that has just raised."""

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
 from opweld.pytorch.guards import kinds, places
 from opweld.pytorch.guards.journal import Journal
@@ -290,4 +291,4 @@ def _is_accounted_for(x: Any) -> bool:
     """Whether all the state of an object is reached through attributes, or by a call we know."""
     base = kinds.native_base(type(x))
     simple = (object, types.SimpleNamespace, types.CellType, weakref.ref, str, int, float)
-    return base in simple or base in _PARTS or is_tensor(x) or is_unique(x)
+    return base in (*simple, torch.ScriptMethod) or base in _PARTS or is_tensor(x) or is_unique(x)

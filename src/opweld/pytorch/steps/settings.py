@@ -36,7 +36,9 @@ class Member(NamedTuple):
 class Settings:
     """`values` lists each group's hyperparameters, then each regularizer's strengths.
 
-    `penalty` is what the last update added to the loss.
+    `penalty` is what the last update added to the loss. `key` is all that shapes an update's graph,
+    and `epoch` counts how often the tensors that it writes may have been replaced. Without a `rule`,
+    the optimizer's `step` decides it.
     """
 
     def __init__(
@@ -45,10 +47,12 @@ class Settings:
         optimizer: torch.optim.Optimizer,
         patterns: Mapping[str, Any] | None,
         options: Options,
+        rule: type[UpdateRule] | None = None,
     ) -> None:
         if not isinstance(patterns, Mapping | None):
             reject("regularizers", "a dict from patterns to regularizers", repr(patterns))
         self.optimizer, self.options, self._model = optimizer, options, model
+        self._fixed_rule = rule
         self._choose_rule()
         self._patterns = {
             pattern: as_regularizers(f"the pattern {pattern!r}", given)
@@ -66,10 +70,15 @@ class Settings:
         self._owners: Any = None
         self._flags: Hashable = None
         self._steps: Any = None
+        self._state_watch: Watch | None = None
+        self._trainable: list[bool] = []
+        self.key: Hashable = None
+        self.epoch = 0
         self.read()
 
     def _choose_rule(self) -> None:
-        self._rule, self._step = find_rule(self.optimizer), type(self.optimizer).step
+        self._rule = self._fixed_rule or find_rule(self.optimizer)
+        self._step = type(self.optimizer).step
         self.is_fused = self._rule is not Unchanged
         # SparseAdam's step count is a Python integer.
         self.counts_in_python = self._rule is SparseAdam
@@ -96,6 +105,20 @@ class Settings:
     def step_was_skipped(self) -> bool:
         overflowed = self.scales_loss and was_skipped(self.counter(LOSS_SCALE).tolist())
         return overflowed or self.is_rehearsal
+
+    def follow(self) -> bool:
+        """As `read`, and it looks at the optimizer's state too. If True, `key` is new."""
+        trainable = [x.tensor.requires_grad for x in self.members] if self.regularizers else []
+        has_changed = self.read() or trainable != self._trainable
+        if has_changed or self._state_watch is None or not self._state_watch.unchanged():
+            self._trainable = trainable
+            self.refresh()
+            return True
+        return False
+
+    def refresh(self) -> None:
+        self.key, self._state_watch = self._find_key(), Watch(self._state_containers())
+        self.epoch += 1
 
     def read(self) -> bool:
         """Brings the values up to date. True if more than values has changed."""
@@ -131,15 +154,13 @@ class Settings:
         self._watch = None if any(isinstance(x, Tensor) for x in numbers) else watch
         return before != (self._owners, self._flags)
 
-    def state_containers(self) -> list[Any]:
+    def _state_containers(self) -> list[Any]:
         """What to watch for another state tensor in the place of one that kernels write."""
         states: list[Any] = list(self.optimizer.state.values())
         states = list(map(TensorsIn, states)) if self.counts_in_python else states
         return [self.optimizer.state, *states] if self.is_fused else []
 
-    def key(self) -> Hashable:
-        """All that shapes an update's graph."""
-
+    def _find_key(self) -> Hashable:
         def describe(member: Member) -> Hashable:
             tensor, rule = member.tensor, self.rules[member.group]
             kinds = (tensor_kind(self.state_like(member, name)) for name in rule.state)

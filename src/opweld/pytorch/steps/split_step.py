@@ -102,8 +102,8 @@ class SplitStep:
             self._set_gradients(grads)
             for hook in before:
                 hook(optimizer, (optimizer,), {})
-            if settings.read():
-                self.refresh(settings.key())
+            if settings.follow():
+                self.refresh(settings.key)
             self._run(Work.APPLY, member_gradients(settings), 1)
             private.note_step(optimizer)
             for hook in after:

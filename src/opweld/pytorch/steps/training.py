@@ -31,7 +31,6 @@ from opweld.pytorch.steps.settings import Settings
 from opweld.pytorch.steps.split_programs import GradientProgram
 from opweld.pytorch.steps.split_step import SplitStep
 from opweld.pytorch.steps.updater import StateMoved
-from opweld.pytorch.steps.watch import Watch
 from opweld.pytorch.survey import Call, Survey
 from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.report import Report, join_reports
@@ -82,8 +81,7 @@ class TrainingModel(CompiledModel):
         self._always_in_parts = options.gradient_accumulation > 1 or bool(ranks)
         # Whether the update that is running is in parts, and whether the last one was.
         self._in_parts = self._was_in_parts = self._always_in_parts or not settings.is_fused
-        self._watch: Watch | None = None
-        self._trainable: list[bool] = []
+        self._epoch = 0
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -104,7 +102,7 @@ class TrainingModel(CompiledModel):
     def report(self) -> Report:
         own = super().report()
         parts = own, *(self._split.reports() if self._was_in_parts else ())
-        return join_reports(parts, own.compilations + self._split.compilations)
+        return join_reports(parts, own.compilations + self._split.compilations, own.causes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (watcher := current_watcher.get()) is not None:
@@ -160,22 +158,15 @@ class TrainingModel(CompiledModel):
             return self._split.update(self._run, calls, self._averages)
 
     def _read_settings(self) -> None:
-        trainable = (
-            [x.tensor.requires_grad for x in self._settings.members]
-            if self._settings.regularizers
-            else []
-        )
-        has_changed = self._settings.read() or trainable != self._trainable
-        if has_changed or self._watch is None or not self._watch.unchanged():
-            self._trainable = trainable
-            self._refresh()
+        if self._settings.follow() or self._settings.epoch != self._epoch:
+            self._epoch = self._settings.epoch
+            self._split.refresh(self._settings.key)
+            self._unbind()
 
     def _refresh(self) -> None:
         """Takes note that the optimizer may hold other tensors than before."""
-        self._settings_key = self._settings.key()
-        self._split.refresh(self._settings_key)
-        self._watch = Watch(self._settings.state_containers())
-        self._unbind()
+        self._settings.refresh()
+        self._read_settings()
 
     def _prepare(self, call: Call) -> None:
         self._read_settings()
@@ -188,9 +179,9 @@ class TrainingModel(CompiledModel):
         self._refresh()
         return Request(substitutes=substitutes(state.modules, self._ranks), pick_loss=pick_loss)
 
-    def _program_key(self, tensors: list[Tensor]) -> Hashable:
+    def _program_key(self, capture: Capture, tensors: list[Tensor]) -> Hashable:
         trained = trained_inputs(tensors, self._settings)
-        return self._in_parts, self._settings_key, tuple(trained.items())
+        return self._in_parts, self._settings.key, tuple(trained.items())
 
     def _pinned(self, program: Program, tensors: list[Tensor]) -> Sequence[int]:
         return list(trained_inputs(tensors, self._settings).values())
@@ -240,7 +231,7 @@ class TrainingModel(CompiledModel):
             )
         self._refresh()
         keys: Any = {x: key for part in parts for key, x in part.version.programs.items()}
-        current = [part for part in parts if keys[part.program][1] == self._settings_key]
+        current = [part for part in parts if keys[part.program][1] == self._settings.key]
         if all(part.program is not self._latest.program for part in current):  # type: ignore[union-attr]
             refuse("its optimizer or regularizers have changed since its last call; call it again")
         return "training", self_contained(list(map(self._without_hooks, current)))

@@ -89,6 +89,10 @@ class Updater:
             counted = taken + 1 if self._applies is None else where(self._applies, taken + 1, taken)
             self._write((None, STEP_COUNT), counted)
 
+    def new_weight(self, member: int) -> Value:
+        position, layout, old = self._places[member, _WEIGHT]
+        return layout.load(self._writes[position]) if position in self._writes else old
+
     def history_write(self) -> dict[int, Value]:
         """One more write, for a step that runs without us: it keeps the histories itself."""
         position, _, vector = self._places[None, _NUMBERS]

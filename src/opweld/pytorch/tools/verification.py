@@ -11,7 +11,6 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Graph, Value
 from opweld.ir.source import Source, current_source
 from opweld.options import Options
-from opweld.pytorch.calls.models import compile
 from opweld.pytorch.calls.stand_ins import compiled_behind
 from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.capture.importer import import_graph
@@ -20,6 +19,7 @@ from opweld.pytorch.capture.operands import Variation
 from opweld.pytorch.capture.recording import Request, record
 from opweld.pytorch.capture.user_lines import user_line
 from opweld.pytorch.dtypes import to_numpy, to_tensor
+from opweld.pytorch.steps.functions import compile
 from opweld.pytorch.survey import Survey
 from opweld.pytorch.tools.references import on_copies
 from opweld.pytorch.tools.verdict import Comparison, Verdict, compare, magnitude
