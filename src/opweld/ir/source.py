@@ -17,6 +17,7 @@ class Source:
     file: str
     line: int
     function: str
+    module: str = ""  # the path of the module whose forward was running
 
     @property
     def place(self) -> str:

@@ -39,6 +39,8 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 GRADIENT_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+ScriptedChildren = torch._C.ModuleDict
+CALL_OF_MODULE = torch.nn.Module._call_impl.__code__
 parse_schema = torch._C.parse_schema
 BACKWARD_HOOKS_OF = operator.attrgetter("_backward_hooks")
 ACCUMULATE_HOOKS_OF = operator.attrgetter("_post_accumulate_grad_hooks")
@@ -180,7 +182,8 @@ def size_symbol(shapes: ShapeEnv, name: str, size: int, least: int) -> Any:
 
 def sizes_taken_as_general(on: bool) -> contextlib.AbstractContextManager[Any]:
     """Inside, PyTorch's shape rules do not ask whether a size is 1 only to find a shortcut."""
-    return _shape_config.patch(backed_size_oblivious=True) if on else contextlib.nullcontext()
+    settings: Any = _shape_config
+    return settings.patch(backed_size_oblivious=True) if on else contextlib.nullcontext()
 
 
 def hint_of(shapes: Any, symbol: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from opweld.backends.cpu.jit import LLVM_LOCK
 from opweld.runtime.forks import wait_at_forks
+from opweld.runtime.progress import shown_if_slow
 
 _compiling = threading.RLock()
 wait_at_forks(LLVM_LOCK)
@@ -21,7 +22,7 @@ def compiler_settings() -> Iterator[None]:
     Passes recurse over expressions, whose depth is bounded but can pass Python's default. They also
     make many small objects, and collecting those each time would walk all of PyTorch's.
     """
-    with _compiling:
+    with _compiling, shown_if_slow():
         limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
         sys.setrecursionlimit(limit + 6000)
         gc.set_threshold(200_000)

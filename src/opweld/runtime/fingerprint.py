@@ -59,7 +59,7 @@ def fingerprint(job: Job) -> str | None:
     files = source_files(graph)
 
     def place(source: Source | None) -> object:
-        return source and (files.index(source.file), source.line, source.function)
+        return source and (files.index(source.file), source.line, source.function, source.module)
 
     try:
         lines = [

@@ -98,7 +98,8 @@ def to_bytes(plan: Plan, files: Sequence[str]) -> bytes:
         if isinstance(x, type):
             return x.__name__
         if isinstance(x, Source):
-            return [files.index(x.file) if x.file in files else x.file, x.line, x.function]
+            file, *rest = dataclasses.astuple(x)
+            return [files.index(file) if file in files else file, *rest]
         return {each.name: getattr(x, each.name) for each in dataclasses.fields(x)}
 
     fields = encode(plan)

@@ -49,6 +49,19 @@ def describe_kernel(number: int, kernel: Kernel) -> KernelReport:
     return KernelReport(f"kernel{number}", tuple(map(op_name, kernel.nodes)), tuple(sources))
 
 
+def main_sources(nodes: Iterable[Node]) -> list[Source]:
+    """The lines of the ops that a kernel is likely to spend most time on."""
+
+    def rank(node: Node) -> tuple[int, bool]:
+        name = op_name(node)
+        weight = _MAIN_OPS.index(name) if name in _MAIN_OPS else len(_MAIN_OPS) + (name in FREE_OPS)
+        return weight, not (node.source and node.source.module)
+
+    ranked = [(rank(node), node.source) for node in nodes if node.source]
+    best = min((own for own, _ in ranked), default=None)
+    return [source for own, source in ranked if own == best]
+
+
 def op_name(node: Node) -> str:
     # Users know a segment loop by the scatter that it carries out.
     return "scatter_reduce" if isinstance(node.op, SegmentReduce) else node.op.name

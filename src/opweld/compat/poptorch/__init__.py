@@ -18,7 +18,14 @@ from opweld.compat.poptorch.enums import (
     SharingStrategy,
     SyncPattern,
 )
+from opweld.compat.poptorch.errors import RecoverableError, UnrecoverableError
 from opweld.compat.poptorch.executors import PoplarExecutor, inferenceModel, trainingModel
+from opweld.compat.poptorch.hooks import (
+    ICustomArgParser,
+    registerCustomArgParser,
+    registerPostCompileHook,
+    registerPreCompileHook,
+)
 from opweld.compat.poptorch.machine import ipuHardwareIsAvailable, ipuHardwareVersion, setLogLevel
 from opweld.compat.poptorch.ops import (
     cond,
@@ -54,6 +61,7 @@ from opweld.compat.poptorch.placement import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
+from opweld.compat.poptorch.points import fps, nearest
 from opweld.errors import Error
 from opweld.runtime.archives.loaded import load
 
@@ -70,6 +78,7 @@ __all__ = [
     "DataLoaderMode",
     "Error",
     "HalfFloatCastingBehavior",
+    "ICustomArgParser",
     "Liveness",
     "MatMulSerializationMode",
     "MeanReductionStrategy",
@@ -83,6 +92,7 @@ __all__ = [
     "Phase",
     "PipelinedExecution",
     "PoplarExecutor",
+    "RecoverableError",
     "ReductionType",
     "SerialPhasedExecution",
     "ShardedExecution",
@@ -90,12 +100,14 @@ __all__ = [
     "Stage",
     "SyncPattern",
     "TensorLocationSettings",
+    "UnrecoverableError",
     "cond",
     "ctc_beam_search_decoder",
     "custom_op",
     "dynamic_slice",
     "dynamic_update",
     "for_loop",
+    "fps",
     "identity_loss",
     "inferenceModel",
     "ipuHardwareIsAvailable",
@@ -103,10 +115,14 @@ __all__ = [
     "ipu_print_tensor",
     "isRunningOnIpu",
     "load",
+    "nearest",
     "nop",
     "optim",
     "profiling",
     "recomputationCheckpoint",
+    "registerCustomArgParser",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
     "removeBlocks",
     "serializedMatMul",
     "setLogLevel",

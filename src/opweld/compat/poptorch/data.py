@@ -48,7 +48,7 @@ class DataLoader(data.DataLoader):
             drop_last = drop_last and batch_size is not None
             kwargs |= {"batch_size": self.combinedBatchSize, "drop_last": drop_last}
         else:
-            kwargs["batch_sampler"] = _Joined(batch_sampler, options.micro_batches)
+            kwargs["batch_sampler"] = _Joined(batch_sampler, options.micro_batches, drop_last)
             self.combinedBatchSize = None
         persists = num_workers > 0 if persistent_workers is None else persistent_workers
         super().__init__(
@@ -73,13 +73,16 @@ class _Joined:
 
     batches: Any
     count: int
+    drops_last: bool
 
     def __len__(self) -> int:
-        return len(self.batches) // self.count
+        whole, rest = divmod(len(self.batches), self.count)
+        return whole + (rest > 0 and not self.drops_last)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        groups = zip(*[iter(self.batches)] * self.count, strict=False)
-        return (list(itertools.chain(*group)) for group in groups)
+        batches, least = iter(self.batches), self.count if self.drops_last else 1
+        while len(group := list(itertools.islice(batches, self.count))) >= least:
+            yield list(itertools.chain(*group))
 
 
 class AsynchronousDataAccessor:

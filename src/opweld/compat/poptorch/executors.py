@@ -12,8 +12,11 @@ from torch.overrides import TorchFunctionMode
 import opweld.options
 from opweld.compat.poptorch import replicas
 from opweld.compat.poptorch.enums import OutputMode, ReductionType
+from opweld.compat.poptorch.errors import require_numbers
+from opweld.compat.poptorch.hooks import compile_hooks
 from opweld.compat.poptorch.options import Options, refuse
 from opweld.ir.graph import Graph, reject
+from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.calls.micro_batches import join_results, split_call
 from opweld.pytorch.calls.models import InferenceModel
 from opweld.pytorch.markers import builtin_losses_count, note_call
@@ -31,7 +34,13 @@ _ON_HARDWARE = {
 }
 
 
-class _Step(TrainingModel):
+class _Hooked(CompiledModel):
+    def _compile(self, *request: Any) -> Any:
+        with compile_hooks():
+            return super()._compile(*request)
+
+
+class _Step(_Hooked, TrainingModel):
     # Dynamo would hide the calls of loss functions.
     _cuts = False
 
@@ -60,7 +69,7 @@ class _NotingLosses(TorchFunctionMode):
         return result
 
 
-class _Predictor(InferenceModel):
+class _Predictor(_Hooked, InferenceModel):
     def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         calls = split_call((args, kwargs), self._options.device_iterations)
         return [self._run(*call) for call in calls]
@@ -111,6 +120,8 @@ class PoplarExecutor:
         with share as call, self._in_own_modes():
             results = self._compiled._run_all(*call)
         self._is_attached = True
+        if self._options.Precision.floating_point_exceptions:
+            require_numbers(Survey(results, data=True).tensors)
         return self._select(replicas.all_results(results, self._ranks))
 
     @property

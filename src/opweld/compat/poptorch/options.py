@@ -59,16 +59,15 @@ class TrainingOptions(_Group):
 
 
 class PrecisionOptions(_Group):
-    stochastic_rounding = False
+    stochastic_rounding = floating_point_exceptions = False
 
     def enableStochasticRounding(self, enabled: bool) -> Self:
         """A model with float16 weights is then refused. No other is affected."""
         return self._set(stochastic_rounding=enabled)
 
     def enableFloatingPointExceptions(self, enabled: bool) -> Self:
-        if enabled:
-            refuse("enableFloatingPointExceptions", "check the outputs with torch.isfinite")
-        return self
+        """A call whose results hold a NaN or a positive infinity then raises an error."""
+        return self._set(floating_point_exceptions=enabled)
 
     def halfFloatCasting(self, half_float_casting: enums.HalfFloatCastingBehavior) -> Self:
         if half_float_casting is not enums.HalfFloatCastingBehavior.HalfUpcastToFloat:

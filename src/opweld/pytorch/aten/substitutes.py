@@ -155,21 +155,31 @@ def _with_flat_masks(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _setitem(x: Tensor, key: Any, value: Any) -> None:
-    """`queue[start : start + n] = rows` writes `n` rows, if it is not cut short, wherever it starts."""
+    """PyTorch fixes the bounds of a slice that it writes to. Here data may decide them."""
     first, *rest = key if isinstance(key, tuple) and key else [key]
-    is_window = _is_window(first) and all(type(item) is slice or item is Ellipsis for item in rest)
-    if is_window and first.start >= 0 and first.stop <= x.size(0):
-        key = torch.arange(first.stop - first.start, device=x.device) + first.start, *rest
+    if _has_unknown_bounds(first) and all(type(y) is slice or y is Ellipsis for y in rest):
+        key = _rows_in(first, x), *rest
         value = value.to(x.dtype) if isinstance(value, Tensor) else value
     x[key] = value
 
 
-def _is_window(item: Any) -> bool:
-    if type(item) is not slice or item.step is not None:
-        return False
-    is_symbolic = isinstance(item.start, torch.SymInt) and isinstance(item.stop, torch.SymInt)
-    is_moving = is_symbolic and bool(free_unbacked_symbols(item.start))
-    return is_moving and not free_unbacked_symbols(item.stop - item.start)
+def _has_unknown_bounds(item: Any) -> bool:
+    bounds = (item.start, item.stop) if type(item) is slice and item.step is None else ()
+    return any(
+        isinstance(x, Tensor) or isinstance(x, torch.SymInt) and free_unbacked_symbols(x)
+        for x in bounds
+    )
+
+
+def _rows_in(bounds: slice, x: Tensor) -> Tensor:
+    start, stop = (y.item() if isinstance(y, Tensor) else y for y in (bounds.start, bounds.stop))
+    # `queue[start : start + n]` has `n` rows wherever it starts, unless it is cut short.
+    is_window = all(y is not None for y in (start, stop)) and not free_unbacked_symbols(
+        stop - start
+    )
+    if is_window and start >= 0 and stop <= x.size(0):
+        return torch.arange(stop - start, device=x.device) + start
+    return torch.arange(x.size(0), device=x.device)[start:stop]
 
 
 def _is_mask(item: Any) -> bool:

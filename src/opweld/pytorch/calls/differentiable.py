@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opweld.ir.graph import Graph
+from opweld.ir.source import at_source
 from opweld.ops.views import inverse_order
 from opweld.pytorch import private
 from opweld.pytorch.calls.higher_gradients import Differentiable, Held
@@ -147,7 +148,8 @@ class DifferentiableProgram(Program):
             tensors.append(stored if layout.packed else layout.pack(stored))
         key = tuple(layouts.items())
         if key not in stage.backwards:
-            stage.backwards[key] = self._build_backward(stage, layouts)
+            with at_source(None):  # The line that is running is autograd's own.
+                stage.backwards[key] = self._build_backward(stage, layouts)
         launcher, reached = stage.backwards[key]
         results = iter(launcher.run(list(map(launcher.address_of, tensors)), context.sizes))
         found = {}

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from opweld.ir.graph import reject
+from opweld.pytorch.private import tree_leaves
 from opweld.pytorch.rebuilding import rebuild
 from opweld.pytorch.survey import Call, Survey
+
+# For a class that cannot be copied with other tensors in it: from an instance and a function that
+# changes a tensor to another instance.
+REBUILDERS: dict[type, Callable[[Any, Callable[[Tensor], Tensor]], Any]] = {}
 
 
 def split_call(call: Call, count: int) -> list[Call]:
@@ -24,7 +29,16 @@ def split_call(call: Call, count: int) -> list[Call]:
             reject(op, f"a multiple of {count} along axis 0 of each tensor", tuple(tensor.shape))
     whole = {id(x): x for x in (*survey.opaque, *survey.tensors)}
     pieces = {id(x): x.tensor_split(count) for x in tensors}
-    return [rebuild(call, whole | {x: own[i] for x, own in pieces.items()}) for i in range(count)]
+    special = [x for x in tree_leaves(call) if type(x) in REBUILDERS]
+
+    def part(number: int) -> Call:
+        def cut(x: Tensor) -> Tensor:
+            return x.tensor_split(count)[number] if x.ndim else x
+
+        made = {id(x): REBUILDERS[type(x)](x, cut) for x in special}
+        return rebuild(call, whole | {x: own[number] for x, own in pieces.items()} | made)
+
+    return list(map(part, range(count)))
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:

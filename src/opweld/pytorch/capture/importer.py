@@ -24,7 +24,7 @@ from opweld.pytorch.aten.table import Decline, Lowering, find_lowering
 from opweld.pytorch.capture import claims
 from opweld.pytorch.capture.fallback import Carried, call_pytorch, pack
 from opweld.pytorch.capture.regions import MARKERS, Regions
-from opweld.pytorch.capture.user_lines import user_line
+from opweld.pytorch.capture.user_lines import line_of
 from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy
 from opweld.pytorch.private import OpOverload, pytree
 
@@ -79,7 +79,7 @@ class _Importer:
         graph, caller = self.module.graph, current_source()
         self.results.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in graph.nodes:
-            with at_source(user_line(node.meta.get("stack_trace")) or caller):
+            with at_source(line_of(node) or caller):
                 if node.op == "get_attr":
                     self.results[node] = self.attribute(node.target)
                 elif _only_checks_offset(node):

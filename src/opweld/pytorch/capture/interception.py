@@ -59,7 +59,6 @@ class Interception:
             **dict.fromkeys(
                 (torch.compiler.is_compiling, torch.compiler.is_exporting), self._is_told
             ),
-            torch.jit.RecursiveScriptModule.__getattr__: self._script_attribute,
             operator.truediv: self._divide,
             **dict.fromkeys(_SETTINGS, self._ask),
             torch.from_numpy: self._from_array,
@@ -82,6 +81,8 @@ class Interception:
             return found
         if kind is types.MethodType or kind is types.BuiltinFunctionType:
             owner = function.__self__
+            if torchscript.is_lookup(function):
+                return functools.partial(torchscript.look_up, self.watcher, function)
             if draws.gives_floats(owner, function):
                 return functools.partial(self._draw, function, owner)
             if is_a(owner, type) and issubclass(owner, torch.autograd.Function):
@@ -184,14 +185,6 @@ class Interception:
         while frame.f_back and not frame.f_trace_opcodes:
             frame = frame.f_back
         return frame.f_globals.get("__name__", "").partition(".")[0] in _TOLD_OF_TRACES
-
-    def _script_attribute(self, function: Any, module: Any, name: str) -> Any:
-        with self.watcher.switched(False), private.real_tensors():
-            found = function(module, name)
-            is_known = self.watcher.ledger.place_of(module)
-            return (
-                self.watcher.ledger.read(module, getattr, name, label=name) if is_known else found
-            )
 
     def _ask(self, function: Any) -> Any:
         self.watcher.ledger.adopt(function)

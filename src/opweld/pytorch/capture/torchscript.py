@@ -22,6 +22,7 @@ _DTYPES = (
     *(torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128, torch.bool),
     *(torch.qint8, torch.quint8, torch.qint32, torch.bfloat16),
 )
+_LOOKUPS = ("hasattr", "getattr", "contains", "_has_method", "_get_method")
 
 
 def _append(items: list[Any], item: Any) -> list[Any]:
@@ -93,6 +94,22 @@ _ON_PYTHON: dict[str, Callable[..., Any]] = {
 
 def is_script(function: Any) -> bool:
     return type(function) is torch.jit.ScriptFunction or type(function) is torch.ScriptMethod
+
+
+def is_lookup(method: Any) -> bool:
+    is_scripted = type(method.__self__) in (torch.ScriptModule, private.ScriptedChildren)
+    return is_scripted and method.__name__ in _LOOKUPS
+
+
+def look_up(watcher: Watcher, method: Any, name: str) -> Any:
+    """Python asks a scripted module for an attribute. Which ones it has cannot change."""
+    ledger, module = watcher.ledger, method.__self__
+    ledger.pin(module)
+    with private.real_tensors():
+        if method.__name__ == "getattr" and ledger.place_of(module):
+            return ledger.read(module, type(module).getattr, name, label=name)
+        ledger.adopt(found := method(name))
+    return found
 
 
 def run(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -52,6 +52,7 @@ _RESHAPES_IN_PLACE = [
     "as_strided_",
     "set_",
 ]
+_AS_TRACEBACK = '  File "{0.file}", line {0.line}, in {0.function}\n'
 _MAKES_TEXT = ("__repr__", "__format__")
 # A loop that only an exception ends would be traced for ever.
 _MOST_VISITS = 1000
@@ -226,13 +227,13 @@ class Tracer(TorchFunctionMode):
         return getattr(self._control_flow, name)(*args, **kwargs)
 
     def _credit_new_nodes(self) -> None:
-        trace = None
+        source = None
         for node in reversed(self._graph.nodes):
-            if node.meta.get("stack_trace") or node.op == "placeholder":
+            if "source" in node.meta or node.op == "placeholder":
                 return
-            if trace is None and (source := traced_line()):
-                trace = f'  File "{source.file}", line {source.line}, in {source.function}\n'
-            node.meta["stack_trace"] = trace
+            node.meta["source"] = source = source or traced_line()
+            # PyTorch copies this to the assertions that it adds.
+            node.meta["stack_trace"] = source and _AS_TRACEBACK.format(source)
 
 
 def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -72,10 +72,10 @@ def _draw_kernel(kernel: KernelProfile, heat: float) -> tuple[list[Markup], int]
     frame = {"width": _WIDTH, "height": height, "rx": 8}
     more = f"and {hidden} more" if hidden else ""
     return [
-        tag("title", textwrap.fill(kernel.summary)),
+        tag("title", textwrap.fill(f"{kernel.name}: {kernel.summary}")),
         tag("rect", class_="box", **frame),
         tag("rect", class_="heat", opacity=f"{0.35 * heat:.2f}", **frame),
-        tag("text", kernel.name, x=_PAD + 2, y=18, class_="name"),
+        tag("text", _last_part(kernel.modules[0] or kernel.name), x=_PAD + 2, y=18, class_="name"),
         tag("text", duration(kernel.seconds), x=_WIDTH - _PAD - 2, y=18, text_anchor="end"),
         *links,
         *ops,
@@ -92,3 +92,8 @@ def _layers(parents: Iterable[Sequence[int]]) -> list[list[int]]:
     for position, depth in enumerate(depths):
         layers[depth].append(position)
     return layers
+
+
+def _last_part(name: str) -> str:
+    """As much of a name as fits beside a time."""
+    return name if len(name) <= 16 else f"…{name[-15:]}"

@@ -25,7 +25,7 @@ from opweld.runtime.executable import Executable, runs_replaced_by
 from opweld.runtime.planning import Planner
 from opweld.runtime.profiling.results import DrawnOp, KernelProfile, Profile
 from opweld.runtime.profiling.work import count_work
-from opweld.runtime.report import FREE_OPS, KernelReport, describe_kernel, op_name
+from opweld.runtime.report import FREE_OPS, KernelReport, describe_kernel, main_sources, op_name
 from opweld.runtime.runner import Runner
 from opweld.transforms.log import Rewrite
 
@@ -132,10 +132,12 @@ class _Session:
         for step, took in zip(steps, seconds, strict=True):
             if isinstance(step, Kernel):
                 report = describe_kernel(sum(bool(x.code) for x in self.kernels), step)
-                about, nodes = (report.name, _summary(step, report), report.sources), step.nodes
+                nodes, main = step.nodes, main_sources(step.nodes)
+                name = f"{main[0].module} {main[0].place}".strip() if main else report.name
+                about = name, _summary(step, report), report.sources
                 (moved, flops), code = count_work(step, known), planner.module.code_of(step)
             else:
-                node, nodes = step.node, (step.node,)
+                node, nodes, main = step.node, (step.node,), main_sources([step.node])
                 kind = "fallback" if isinstance(node.op, Opaque) else "python"
                 about = kind, node.op.title, (node.source,) if node.source else ()
                 touched = (*step.reads, *step.writes)
@@ -145,7 +147,9 @@ class _Session:
             after = tuple(sorted({at for buffer in step.reads for at in writers[buffer]}))
             for buffer in step.writes:
                 writers[buffer].append(len(self.kernels))
-            self.kernels.append(KernelProfile(*about + work, inputs, after, _drawn(nodes), code))
+            modules = tuple(x.module for x in main) or ("",)
+            drawn = inputs, after, _drawn(nodes), code
+            self.kernels.append(KernelProfile(*about + work, modules, *drawn))
 
 
 def _summary(kernel: Kernel, report: KernelReport) -> str:

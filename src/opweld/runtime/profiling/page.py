@@ -34,6 +34,7 @@ def render_page(profile: Profile, *, framed: bool = False) -> str:
         "Time": _time_chart(profile),
         "Graph": tag("div", draw_graph(kernels), class_="scroll"),
         "Kernels": tag("div", _kernel_table(profile, codes), class_="scroll whole"),
+        "Modules": _module_table(profile),
         "Rewrites": _notes(rewrites, "No rewrite applied."),
         "Refused fusions": _notes(profile.refusals, "No fusion was refused."),
         "Compilations": tag("ol", (tag("li", cause) for cause in profile.compilations)),
@@ -120,6 +121,16 @@ def _kernel_table(profile: Profile, codes: dict[str, int]) -> Markup:
     names = "Kernel", "Time, of all", "Bytes, of bandwidth", "FLOPs, of peak", "Ops", "Your lines"
     head = tag("thead", tag("tr", (tag("th", name) for name in names)))
     return tag("table", head, tag("tbody", (row(*pair) for pair in enumerate(profile.kernels))))
+
+
+def _module_table(profile: Profile) -> Markup:
+    head = tag("thead", tag("tr", (tag("th", name) for name in ("Module", "Time", "Of all"))))
+    cells = (
+        (x, duration(took), share(took / profile.seconds)) for x, took in profile.modules.items()
+    )
+    return tag(
+        "table", head, tag("tbody", (tag("tr", (tag("td", x) for x in row)) for row in cells))
+    )
 
 
 def _notes(notes: Iterable[str], otherwise: str) -> Markup:

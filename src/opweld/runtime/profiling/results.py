@@ -2,9 +2,11 @@
 
 import html
 import os
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from rich import box
+from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -30,6 +32,7 @@ class DrawnOp:
 class KernelProfile:
     """One kernel, or one op that PyTorch runs, which has no `code` and no count of `flops`.
 
+    Its `name` has the module and the line of its first main op, and `modules` the module of each.
     The shares compare its rates with this machine's bandwidth and peak. It reads the named
     `inputs`, and what the kernels at the positions `after` wrote.
     """
@@ -42,6 +45,7 @@ class KernelProfile:
     flops: int
     bandwidth_share: float
     peak_share: float
+    modules: tuple[str, ...]
     inputs: tuple[str, ...] = field(repr=False)
     after: tuple[int, ...] = field(repr=False)
     ops: tuple[DrawnOp, ...] = field(repr=False)
@@ -69,6 +73,15 @@ class Profile:
         """The time in all kernels."""
         return sum(kernel.seconds for kernel in self.kernels)
 
+    @property
+    def modules(self) -> dict[str, float]:
+        """The seconds by module, from the most. A kernel's time is shared among its main ops."""
+        totals: defaultdict[str, float] = defaultdict(float)
+        for kernel in self.kernels:
+            for module in kernel.modules:
+                totals[module or "outside any module"] += kernel.seconds / len(kernel.modules)
+        return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
+
     def html(self) -> str:
         """One page that needs no other file, and has no script."""
         return render_page(self)
@@ -83,14 +96,23 @@ class Profile:
         page = html.escape(render_page(self, framed=True))
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'
 
-    def __rich__(self) -> Table:
+    def __rich__(self) -> Group:
+        if not any(module for kernel in self.kernels for module in kernel.modules):
+            return Group(self._kernel_table())
+        numbers = (Column(name, justify="right") for name in ("Time", "Share"))
+        table = Table("Module", *numbers, box=box.SIMPLE_HEAD)
+        for name, seconds in self.modules.items():
+            table.add_row(Text(name), duration(seconds), share(seconds / self.seconds))
+        return Group(self._kernel_table(), table)
+
+    def _kernel_table(self) -> Table:
         caption = (
             f"{duration(self.seconds)} in {len(self.kernels)} kernels; threads: {self.threads}, "
             f"bandwidth: {quantity(self.bandwidth, 'B/s')}, peak: {quantity(self.peak, 'FLOP/s')}"
         )
         names = "Time", "Share", "Bytes", "Of bandwidth", "FLOPs", "Of peak"
         numbers = [Column(name, justify="right", no_wrap=True) for name in names]
-        columns = [Column("Kernel", no_wrap=True), *numbers, Column("Ops"), Column("Where")]
+        columns = [Column("Kernel", overflow="fold"), *numbers, Column("Ops"), Column("Where")]
         table = Table(*columns, caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
         for kernel in self.kernels:
             cells = (
