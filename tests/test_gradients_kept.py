@@ -101,7 +101,7 @@ def test_a_compiled_module_has_its_models_class_and_attributes():
     assert not compiled.train()(X).any() and twin(X).equal(X)
 
 
-@falls_back("Linear.forward")
+@whole
 def test_a_torchscript_submodule_trains(system):
     model = nn.Sequential(torch.jit.script(nn.Linear(4, 2)), nn.Tanh())
     step = system.step(model, sgd(model), loss_fn=F.mse_loss)

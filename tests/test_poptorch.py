@@ -225,3 +225,50 @@ def test_replicas_are_shared_among_ranks(tmp_path):
     expected = train_by_hand(model, optimizer, x, labels, 1, 4, 1 / 4), model.state_dict()
     for rank in "01":
         assert_same(torch.load(tmp_path / rank), expected)
+
+
+def test_an_executor_keeps_its_mode():
+    model, x = nn.Dropout(1.0), torch.ones(2)
+    drops, keeps = poptorch.inferenceModel(model.train()), poptorch.inferenceModel(model.eval())
+    assert not drops(x).any() and keeps(x).all() and not model.training
+
+
+@pytest.mark.parametrize(("drop_last", "lengths"), [(True, [4]), (False, [4, 2])])
+def test_a_batch_sampler_may_keep_its_last_batches(drop_last, lengths):
+    options, sampler = poptorch.Options().deviceIterations(2), [[0, 1], [2, 3], [4, 5]]
+    loader = poptorch.DataLoader(options, range(6), batch_sampler=sampler, drop_last=drop_last)
+    assert list(map(len, loader)) == lengths and len(loader) == len(lengths)
+
+
+def test_point_clouds_are_sampled_and_matched():
+    points = torch.tensor([0.0, 1, 9, 4, 20, 21, 30])[:, None]
+    sample = poptorch.inferenceModel(lambda x: poptorch.fps(x, [0, 4, 7], 0.6))
+    assert sample(points).tolist() == [0, 2, 3, 4, 6]
+    match = poptorch.inferenceModel(lambda x, y: poptorch.nearest(x, y, [0, 0, 1], [0, 0, 1]))
+    assert match(points[:3], torch.tensor([[3.0], [0.0], [90.0]])).tolist() == [1, 1, 2]
+
+
+def test_hooks_parsers_and_floating_point_exceptions():
+    class Pair:
+        def __init__(self, x):
+            self.x, self.rows = x, len(x)
+
+    class Parser(poptorch.ICustomArgParser):
+        def yieldTensors(self, struct):
+            yield struct.x
+
+        def reconstruct(self, original_structure, tensor_iterator):
+            return Pair(*tensor_iterator)
+
+    options, calls = poptorch.Options().deviceIterations(2), []
+    options.Precision.enableFloatingPointExceptions(True)
+    poptorch.registerCustomArgParser(Pair, Parser())
+    model = poptorch.inferenceModel(lambda pair: pair.rows / pair.x, options)
+    with (
+        poptorch.registerPreCompileHook(lambda: calls.append("before")),
+        poptorch.registerPostCompileHook(lambda: calls.append("after")),
+    ):
+        assert model(Pair(torch.ones(4))).tolist() == [2] * 4
+        with pytest.raises(poptorch.UnrecoverableError, match="floating point"):
+            model(Pair(torch.zeros(4)))
+    assert calls == ["before", "after"]
