@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -146,4 +147,11 @@ def _backend(options: Options) -> Callable[..., Any]:
     """One for all models, since Dynamo counts each other back end against a function's limit."""
     from opweld.pytorch.calls.dynamo import Piece  # A piece is a compiled model itself.
 
+    for handler in logging.getLogger("torch._dynamo").handlers:
+        handler.addFilter(_is_worth_logging)
     return lambda module, _: Piece(module, options)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """The user has had our one warning, and did not ask for Dynamo or its advice."""
+    return record.levelno != logging.WARNING or running_pieces.get() is None
