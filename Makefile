@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test bench gpu-check picture
+.PHONY: demo test test-libraries bench gpu-check picture
 
 demo: .venv/has-demo
 	$(BIN)/opweld demo
@@ -11,6 +11,9 @@ test: .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto
+
+test-libraries: .venv/has-libraries
+	$(BIN)/pytest -q tests/libraries
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py $(WORKLOADS)

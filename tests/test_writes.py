@@ -286,3 +286,17 @@ def test_a_number_that_varies_cannot_divide_by_zero():
     run = opweld.inference_model(lambda x, share: (x * (1 / share), 1 / x.sum().item()))
     seen = [outcome(run, *call) for call in ((X, 1.0), (X, 2.0), (X, 0.0), (X * 0, 2.0))]
     assert [x == "ZeroDivisionError" for x in seen] == [False, False, True, True]
+
+
+@whole
+def test_a_mapping_with_attributes_is_written_and_then_read(system):
+    class Record(dict):
+        scale = 2
+
+    record = Record()
+
+    def function(x):
+        record["last"] = x + 1
+        return record["last"] * record.scale
+
+    return system.infer(function)(X), dict(record)

@@ -151,6 +151,12 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_hooks, module._forward_pre_hooks
+    backward = module._backward_hooks, module._backward_pre_hooks
+    return any((*forward, *backward)) or bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     """The hooks to call before and after a step, in order."""
     own: Any = optimizer

@@ -5,6 +5,7 @@ Only its call is compiled. The original stays as it was, and sees every change t
 
 import copy
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.guards.trust import passes_on, watched
 from opweld.pytorch.guards.watcher import current_watcher
+from opweld.pytorch.private import has_hooks
 
 _set_class = vars(object)["__class__"].__set__
 _METHODS = ("report", "graph", "profile", "save")
@@ -90,8 +92,27 @@ def _class_for(compiled: CompiledModel) -> Any:
     def fill(namespace: dict[str, Any]) -> None:
         namespace.update(_opweld=compiled, __module__=kind.__module__, __doc__=kind.__doc__)
         namespace.update({name: _delegate(name) for name in _METHODS})
+        if inspect.isfunction(forward := inspect.getattr_static(kind, "forward")):
+            namespace["forward"] = _compiled_forward(forward)
 
     return types.new_class(kind.__name__, (_StandIn, kind), exec_body=fill)
+
+
+def _compiled_forward(forward: Any) -> Any:
+    """For `self.forward(x)`, which skips the module's hooks, and is its call if it has none."""
+
+    @watched
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A library may put a wrapper of this method in its place, which the call would meet again.
+        if (
+            "forward" in vars(self)
+            or has_hooks(self)
+            or type(self._opweld.__wrapped__).__call__ is not nn.Module.__call__
+        ):
+            return forward(self, *args, **kwargs)
+        return self(*args, **kwargs)
+
+    return functools.wraps(forward)(method)
 
 
 def _delegate(name: str) -> Any:

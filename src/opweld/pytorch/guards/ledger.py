@@ -96,7 +96,7 @@ class Ledger:
         start = self._known[id(owner)]
         question = start.number, fetch, key
         if (place := self._asked.get(question)) is None:
-            value = fetch(self.journal.original(owner), *key)
+            value = fetch(self.journal.original(owner) if fetch in _OF_ITEMS else owner, *key)
             path = hash((start.path, fetch, key))
             name = "" if label in _INTERNAL_NAMES else str(label)
             place = self._add(start, fetch, key, value, path, start.in_arguments, name)
@@ -285,6 +285,9 @@ class Ledger:
 
 def _values(mapping: dict[Any, Any]) -> list[Any]:
     return list(container_base(mapping).values(mapping))
+
+
+_OF_ITEMS = (places.entry, places.has_entry, places.element, places.length, places.members, _values)
 
 
 def _is_accounted_for(x: Any) -> bool:
