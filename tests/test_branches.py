@@ -136,3 +136,15 @@ def test_a_float_that_an_op_needs_is_fixed_until_it_changes(system):
     assert not system.made or run.report().kernels and not run.report().fallbacks
     slope.fill_(0.5)
     return seen, run(numbers(1, 1, 4))
+
+
+@whole
+def test_a_loop_may_halve_a_size_that_data_decides(system):
+    def function(x):
+        x = x[x > 0]
+        while len(x) > 1:
+            x = F.pad(x, (0, len(x) % 2)).view(-1, 2).amax(1)
+        return x
+
+    run = system.infer(function)
+    return [run(numbers(40, seed=seed)) for seed in range(2)]

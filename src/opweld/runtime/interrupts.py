@@ -8,7 +8,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[list[Any]]:
+def uninterrupted(yields_to_second: bool = False) -> Iterator[list[Any]]:
     """Holds back a Ctrl-C until the block ends. Gives a list that is empty until one comes."""
     held: list[Any] = []
     handler = signal.getsignal(signal.SIGINT)
@@ -16,7 +16,13 @@ def uninterrupted() -> Iterator[list[Any]]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield held
         return
-    signal.signal(signal.SIGINT, lambda *details: held.append(details))
+
+    def hold(*details: Any) -> None:
+        if held and yields_to_second:
+            handler(*details)
+        held.append(details)
+
+    signal.signal(signal.SIGINT, hold)
     try:
         yield held
     finally:

@@ -49,6 +49,7 @@ class DecidingShapes(private.ShapeEnv):
         self.values: RealValues | None = None
         self.has_guessed, self._may_guess = False, may_guess
         self.claims: list[Claim] = []
+        self._sites: set[Any] = set()
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if self.values is None or sym_node.hint is not None:
@@ -66,6 +67,19 @@ class DecidingShapes(private.ShapeEnv):
         is_truth = wants_truth or sym_node.pytype is bool
         if (answer := assertions.without_check(question, frame)) is not None:
             return answer
+        unknown = [x for x in question.free_symbols if private.hint_of(self, x) is None]
+        # A loop that halves a size would nest its expression until SymPy cannot simplify it.
+        site = frame.f_code, frame.f_lasti, frozenset(unknown)
+        is_loop = site in self._sites and assertions.only_way_on(frame) is None
+        self._sites.add(site)
+        if is_loop and all(x.is_integer for x in question.free_symbols):
+            question = question.xreplace(
+                {x: self._settle(x, frame, values, False) for x in unknown}
+            )
+            return self.evaluate_expr(question) if question.free_symbols else question
+        return self._settle(question, frame, values, is_truth)
+
+    def _settle(self, question: Any, frame: FrameType, values: RealValues, is_truth: bool) -> Any:
         answer = self._answer(question, frame, values, is_truth)
         unknown = [x for x in question.free_symbols if private.hint_of(self, x) is None]
         if all(makers := [values.maker_of(x) for x in unknown]):

@@ -365,7 +365,11 @@ def _without_collections() -> Iterator[None]:
 
 def record(function: Callable[..., Any], call: Call, request: Request) -> Recording:
     # A trace changes PyTorch's dispatch tables while it runs, so only one may run at a time.
-    with compiler_settings(), uninterrupted() as interrupts, _without_collections():
+    with (
+        compiler_settings(),
+        uninterrupted(yields_to_second=True) as interrupts,
+        _without_collections(),
+    ):
         while True:
             with contextlib.suppress(Retrace):
                 (recording := Recording(function, call, request)).run(interrupts)
