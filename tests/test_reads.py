@@ -280,8 +280,17 @@ def test_a_draw_may_decide_whether_there_is_another(system):
 
 @falls_back("whose state cannot be followed")
 def test_an_iterator_goes_on(system):
-    counter = iter(range(1, 9))
-    run = system.infer(lambda x: x.sin() * next(counter))
+    class Counter:
+        numbers = iter(range(1, 9))
+
+        def __iter__(self):
+            return self.numbers
+
+    def function(x):
+        for number in Counter():
+            return x.sin() * number
+
+    run = system.infer(function)
     return [run(X) for _ in range(3)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opweld.errors import InvalidArgument, Unsupported
+from opweld.errors import InternalError, InvalidArgument, Unsupported
 from opweld.ir.graph import Graph
 from opweld.ir.source import current_source
 from opweld.options import Options
@@ -261,7 +261,7 @@ class CompiledModel:
             try:
                 found = traced.fetch(function, *call)
                 binding = self._binding(traced, found) if found else None
-            except Unsupported as error:
+            except (Unsupported, InternalError) as error:
                 return Departure(error), recording
         if not found or not binding:
             message = "the model was changed while it was compiled; wait for the call"

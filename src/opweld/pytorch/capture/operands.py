@@ -1,5 +1,6 @@
 """The inputs of a trace: each real tensor and varying number, from when the code first uses it."""
 
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,19 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
 
+from opweld.errors import Unsupported
 from opweld.pytorch import devices, private
 from opweld.pytorch.capture.draws import Draw, SavedStates
 from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.guards.ledger import Ledger
 from opweld.pytorch.guards.places import Place
-from opweld.pytorch.guards.watcher import EagerOnly, own_line
+from opweld.pytorch.guards.watcher import EagerOnly, Retrace, own_line
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.private import FunctionalTensor, current_value
 
 # PyTorch gives sizes 0 and 1 versions of their own, which a counter can do without.
 LEAST_SYMBOL = 2
 TRANSFORMED = "vmap and torch.func cannot be compiled; use a batch axis, or autograd.grad"
+_SYMBOLS: dict[type, type] = {int: torch.SymInt, float: torch.SymFloat}
+_GROWING = operator.mul, operator.lshift, operator.pow
 GREATEST_NUMBER = 2**31
 
 
@@ -138,6 +142,29 @@ class Operands:
         symbol = self._symbol(value + offset)
         self.integers.append(Integer(place, symbol, offset, self._placeholder(symbol)))
         return symbol - offset if offset else symbol
+
+    def vary_counters(self) -> None:
+        """A number that a call reads and changes would have the next call compiled anew."""
+        ledger, numbers = self.ledger, self._variation.numbers
+        count = len(numbers)
+        for owner, key, new in ledger.journal.assignments() if self._variation.counters else ():
+            place = ledger.has_read(owner, key)
+            if place is None or (kind := type(place.expected)) not in _SYMBOLS:
+                continue
+            if type(new) is _SYMBOLS[kind] or (type(new) is kind and new != place.expected):
+                numbers.add(place.path)
+        if len(numbers) > count:
+            raise Retrace
+
+    def require_no_overflow(self, graph: torch.fx.Graph) -> None:
+        """Python's integers have no limit, and a kernel's have 64 bits."""
+        greatest = {x.symbol.node.expr: GREATEST_NUMBER for x in self.integers}
+        for node in graph.nodes if greatest else ():
+            if isinstance(value := node.meta.get("val"), torch.SymInt) and node.target in _GROWING:
+                bound = value.node.expr.xreplace(greatest) if node.target is operator.mul else None
+                is_affected = not value.node.expr.free_symbols.isdisjoint(greatest)
+                if is_affected and (bound is None or bound.is_number and abs(bound) > 2**62):
+                    raise Unsupported("an integer that varies could outgrow 64 bits")
 
     def drawn(self, generator: Any, draw: Draw) -> Any:
         """What stands for a random float. The generator is put back when the trace ends."""

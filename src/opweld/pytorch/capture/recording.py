@@ -5,9 +5,7 @@ This is `torch.export`'s machinery in a single pass, under a watcher that accoun
 
 import contextlib
 import gc
-import operator
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,7 +30,7 @@ from opweld.pytorch.capture.gradient_cuts import Copies
 from opweld.pytorch.capture.inner_gradients import separate_targets
 from opweld.pytorch.capture.interception import Interception
 from opweld.pytorch.capture.leftovers import Leftovers
-from opweld.pytorch.capture.operands import GREATEST_NUMBER, Operands, Variation
+from opweld.pytorch.capture.operands import Operands, Variation
 from opweld.pytorch.capture.real_values import RealValues
 from opweld.pytorch.capture.tracing import GradientsNeeded, Tracer
 from opweld.pytorch.capture.user_lines import user_frame
@@ -44,8 +42,6 @@ from opweld.pytorch.private import current_value
 from opweld.pytorch.survey import Call
 from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.interrupts import uninterrupted
-
-_SYMBOLS = {int: torch.SymInt, float: torch.SymFloat}
 
 
 @dataclass
@@ -163,7 +159,7 @@ class Recording:
             watcher.ledger.start(self._function, args, kwargs)
             skip_kernel_choice(watcher.ledger)
             self.result = watcher.run(self._function, args, kwargs)
-            self._vary_counters()
+            self.lifted.vary_counters()
             pick = self.request.pick_loss
             self.loss = pick and self.lifted.stand_in(pick(self.result, losses))
         if settings != torch_settings():
@@ -182,20 +178,6 @@ class Recording:
     def _has_histories(self) -> bool:
         """Whether autograd will go back through a call."""
         return self.request.gradients and not (self.request.is_inference or self.request.pick_loss)
-
-    def _vary_counters(self) -> None:
-        """A number that a call reads and changes would have the next call compiled anew."""
-        ledger, variation = self.watcher.ledger, self.request.variation
-        count = len(variation.numbers)
-        for owner, key, new in ledger.journal.assignments() if variation.counters else ():
-            if (
-                (place := ledger.has_read(owner, key))
-                and type(old := place.expected) in _SYMBOLS
-                and (type(new) is _SYMBOLS[type(old)] or type(new) is type(old) and new != old)
-            ):
-                variation.numbers.add(place.path)
-        if len(variation.numbers) > count:
-            raise Retrace
 
     def _collect(self) -> list[Any]:
         self.operands = operands = sorted(self.lifted.tensors, key=lambda x: x.rank)
@@ -216,7 +198,7 @@ class Recording:
             i for i, x in enumerate(operands) if x.traced.grad_fn is not x.history
         ]
         tensors = [x for x in self.results if isinstance(x, Tensor)]
-        self._find_sharing(tensors)
+        self._sharing = shared_memory.Sharing(self.results, [x.traced for x in operands])
         self._check_changes()
         self._check_strided_reads()
         self._copies.check_use([*tensors, *(x.traced for x in operands)])
@@ -231,25 +213,13 @@ class Recording:
             self.new_histories = [i for i in self.new_histories if not operands[i].real.is_leaf]
         ends = [*tensors, *(operands[i].traced for i in self.changed)]
         self._reached = gradient_check.reached_operands(ends, operands)
-        owners = (operands[i].traced for i in self._shared_operands)
+        owners = (operands[i].traced for i in self._sharing.operands)
         returned = [*self.results, *(operands[i].traced for i in self.changed), *owners]
         values = [current_value(x) if isinstance(x, Tensor) else x for x in returned]
         return [*values, *(x for update in self.updates for x in (*update.weights, *update.grads))]
 
-    def _find_sharing(self, tensors: list[Tensor]) -> None:
-        owners = {x.traced.untyped_storage(): i for i, x in enumerate(self.operands)}
-        counts = Counter(x.untyped_storage() for x in tensors)
-        # From a result's position to that of the operand whose memory it has, or else to None.
-        self._sharing = {
-            position: owners.get(memory)
-            for position, x in enumerate(self.results)
-            if isinstance(x, Tensor)
-            if (memory := x.untyped_storage()) in owners or counts[memory] > 1
-        }
-        self._shared_operands = list({i: 0 for i in self._sharing.values() if i is not None})
-
     def _check_changes(self) -> None:
-        matters = (self.operands[i] for i in (*self.changed, *self._shared_operands))
+        matters = (self.operands[i] for i in (*self.changed, *self._sharing.operands))
         if not self.request.with_gaps and any(x.layout.gaps for x in matters):
             # It now matters where `reshape` or `contiguous` copies.
             self.request.with_gaps = True
@@ -278,8 +248,13 @@ class Recording:
         for node in reversed([*(x.node for x in inputs), *unknown]):
             if (first := next(iter(graph.nodes))) is not node:
                 first.prepend(node)
-        self._find_views(graph)
-        self._require_no_overflow(graph)
+        nodes = private.tree_leaves(graph.output_node().args)
+        count, shared = len(self.results), len(self._sharing.operands)
+        outputs, end = nodes[:count], count + len(self.changed)
+        self.views = self._sharing.views(outputs, nodes[end : end + shared], self.differentiable)
+        self.results += (node.meta["val"] for node in outputs[count:])
+        graph.output_node().args = ([*outputs, *nodes[count:end], *nodes[end + shared :]],)
+        self.lifted.require_no_overflow(graph)
         gradient_check.require_paths(graph, self._reached)
         apply_hooks(graph)
         separate_targets(graph)
@@ -300,46 +275,6 @@ class Recording:
             _, changed = self.guard.compare(self._function, *self._call)
             name = ".".join(changed[0][0].names()) if changed else "an object"
             raise Unsupported(f"{name}, which the model reads, changed in a way that was not seen")
-
-    def _require_no_overflow(self, graph: fx.Graph) -> None:
-        """Python's integers have no limit, and a kernel's have 64 bits."""
-        greatest = {x.symbol.node.expr: GREATEST_NUMBER for x in self.integers}
-        for node in graph.nodes if greatest else ():
-            value = node.meta.get("val")
-            if isinstance(value, torch.SymInt) and node.target in (
-                operator.mul,
-                operator.lshift,
-                operator.pow,
-            ):
-                bound = value.node.expr.xreplace(greatest) if node.target is operator.mul else None
-                is_affected = not value.node.expr.free_symbols.isdisjoint(greatest)
-                if is_affected and (bound is None or bound.is_number and abs(bound) > 2**62):
-                    raise Unsupported("an integer that varies could outgrow 64 bits")
-
-    def _find_views(self, graph: fx.Graph) -> None:
-        """Adds to `results` the tensors and sizes that the results which share memory are made of."""
-        nodes = private.tree_leaves(graph.output_node().args)
-        count, end = len(self.results), len(self.results) + len(self.changed)
-        outputs, owners = nodes[:count], dict(zip(self._shared_operands, nodes[end:], strict=False))
-
-        def add_output(node: fx.Node) -> int:
-            if node not in outputs[count:]:
-                outputs.append(node)
-                self.results.append(node.meta["val"])
-                self.differentiable.append(False)
-            return outputs.index(node, count)
-
-        self.views: dict[int, shared_memory.View] = {}
-        for position, owner in self._sharing.items():
-            chain = shared_memory.view_chain(outputs[position])
-            if owner is not None:
-                chain = shared_memory.from_view(chain, owners[owner])
-            steps = shared_memory.steps_along(chain, add_output)
-            base = add_output(chain[-1]) if owner is None else owner
-            if owner is None:
-                self.differentiable[base] |= self.differentiable[position]
-            self.views[position] = shared_memory.View(owner is not None, base, steps)
-        graph.output_node().args = ([*outputs, *nodes[count:end], *nodes[end + len(owners) :]],)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ views of one tensor, so that a write to one shows in the others.
 """
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,46 @@ class View:
         return base
 
 
-def view_chain(node: Any) -> list[fx.Node]:
+class Sharing:
+    """`operands` are the positions of those whose memory a result has."""
+
+    def __init__(self, results: Sequence[Any], operands: Sequence[Tensor]) -> None:
+        owners = {x.untyped_storage(): position for position, x in enumerate(operands)}
+        memories = {
+            at: x.untyped_storage() for at, x in enumerate(results) if isinstance(x, Tensor)
+        }
+        counts = Counter(memories.values())
+        # From a result's position to that of the operand whose memory it has, or else to None.
+        self._owners = {
+            at: owners.get(x) for at, x in memories.items() if x in owners or counts[x] > 1
+        }
+        self.operands = list({at: 0 for at in self._owners.values() if at is not None})
+
+    def views(
+        self, outputs: list[fx.Node], operands: Sequence[fx.Node], differentiable: list[bool]
+    ) -> dict[int, View]:
+        """Adds the tensors and sizes that they are made of to `outputs`, and to `differentiable`."""
+        count, owners = len(outputs), dict(zip(self.operands, operands, strict=True))
+
+        def add_output(node: fx.Node) -> int:
+            if node not in outputs[count:]:
+                outputs.append(node)
+                differentiable.append(False)
+            return outputs.index(node, count)
+
+        views = {}
+        for position, owner in self._owners.items():
+            chain = _view_chain(outputs[position])
+            chain = chain if owner is None else _from_view(chain, owners[owner])
+            steps = _steps_along(chain, add_output)
+            base = add_output(chain[-1]) if owner is None else owner
+            if owner is None:
+                differentiable[base] |= differentiable[position]
+            views[position] = View(owner is not None, base, steps)
+        return views
+
+
+def _view_chain(node: Any) -> list[fx.Node]:
     """The node, what it is a view of, and so on to the owner of the memory."""
     chain = [node]
     while _is_view(node):
@@ -47,9 +87,9 @@ def view_chain(node: Any) -> list[fx.Node]:
     return chain
 
 
-def from_view(chain: list[fx.Node], operand: fx.Node) -> list[fx.Node]:
+def _from_view(chain: list[fx.Node], operand: fx.Node) -> list[fx.Node]:
     """The part of a chain that starts from an operand, which may be a view itself."""
-    own = view_chain(operand)
+    own = _view_chain(operand)
     first = len(chain) - len(own)
     if (
         first < 0
@@ -65,7 +105,7 @@ def _is_view(node: Any) -> bool:
     return is_piece or getattr(node.target, "is_view", False)
 
 
-def steps_along(chain: Sequence[fx.Node], add_output: Any) -> tuple[tuple[Any, Any, Any], ...]:
+def _steps_along(chain: Sequence[fx.Node], add_output: Any) -> tuple[tuple[Any, Any, Any], ...]:
     """`add_output` makes an output of a node, and gives its position."""
 
     def as_argument(x: Any) -> Any:

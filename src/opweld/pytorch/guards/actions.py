@@ -150,6 +150,11 @@ class Actions:
         if not self._is_overridden(x := self.slots[top], "__iter__") or is_a(x, dict):
             self._ledger.whole(x)
 
+    def advance(self, top: int, _: Any) -> None:
+        """An `__iter__` may have given an iterator that outlives the call."""
+        if self._ledger.place_of(iterator := self.slots[top]):
+            self._ledger.whole(iterator)
+
     def enter(self, top: int, _: Any) -> None:
         self._ledger.whole(self.slots[top])
 

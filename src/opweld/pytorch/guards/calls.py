@@ -22,13 +22,11 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-import torch
-
 from opweld.pytorch.guards import attributes, containers, kinds, places, trust
 from opweld.pytorch.guards.containers import watched_call
 from opweld.pytorch.guards.kinds import MISSING, is_a, is_tensor
 from opweld.pytorch.guards.ledger import Ledger
+from opweld.pytorch.guards.purity import is_pure
 from opweld.pytorch.guards.trust import Trust
 
 # These look at their caller's frame, so nothing may stand between.
@@ -172,7 +170,7 @@ class Calls:
         return getattr(method, "passes_on", False) is True
 
     def _call_pure(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_pure(function):
+        if not is_pure(function):
             title = _title(function)
             is_random = "random" in title.lower() or "Generator" in title
             way = (
@@ -197,38 +195,7 @@ class Calls:
 
     def _hides_work(self, x: Any) -> bool:
         is_routine = type(x) in (*kinds.BOUND_IN_C, *kinds.C_METHODS, kinds.CACHED_FUNCTION)
-        return is_routine and (id(x) in self._handlers or not self._is_pure(x))
-
-    def _is_pure(self, function: Any) -> bool:
-        kind = type(function)
-        if kind is types.FunctionType:
-            return not trust.is_impure(function.__code__)
-        if issubclass(kind, type):
-            if kind is type(torch.FloatTensor) or issubclass(
-                function, torch.Tensor | BaseException
-            ):
-                return True
-            return trust.is_pure_class(kinds.native_base(function))
-        owner: Any = getattr(function, "__objclass__", getattr(function, "__self__", None))
-        if kind in (*kinds.BOUND_IN_C, *kinds.C_METHODS) and is_a(owner, type):
-            is_torch = owner is torch.Tensor.__base__ or owner.__name__ == "_VariableFunctionsClass"
-            return is_torch or trust.is_pure_class(kinds.native_base(owner), function.__name__)
-        if kind is types.BuiltinFunctionType:
-            if owner is not None and not is_a(owner, types.ModuleType):
-                is_extension = (
-                    type(owner).__module__.startswith("pybind11") or not function.__module__
-                )
-                if not is_extension and type(owner).__name__ != "PyCapsule":
-                    return False
-            module = function.__module__ or getattr(owner, "__name__", "")
-            return trust.is_pure_function(module, function.__name__)
-        method = getattr(kind, "__call__", None)  # noqa: B004
-        if type(method) is types.FunctionType:
-            return not trust.is_impure(method.__code__)
-        if kind is np.ufunc or kind is type(np.sum):
-            name, module = function.__name__, getattr(function, "__module__", None) or "numpy"
-            return trust.is_pure_function(module, name) and not name.startswith("save")
-        return kind in (types.GenericAlias, weakref.ref) or not callable(function)
+        return is_routine and (id(x) in self._handlers or not is_pure(x))
 
     def _load_attribute(self, function: Any, x: Any, name: Any, *default: Any) -> Any:
         self._ledger.deep(name)

@@ -1,4 +1,4 @@
-"""Which Python code is watched, and which functions are known to depend only on their arguments."""
+"""Which Python code is watched, and which is trusted."""
 
 import enum
 import functools
@@ -23,31 +23,28 @@ class Trust(enum.Enum):
     TRUSTED = enum.auto()  # never watched: it reads its arguments, and keeps no state that matters
 
 
-def _folder(module: Any) -> str:
+def folder_of(module: Any) -> str:
     return os.path.dirname(module.__file__) + os.sep
 
 
-def _within(folder: str, names: str) -> tuple[str, ...]:
+def within(folder: str, names: str) -> tuple[str, ...]:
     return tuple(folder + name.replace("/", os.sep) for name in names.split())
 
 
-_TORCH, _PYTHON = _folder(torch), sysconfig.get_path("stdlib") + os.sep
+_TORCH, _PYTHON = folder_of(torch), sysconfig.get_path("stdlib") + os.sep
 _OUR_LAYERS = os.sep + os.path.join("opweld", "compat", "")
 _PROGRESS_BARS = os.sep + os.path.join("tqdm", "")
-_TORCH_LAYERS = _within(_TORCH, "nn/modules/ fx/graph_module.py")
+_TORCH_LAYERS = within(_TORCH, "nn/modules/ fx/graph_module.py")
 _TRUSTED = (
-    *_within(_TORCH, "__init__.py _tensor.py functional.py nn/functional.py nn/_reduction.py"),
-    *_within(_TORCH, "_VF.py overrides.py _ops.py _jit_internal.py _subclasses/ _library/ fx/"),
-    *_within(_TORCH, "_higher_order_ops/ _export/ _prims _refs/ _decomp/ _dynamo/ compiler/"),
-    *_within(_TORCH, "autograd/__init__.py autograd/grad_mode.py autograd/function.py amp/"),
-    *_within(_TORCH, "nn/parameter.py autograd/profiler.py nn/attention/__init__.py utils/_sympy/"),
-    *_within(_PYTHON, "re/ typing.py abc.py _py_abc.py"),
-    *(_folder(numpy), _folder(sympy), "<frozen abc>"),
+    *within(_TORCH, "__init__.py _tensor.py functional.py nn/functional.py nn/_reduction.py"),
+    *within(_TORCH, "_VF.py overrides.py _ops.py _jit_internal.py _subclasses/ _library/ fx/"),
+    *within(_TORCH, "_higher_order_ops/ _export/ _prims _refs/ _decomp/ _dynamo/ compiler/"),
+    *within(_TORCH, "autograd/__init__.py autograd/grad_mode.py autograd/function.py amp/"),
+    *within(_TORCH, "nn/parameter.py autograd/profiler.py nn/attention/__init__.py utils/_sympy/"),
+    *within(_PYTHON, "re/ typing.py abc.py _py_abc.py"),
+    *(folder_of(numpy), folder_of(sympy), "<frozen abc>"),
 )
-# Trusted code that changes the process, or reads what is outside it.
-_IMPURE_FILES = _within(_folder(numpy), "random/ lib/npyio lib/_npyio _core/memmap core/memmap")
-_ASIDE = (*_within(_PYTHON, "logging/ importlib/"), "<frozen importlib", _folder(sympy))
-_IMPURE_PREFIXES = ("set_", "use_", "_set_", "seterr")
+_ASIDE = (*within(_PYTHON, "logging/ importlib/"), "<frozen importlib", folder_of(sympy))
 _watched: set[CodeType] = set()
 
 
@@ -96,111 +93,3 @@ def is_installed(file: str) -> bool:
 def is_users_own(file: str) -> bool:
     """Whether a file belongs to no library."""
     return _trust_in_file(file) is Trust.USER and not is_installed(file) and not is_ours(file)
-
-
-def is_impure(code: CodeType) -> bool:
-    """For trusted code."""
-    is_setter = code.co_qualname.startswith(_IMPURE_PREFIXES) and not is_ours(code.co_filename)
-    return is_setter or code.co_filename.startswith(_IMPURE_FILES)
-
-
-_PURE_BUILTINS = frozenset(
-    [
-        "abs",
-        "all",
-        "any",
-        "ascii",
-        "bin",
-        "chr",
-        "divmod",
-        "format",
-        "hex",
-        "oct",
-        "ord",
-        "pow",
-        "repr",
-        "round",
-        "sorted",
-        "sum",
-        "min",
-        "max",
-        "hash",
-        "issubclass",
-        "__build_class__",
-        "compile",
-    ]
-)
-_PURE_MODULES = frozenset(
-    [
-        "math",
-        "cmath",
-        "_operator",
-        "_functools",
-        "itertools",
-        "_collections",
-        "_bisect",
-        "_abc",
-        "_sre",
-        "_weakref",
-        "_struct",
-        "_typing",
-        "_string",
-        "unicodedata",
-        "_statistics",
-        "_json",
-    ]
-)
-_OPERATORS_IN_PLACE = frozenset(
-    ["setitem", "delitem", "iadd", "iconcat", "imul", "ior", "iand", "isub", "ixor", "call"]
-)
-_TORCH_OPERATORS = (
-    "torch",
-    *(f"torch._C._{x}" for x in ("nn", "linalg", "fft", "special", "sparse")),
-)
-_TORCH_QUESTIONS = ("is_", "get_", "has_", "are_", "log_api_usage", "parse_to", "infer_size")
-_NUMPY_IMPURE = ("fromfile", "tofile", "dump", "seterrobj")
-_PURE_CLASSES = (
-    "builtins",
-    "itertools",
-    "collections",
-    "functools",
-    "operator",
-    "types",
-    "weakref",
-)
-_TORCH_VALUES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
-
-
-def is_pure_function(module: str, name: str) -> bool:
-    """For a function in C that belongs to no class."""
-    if module == "builtins":
-        return name in _PURE_BUILTINS
-    if module in _PURE_MODULES:
-        return name not in _OPERATORS_IN_PLACE and not name.startswith("insort")
-    if (module, name) == ("torch._C", "_set_grad_enabled"):  # A trace must end in its first mode.
-        return True
-    if module == "torch._C" or module.startswith("torch._C.") and module not in _TORCH_OPERATORS:
-        return module != "torch._C._autograd" and name.lstrip("_").removeprefix("cuda_").startswith(
-            _TORCH_QUESTIONS
-        )
-    if module in _TORCH_OPERATORS:
-        return not name.startswith(_IMPURE_PREFIXES)
-    if module == "sys":
-        return name in ("intern", "exc_info", "exception", "getrecursionlimit")
-    if module == "_thread":
-        return name in ("get_ident", "allocate_lock")
-    return _is_numpy(module) and name not in _NUMPY_IMPURE
-
-
-def is_pure_class(kind: type, method: str = "") -> bool:
-    """For a class in C: whether to make one, or to call a method, involves only the arguments."""
-    module = kind.__module__
-    if issubclass(kind, _TORCH_VALUES) or module == "torch.return_types":
-        return True
-    if module in ("_thread", "re", "decimal"):
-        return not method.startswith("acquire")  # A trace that is given up would keep the lock.
-    return module in _PURE_CLASSES or _is_numpy(module) and method not in _NUMPY_IMPURE
-
-
-def _is_numpy(module: str) -> bool:
-    return module.partition(".")[0] == "numpy" and not module.startswith("numpy.random")

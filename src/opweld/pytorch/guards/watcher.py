@@ -250,6 +250,7 @@ _Mine = type(
             "setitem",
             "delitem",
             "iter",
+            "next",
             "bool",
             "contains",
             "enter",
@@ -277,7 +278,14 @@ def _disarm(slots: stack.Slots, action: str, top: int, argument: Any) -> None:
     """Makes an instruction that was refused raise, in the frame's own way, and do nothing."""
     if action in ("call", "call_unpacked"):
         slots[top - argument + (slots[top - argument] is stack.NULL)] = _abandon
-    elif action in ("iterate", "enter", "contains", "store_attribute", "delete_attribute"):
+    elif action in (
+        "iterate",
+        "advance",
+        "enter",
+        "contains",
+        "store_attribute",
+        "delete_attribute",
+    ):
         slots[top] = _Mine()
     elif action in ("operate", "load_item", "store_item", "delete_item"):
         slots[top - 1] = _Mine()
