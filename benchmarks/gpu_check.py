@@ -36,7 +36,7 @@ DIED, LATE = "the process died", "out of time; name this workload to run it alon
 
 
 def run_tests() -> bool:
-    files = sorted(map(str, ROOT.glob("tests/test_gpu_*.py")))
+    files = sorted(map(str, ROOT.glob("tests/backends/gpu/test_*.py")))
     workers = str(min(os.cpu_count() or 1, 12))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "cuda", "-n", workers]
     with subprocess.Popen([*command, *files], cwd=ROOT) as tests:

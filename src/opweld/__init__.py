@@ -14,11 +14,11 @@ from opweld.errors import (
 )
 from opweld.ir.graph import Graph, Value
 from opweld.ir.spec import Spec
-from opweld.ops.custom import define_op
+from opweld.ops.control.custom import define_op
 from opweld.options import Options
 from opweld.runtime.archives.loaded import load
+from opweld.runtime.building import build, interpret
 from opweld.runtime.compiler_settings import compiler_settings
-from opweld.runtime.functions import build, interpret
 from opweld.training import initializers
 from opweld.training.model import Model
 from opweld.training.optimizer import Optimizer
@@ -32,16 +32,16 @@ if TYPE_CHECKING:
     from opweld.pytorch.markers import declare_constant, identity_loss
     from opweld.pytorch.steps.functions import compile
     from opweld.pytorch.steps.training import training_model
-    from opweld.pytorch.tools.verification import verify
+    from opweld.tools.verification import verify
 
-# These need PyTorch, so their modules in `opweld.pytorch` load on first use.
+# These need PyTorch, so their modules load on first use.
 _PYTORCH_MODULES = {
-    "compile": "steps.functions",
-    "declare_constant": "markers",
-    "identity_loss": "markers",
-    "inference_model": "calls.models",
-    "set_available_memory": "aten.memory_hint",
-    "training_model": "steps.training",
+    "compile": "pytorch.steps.functions",
+    "declare_constant": "pytorch.markers",
+    "identity_loss": "pytorch.markers",
+    "inference_model": "pytorch.calls.models",
+    "set_available_memory": "pytorch.aten.memory_hint",
+    "training_model": "pytorch.steps.training",
     "verify": "tools.verification",
 }
 
@@ -89,5 +89,5 @@ def __getattr__(name: str) -> Any:
         message = f"opweld.{name} needs PyTorch: pip install 'opweld[torch]'"
         raise ModuleNotFoundError(message, name="torch")
     with compiler_settings():
-        module = importlib.import_module(f"opweld.pytorch.{_PYTORCH_MODULES[name]}")
+        module = importlib.import_module(f"opweld.{_PYTORCH_MODULES[name]}")
     return globals().setdefault(name, getattr(module, name))

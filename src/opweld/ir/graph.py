@@ -20,6 +20,7 @@ import numpy as np
 from opweld.errors import InternalError, InvalidArgument
 from opweld.ir import sizes
 from opweld.ir.dtypes import DType
+from opweld.ir.graph_text import format_graph
 from opweld.ir.interning import Interned, exact
 from opweld.ir.scalar import Expr, Loop, Write
 from opweld.ir.sizes import Atom, Poly, Shape, Size, Variable
@@ -27,7 +28,8 @@ from opweld.ir.source import current_source
 
 Reader = Callable[[Shape], Expr]
 
-# Python's operators on values. `opweld.ops` fills this in, since it owns what they mean.
+# Python's operators on values, and `reduce` for the gradient of the broadcast that it is built on.
+# `opweld.ops` fills this in, since it owns what they mean.
 OPERATORS: dict[str, Callable[..., Value]] = {}
 
 
@@ -126,7 +128,7 @@ class Form(enum.Enum):
     POINTWISE = enum.auto()  # inlined or stored, whichever is cheaper
     STORED = enum.auto()  # has loops of its own
     ROUTINE = enum.auto()  # an algorithm that each back end supplies, such as a sort
-    HOST = enum.auto()  # its reference runs in Python, between native segments
+    HOST = enum.auto()  # its reference runs in Python, between native phases
 
 
 @dataclass(frozen=True)
@@ -252,9 +254,7 @@ class Graph:
         return [node.op.name for node in self.nodes]
 
     def __str__(self) -> str:
-        from opweld.ir.printer import format_graph
-
-        return format_graph(self)
+        return format_graph(self.inputs, self.nodes, self.outputs)
 
 
 def nodes_behind(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:

@@ -117,6 +117,9 @@ class ReadSize:
 
 
 Step = Kernel | Call | ReadSize
+# Scratch memory whose size becomes known at one time. The buffers of a slot take turns in it.
+Slot = tuple[Buffer, ...]
+Region = tuple[Slot, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,8 +127,7 @@ class Program:
     """`setup` runs once, and `steps` on every call.
 
     An output that updates an input is that input's buffer. `constants` come with their contents.
-    `slots` lists, for each block of scratch memory, the buffers that take turns in it; `kept`
-    buffers hold what `setup` leaves for `steps`. `refusals` say why fusions were not made.
+    `regions` hold the temporaries, and `kept` buffers what `setup` leaves for `steps`. `refusals` say why fusions were not made.
     """
 
     inputs: tuple[Buffer, ...]
@@ -133,6 +135,6 @@ class Program:
     constants: Mapping[Buffer, np.ndarray]
     setup: tuple[Step, ...]
     steps: tuple[Step, ...]
-    slots: tuple[tuple[Buffer, ...], ...]
+    regions: tuple[Region, ...]
     kept: tuple[Buffer, ...]
     refusals: tuple[str, ...]

@@ -7,7 +7,6 @@ index and flattening it again cancels with no rule of its own.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,12 +103,12 @@ class Poly:
     def leaves(self) -> frozenset[Atom]:
         return frozenset().union(*(atom.leaves for atom in self.atoms))
 
+    @cached_property
+    def estimate(self) -> int:
+        return _number(self, lambda atom: atom.estimate())
+
     def __repr__(self) -> str:
-        parts = (
-            "*".join([str(factor)] * (factor != 1 or not monomial) + sorted(map(str, monomial)))
-            for monomial, factor in self.terms.items()
-        )
-        return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ")
+        return to_text(self, repr)
 
 
 Size: TypeAlias = int | Poly
@@ -172,10 +171,10 @@ class Binary(Atom):
         return low, high
 
     def estimate(self) -> int:
-        return estimate(self.rebuild(estimate))
+        return self.size.estimate
 
     def __repr__(self) -> str:
-        return f"{self.function}({self.left}, {self.right})"
+        return repr(self.size)
 
 
 def symbol(name: str, typical: int = 1024, least: int = 0) -> Poly:
@@ -232,25 +231,40 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
 
 def evaluate(size: Size, values: Mapping[Atom, int]) -> int:
     """The number that `size` stands for when every leaf is given."""
-    if isinstance(size, int):
-        return size
-    total = 0
-    for monomial, factor in size.terms.items():
-        for atom in monomial:
-            if isinstance(atom, Binary):
-                factor *= estimate(atom.rebuild(lambda side: evaluate(side, values)))
-            else:
-                factor *= values[atom]
-        total += factor
-    return total
+    return size if isinstance(size, int) else _number(size, values.__getitem__)
 
 
 def estimate(size: Size) -> int:
     """A likely value. It may steer speed, and never a result."""
-    return sum(
-        factor * math.prod(atom.estimate() for atom in monomial)
+    return size if isinstance(size, int) else size.estimate
+
+
+def _number(size: Size, value_of: Callable[[Atom], int]) -> int:
+    total = 0
+    for monomial, factor in terms(size).items():
+        for atom in monomial:
+            if isinstance(atom, Binary):
+                sides = _number(atom.left, value_of), _number(atom.right, value_of)
+                factor *= ON_NUMBERS[atom.function](*sides)
+            else:
+                factor *= value_of(atom)
+        total += factor
+    return total
+
+
+def to_text(size: Size, name_of: Callable[[Atom], str]) -> str:
+    """An expression in Python, which calls the functions of `ON_NUMBERS`."""
+
+    def factor_text(atom: Atom) -> str:
+        if not isinstance(atom, Binary):
+            return name_of(atom)
+        return f"{atom.function}({to_text(atom.left, name_of)}, {to_text(atom.right, name_of)})"
+
+    parts = (
+        "*".join([str(factor)] * (factor != 1 or not monomial) + sorted(map(factor_text, monomial)))
         for monomial, factor in terms(size).items()
     )
+    return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ") or "0"
 
 
 def stride(size: Size, variable: Atom) -> Size | None:
@@ -418,6 +432,11 @@ def _floor_divide(a: Size, b: Size) -> Size:
     return quotient + Binary("floordiv", rest, b).size
 
 
+ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
+    "floordiv": lambda a, b: b and a // b,
+    "min": min,
+    "max": max,
+}
 _BINARY: dict[str, Callable[[Size, Size], Size]] = {
     "floordiv": _floor_divide,
     "min": minimum,

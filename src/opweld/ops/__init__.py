@@ -1,16 +1,36 @@
 """Functions that build graph nodes. They broadcast and promote; the ops under them do not."""
 
-from opweld.ops.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus
-from opweld.ops.arithmetic import clamp, isinf, isnan, rsqrt, square
-from opweld.ops.contractions import einsum, meshgrid, tensordot
-from opweld.ops.conveniences import abs, arange, ceil, floor, ones, round, stack, zeros
-from opweld.ops.convolutions import conv, conv_transpose
-from opweld.ops.dot_attention import attention
-from opweld.ops.embeddings import embedding, embedding_bag
-from opweld.ops.indexing import take
-from opweld.ops.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
-from opweld.ops.memory_share import set_available_memory
-from opweld.ops.norms import (
+from opweld.ops.control.memory_share import set_available_memory
+from opweld.ops.indexing.embeddings import embedding, embedding_bag
+from opweld.ops.indexing.runs import segment_reduce
+from opweld.ops.indexing.scatters import gather, scatter, scatter_slices
+from opweld.ops.indexing.search import bucketize, searchsorted
+from opweld.ops.indexing.sorting import argsort, sort, topk
+from opweld.ops.indexing.subscripts import index_put, nonzero
+from opweld.ops.math.activations import elu, gelu, leaky_relu, relu, sigmoid, silu, softplus
+from opweld.ops.math.arithmetic import clamp, isinf, isnan, rsqrt, square
+from opweld.ops.math.contractions import einsum, meshgrid, tensordot
+from opweld.ops.math.conveniences import abs, arange, ceil, floor, ones, round, stack, zeros
+from opweld.ops.math.scans import cumprod, cumsum
+from opweld.ops.math.statistics import (
+    all,
+    amax,
+    amin,
+    any,
+    argmax,
+    argmin,
+    logsumexp,
+    mean,
+    norm,
+    prod,
+    std,
+    sum,
+    var,
+)
+from opweld.ops.nn.attention import attention
+from opweld.ops.nn.convolutions import conv, conv_transpose
+from opweld.ops.nn.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from opweld.ops.nn.norms import (
     batch_norm,
     group_norm,
     instance_norm,
@@ -18,8 +38,12 @@ from opweld.ops.norms import (
     layer_norm_grad,
     rms_norm,
 )
-from opweld.ops.padding import pad
-from opweld.ops.pointwise import (
+from opweld.ops.nn.padding import pad
+from opweld.ops.nn.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from opweld.ops.nn.resampling import interpolate
+from opweld.ops.nn.softmaxes import log_softmax, softmax
+from opweld.ops.primitives.indexing import take
+from opweld.ops.primitives.pointwise import (
     cast,
     cos,
     equal,
@@ -38,33 +62,9 @@ from opweld.ops.pointwise import (
     tanh,
     where,
 )
-from opweld.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
-from opweld.ops.products import matmul
-from opweld.ops.resampling import interpolate
-from opweld.ops.runs import segment_reduce
-from opweld.ops.scans import cumprod, cumsum
-from opweld.ops.scatters import gather, scatter, scatter_slices
-from opweld.ops.search import bucketize, searchsorted
-from opweld.ops.softmaxes import log_softmax, softmax
-from opweld.ops.sorting import argsort, sort, topk
-from opweld.ops.sources import constant, full, full_like, zeros_like
-from opweld.ops.statistics import (
-    all,
-    amax,
-    amin,
-    any,
-    argmax,
-    argmin,
-    logsumexp,
-    mean,
-    norm,
-    prod,
-    std,
-    sum,
-    var,
-)
-from opweld.ops.subscripts import index_put, nonzero
-from opweld.ops.views import (
+from opweld.ops.primitives.products import matmul
+from opweld.ops.primitives.sources import constant, full, full_like, zeros_like
+from opweld.ops.primitives.views import (
     broadcast_to,
     concat,
     expand_dims,

@@ -16,12 +16,13 @@ from opweld.ir import sizes
 from opweld.ir.graph import Graph, Type, Value, reject
 from opweld.ir.sizes import Atom, Binary, Size
 from opweld.ir.spec import leaves_of
-from opweld.ops import norms
-from opweld.pytorch import devices
+from opweld.ops.nn import norms
+from opweld.pytorch import placement
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.dtypes import from_torch, to_numpy, to_tensor, to_torch
-from opweld.runtime.devices import CPU
-from opweld.runtime.functions import CompiledGraph, build
+from opweld.runtime.backends import CPU
+from opweld.runtime.building import build
+from opweld.runtime.functions import CompiledGraph
 from opweld.transforms.tracing import graph_of, vjp
 
 # Each exported op as a function from its arguments, all by position, to a list of values.
@@ -120,11 +121,11 @@ def _compiled(name: str, order: int, arguments: str, device: str, *types: Type) 
 
 
 def _run(name: str, order: int, arguments: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    device = devices.common_device(tensors)
+    device = placement.common_device(tensors)
     input_types = (Type(tuple(x.shape), from_torch(x.dtype)) for x in tensors)
     run = _compiled(name, order, arguments, device, *input_types)
     if device != CPU:
-        return list(run(*(x.to(devices.memory_of(device)) for x in tensors)))
+        return list(run(*(x.to(placement.memory_of(device)) for x in tensors)))
     return list(map(to_tensor, run(*map(to_numpy, tensors))))
 
 

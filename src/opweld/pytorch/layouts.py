@@ -9,7 +9,7 @@ import torch
 from opweld.errors import Unsupported
 from opweld.ir.graph import Type, Value
 from opweld.ir.source import current_source
-from opweld.ops.views import broadcast_to, inverse_order, transpose
+from opweld.ops.primitives.views import broadcast_to, inverse_order, transpose
 
 
 @dataclass(frozen=True)

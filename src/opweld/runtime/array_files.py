@@ -11,7 +11,7 @@ import safetensors.numpy
 from opweld.errors import InvalidArgument
 from opweld.ir import dtypes
 from opweld.ir.source import current_source
-from opweld.runtime.files import replacing
+from opweld.process.files import replacing
 
 # The library's own table for NumPy has no bfloat16.
 _DTYPES = {

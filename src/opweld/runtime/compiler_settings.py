@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 
 from opweld.backends.cpu.jit import LLVM_LOCK
-from opweld.runtime.forks import wait_at_forks
-from opweld.runtime.progress import shown_if_slow
+from opweld.process.forks import wait_at_forks
+from opweld.process.progress import shown_if_slow
 
 _compiling = threading.RLock()
 wait_at_forks(LLVM_LOCK)

@@ -11,10 +11,11 @@ import llvmlite
 import numpy as np
 import opt_einsum
 
+from opweld.backends.contract import Job
+from opweld.backends.cpu.target import Target
 from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.sizes import Poly
 from opweld.ir.source import Source
-from opweld.runtime.compilation import Job
 from opweld.transforms.decomposition import decompose
 from opweld.transforms.rewriting import rewrite
 
@@ -49,13 +50,13 @@ def source_files(graph: Graph) -> list[str]:
     return list(dict.fromkeys(node.source.file for node in graph.nodes if node.source))
 
 
-def fingerprint(job: Job) -> str | None:
+def fingerprint(job: Job, target: Target) -> str | None:
     """None if the graph holds a callback."""
     graph = job.graph
     values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
     numbers = {value: number for number, value in enumerate(values)}
     settings = [getattr(job, x.name) for x in dataclasses.fields(job) if x.name != "graph"]
-    parts = _COMPILER, [x.type for x in graph.inputs], graph.outputs, settings
+    parts = _COMPILER, [x.type for x in graph.inputs], graph.outputs, settings, target
     files = source_files(graph)
 
     def place(source: Source | None) -> object:

@@ -6,24 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from opweld.backends.cpu.addresses import allocate_array
 from opweld.ir import sizes
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Graph, Node, Type, Value, reject
 from opweld.ir.sizes import Atom, Symbol
 from opweld.ir.spec import leaves_of, map_nested, structure_of
 from opweld.options import Options
-from opweld.runtime.arena import allocate_array
-from opweld.runtime.devices import CPU, device_name, executable_for
-from opweld.runtime.executable import Executable
+from opweld.runtime.backends import CPU
+from opweld.runtime.driver import Driver
 from opweld.runtime.interpreter import run_graph
 from opweld.runtime.profiling.measuring import profile_call
 from opweld.runtime.profiling.results import Profile
 from opweld.runtime.report import Report, join_reports
 from opweld.runtime.signature import Signature
 from opweld.transforms.decomposition import decompose
-from opweld.transforms.precision import mix_precision
+from opweld.transforms.precision.mixing import mix_precision
 from opweld.transforms.rewriting import rewrite, specialise
-from opweld.transforms.tracing import require_graph
 
 
 class GraphFunction:
@@ -104,14 +103,14 @@ class CompiledGraph(GraphFunction):
         causes = ["the graph was built", *(f"a call in which {x} is 0" for x in emptied)]
         return profile_call(lambda: self(*arguments), "graph", causes)
 
-    def _compile(self, empty: frozenset[Symbol]) -> Executable:
+    def _compile(self, empty: frozenset[Symbol]) -> Driver:
         graph = specialise(self._graph, dict.fromkeys(empty, 0)) if empty else self._graph
         symbols, limit = self._signature.symbols, self._options.scratch_limit
-        return executable_for(
-            self._device, graph, symbols=symbols, updates=self._updates, scratch_limit=limit
+        return Driver(
+            graph, device=self._device, symbols=symbols, updates=self._updates, scratch_limit=limit
         )
 
-    def _version(self, symbol_values: tuple[int, ...]) -> Executable:
+    def _version(self, symbol_values: tuple[int, ...]) -> Driver:
         # Kernels for a symbolic size assume that there is an element to read.
         pairs = zip(self._signature.symbols, symbol_values, strict=True)
         empty = frozenset(symbol for symbol, value in pairs if value == 0)
@@ -149,24 +148,6 @@ class InterpretedGraph(GraphFunction):
     ) -> list[np.ndarray]:
         known: dict[Atom, int] = dict(zip(self._signature.symbols, symbol_values, strict=True))
         return [result.copy() for result in run_graph(self._graph, arrays, known)]
-
-
-def build(graph: Graph, *, options: Options | None = None, device: Any = CPU) -> CompiledGraph:
-    """Compiles a graph into a function on arrays: NumPy's, or on a GPU any with DLPack."""
-    require_graph("build", graph)
-    if not isinstance(options, Options | None):
-        reject("build", "an opweld.Options", type(options).__name__)
-    if (name := device_name(device)) == CPU:
-        return CompiledGraph(graph, options or Options())
-    from opweld.runtime.gpu_functions import GpuGraph
-
-    return GpuGraph(graph, options or Options(), name)
-
-
-def interpret(graph: Graph) -> InterpretedGraph:
-    """A function on arrays that runs each op of a graph through its NumPy reference."""
-    require_graph("interpret", graph)
-    return InterpretedGraph(graph)
 
 
 def _open_without_reference(node: Node) -> Value | Sequence[Value] | None:

@@ -7,7 +7,7 @@ import numpy as np
 from opweld.ir.graph import Graph, Value, reject
 from opweld.ir.spec import map_nested
 from opweld.options import Options
-from opweld.runtime.devices import open_device
+from opweld.runtime.backends import open_device
 from opweld.runtime.functions import CompiledGraph, find_targets
 from opweld.runtime.signature import as_array, describe_input
 

@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,60 +10,9 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from opweld.ir.graph import Node
-from opweld.ir.loops import Kernel
+from opweld.backends.kernel_reports import KernelReport
 from opweld.ir.source import Source
-from opweld.ops.segments import SegmentReduce
 from opweld.transforms.log import Rewrite
-
-# Ops that cost nothing, which the table leaves out.
-FREE_OPS = ("broadcast", "reshape", "transpose", "slice", "full")
-_MAIN_OPS = ("matmul", "conv", "scatter_reduce", "reduce", "take")
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    name: str
-    ops: tuple[str, ...]
-    sources: tuple[Source, ...]
-
-    @property
-    def summary(self) -> str:
-        """The ops that cost something, each with its count, and the main ones first."""
-        counts = self._counts().items()
-        return ", ".join(op if count == 1 else f"{count} {op}" for op, count in counts) or "copy"
-
-    @property
-    def label(self) -> str:
-        """What other tools call the kernel."""
-        return "_".join([f"opweld::{self.name}", *(list(self._counts())[:3] or ["copy"])])
-
-    def _counts(self) -> Counter[str]:
-        ops = sorted(self.ops, key=lambda op: op not in _MAIN_OPS)
-        return Counter(op for op in ops if op not in FREE_OPS)
-
-
-def describe_kernel(number: int, kernel: Kernel) -> KernelReport:
-    sources = dict.fromkeys(node.source for node in kernel.nodes if node.source)
-    return KernelReport(f"kernel{number}", tuple(map(op_name, kernel.nodes)), tuple(sources))
-
-
-def main_sources(nodes: Iterable[Node]) -> list[Source]:
-    """The lines of the ops that a kernel is likely to spend most time on."""
-
-    def rank(node: Node) -> tuple[int, bool]:
-        name = op_name(node)
-        weight = _MAIN_OPS.index(name) if name in _MAIN_OPS else len(_MAIN_OPS) + (name in FREE_OPS)
-        return weight, not (node.source and node.source.module)
-
-    ranked = [(rank(node), node.source) for node in nodes if node.source]
-    best = min((own for own, _ in ranked), default=None)
-    return [source for own, source in ranked if own == best]
-
-
-def op_name(node: Node) -> str:
-    # Users know a segment loop by the scatter that it carries out.
-    return "scatter_reduce" if isinstance(node.op, SegmentReduce) else node.op.name
 
 
 @dataclass(frozen=True)
@@ -121,11 +69,6 @@ def plain_text(table: RenderableType, width: int = 100) -> str:
     text = io.StringIO()
     Console(file=text, width=width, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
-
-
-def is_collective(node: Node) -> bool:
-    """An exchange between processes runs on the host, and is no fallback."""
-    return getattr(node.op, "collective", False)
 
 
 def join_reports(parts: Iterable[Report], compilations: int, causes: Iterable[str] = ()) -> Report:

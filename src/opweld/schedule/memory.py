@@ -1,21 +1,18 @@
 """Lets buffers that are never alive together share memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.dtypes import UINT8
+from opweld.ir.loops import ReadSize, Region, Slot, Step
 from opweld.ir.scalar import Buffer
-from opweld.ir.sizes import Size
+from opweld.ir.sizes import Atom, Size
 from opweld.schedule.machine import THREADS
 
 ALIGNMENT = 64
-
-
-@dataclass(eq=False)
-class Slot:
-    buffers: list[Buffer] = field(default_factory=list)
-    bytes: Size = 0
 
 
 def capacity(buffer: Buffer) -> Size:
@@ -23,28 +20,45 @@ def capacity(buffer: Buffer) -> Size:
     return sizes.product(sizes.maximum(size, 1) for size in buffer.shape) * buffer.dtype.itemsize
 
 
+def slot_bytes(slot: Slot) -> Size:
+    return functools.reduce(sizes.maximum, dict.fromkeys(map(capacity, slot)))
+
+
 def share_slots(uses: Sequence[Sequence[Buffer]]) -> list[Slot]:
     """Gives each buffer a slot from the first step that uses it to the last."""
     last = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
-    slot_of: dict[Buffer, Slot] = {}
-    slots: list[Slot] = []
-    free: list[Slot] = []
+    slots: list[list[Buffer]] = []
+    held: dict[Buffer, tuple[int, int]] = {}
+    # Each free slot's likely bytes and number, in order.
+    free: list[tuple[int, int]] = []
     for step, buffers in enumerate(uses):
-        new = [buffer for buffer in dict.fromkeys(buffers) if buffer not in slot_of]
-        for buffer in sorted(new, key=lambda buffer: -sizes.estimate(buffer.bytes)):
-            size = sizes.estimate(buffer.bytes)
+        new = {b: sizes.estimate(b.bytes) for b in buffers if b not in held}
+        for buffer, size in sorted(new.items(), key=lambda pair: -pair[1]):
+            at = bisect.bisect_left(free, (size, 0))
             # A small buffer must not sit in a large slot that the next large buffer would want.
-            near = [slot for slot in free if sizes.estimate(slot.bytes) <= 4 * size + 1024]
-            slot = min(near, key=lambda slot: abs(sizes.estimate(slot.bytes) - size), default=None)
-            if slot:
-                free.remove(slot)
+            near = [x for x in free[max(0, at - 1) : at + 1] if x[0] <= 4 * size + 1024]
+            room, number = min(near, key=lambda x: abs(x[0] - size), default=(0, len(slots)))
+            if near:
+                del free[bisect.bisect_left(free, (room, number))]
             else:
-                slots.append(slot := Slot())
-            slot.buffers.append(buffer)
-            slot.bytes = sizes.maximum(slot.bytes, capacity(buffer))
-            slot_of[buffer] = slot
-        free += [slot_of[buffer] for buffer in dict.fromkeys(buffers) if last[buffer] == step]
-    return slots
+                slots.append([])
+            slots[number].append(buffer)
+            held[buffer] = max(room, size), number
+        for buffer in dict.fromkeys(buffers):
+            if last[buffer] == step:
+                bisect.insort(free, held[buffer])
+    return list(map(tuple, slots))
+
+
+def plan_regions(steps: Sequence[Step], owned: Collection[Buffer]) -> list[Region]:
+    """The temporaries, grouped by the last data-dependent size that they wait for."""
+    turns: dict[Atom, int] = {x.size: at for at, x in enumerate(steps) if isinstance(x, ReadSize)}
+    uses: dict[int, dict[int, list[Buffer]]] = defaultdict(lambda: defaultdict(list))
+    for at, step in enumerate(steps):
+        for buffer in (b for b in (*step.reads, *step.writes) if b not in owned):
+            leaves = (leaf for size in buffer.shape for leaf in sizes.leaves(size))
+            uses[max((turns.get(leaf, -1) for leaf in leaves), default=-1)][at].append(buffer)
+    return [tuple(share_slots(list(own.values()))) for own in uses.values()]
 
 
 def private_memory(
@@ -54,7 +68,7 @@ def private_memory(
     offsets: dict[Buffer, Size] = {}
     end: Size = 0
     for slot in share_slots(uses):
-        offsets.update(dict.fromkeys(slot.buffers, end))
-        end += (sizes.ceil_divide(slot.bytes, ALIGNMENT) + 1) * ALIGNMENT
+        offsets.update(dict.fromkeys(slot, end))
+        end += (sizes.ceil_divide(slot_bytes(slot), ALIGNMENT) + 1) * ALIGNMENT
     shape = sizes.minimum(THREADS, tasks), end
     return offsets, Buffer("scratch", shape, UINT8) if offsets else None

@@ -11,8 +11,8 @@ from opweld.ir.graph import Graph, Value
 from opweld.ir.spec import leaves_of
 from opweld.options import Options
 from opweld.runtime.array_files import load_arrays, save_arrays
-from opweld.runtime.devices import device_name, has_gpu
-from opweld.runtime.functions import build, interpret
+from opweld.runtime.backends import device_name, has_gpu
+from opweld.runtime.building import build, interpret
 from opweld.runtime.gpu_functions import GpuGraph
 from opweld.testing.comparison import assert_close
 from opweld.transforms.tracing import to_prim, trace, vjp

@@ -8,7 +8,7 @@ import numpy as np
 from opweld.ir import dtypes
 from opweld.ir.graph import Graph, reject
 from opweld.ir.spec import leaves_of
-from opweld.runtime.functions import interpret
+from opweld.runtime.building import interpret
 from opweld.testing.checks import is_differentiable, output_gradients
 from opweld.transforms.tracing import trace, vjp
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from opweld.ir import dtypes
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Value, reject
-from opweld.ops import random
-from opweld.ops.pointwise import cast
+from opweld.ops.math import random
+from opweld.ops.primitives.pointwise import cast
 
 __all__ = ["fan_in_uniform", "he_normal", "normal", "uniform", "xavier_uniform"]
 

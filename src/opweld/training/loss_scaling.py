@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 from opweld.ir.graph import Value
-from opweld.ops.pointwise import cast, maximum, where
-from opweld.ops.reductions import reduce
-from opweld.ops.views import broadcast_to, concat, narrow
-from opweld.transforms.autodiff import backpropagate
+from opweld.ops.primitives.pointwise import cast, maximum, where
+from opweld.ops.primitives.reductions import reduce
+from opweld.ops.primitives.views import broadcast_to, concat, narrow
+from opweld.transforms.autodiff.backpropagation import backpropagate
 
 FIRST_STATE = (2.0**16, 0.0)
 GROWTH_INTERVAL = 2000

@@ -10,11 +10,12 @@ from opweld.ir import dtypes
 from opweld.ir.graph import Graph, Type, Value, reject
 from opweld.ir.sizes import Shape
 from opweld.ir.spec import Spec, map_nested, spec_of, type_of
-from opweld.ops import norms, random
-from opweld.ops.embeddings import embedding
-from opweld.ops.pointwise import as_value, cast
-from opweld.ops.sources import full, zeros_like
-from opweld.ops.views import normalize_axis, transpose
+from opweld.ops.indexing.embeddings import embedding
+from opweld.ops.math import random
+from opweld.ops.nn import norms
+from opweld.ops.primitives.pointwise import as_value, cast
+from opweld.ops.primitives.sources import full, zeros_like
+from opweld.ops.primitives.views import normalize_axis, transpose
 from opweld.options import Options
 from opweld.training import initializers
 from opweld.training.initializers import Initializer
@@ -23,7 +24,7 @@ from opweld.training.optimizer import Optimizer
 from opweld.training.records import describe_choices, flatten_record
 from opweld.training.regularizers.base import as_regularizers
 from opweld.training.regularizers.scopes import current_regularizers
-from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.autodiff.backpropagation import backpropagate
 from opweld.transforms.rewriting import replay
 from opweld.transforms.tracing import free_values, graph_of
 

@@ -8,8 +8,8 @@ from opweld.ir import dtypes
 from opweld.ir.dtypes import FLOAT64, INT64, DType
 from opweld.ir.graph import Graph, Type, Value, reject
 from opweld.ir.sizes import Shape
-from opweld.ops.pointwise import cast
-from opweld.ops.sources import full
+from opweld.ops.primitives.pointwise import cast
+from opweld.ops.primitives.sources import full
 from opweld.training.optimizer import Optimizer
 from opweld.training.regularizers.base import Regularizer, strengths_of, with_strengths
 from opweld.training.step import Parameter, as_gradient, loss_gradients, regularize

@@ -10,15 +10,15 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Value
 from opweld.ir.source import current_source
-from opweld.ops.checks import check
-from opweld.ops.indexing import take_slices
-from opweld.ops.pointwise import cast, equal, minimum, sqrt, where, widen
-from opweld.ops.reductions import reduce
-from opweld.ops.row_sparse import Rows, put_rows, rows_of
-from opweld.ops.sources import full_like
+from opweld.ops.indexing.row_sparse import Rows, put_rows, rows_of
+from opweld.ops.primitives.checks import check
+from opweld.ops.primitives.indexing import take_slices
+from opweld.ops.primitives.pointwise import cast, equal, minimum, sqrt, where, widen
+from opweld.ops.primitives.reductions import reduce
+from opweld.ops.primitives.sources import full_like
 from opweld.training.regularizers.base import Regularizer
 from opweld.training.update_rules import Named, UpdateRule
-from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.autodiff.backpropagation import backpropagate
 
 # A dense gradient or coalesced rows, in float32 or wider.
 Gradient = Value | Rows

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Shape, product
-from opweld.ops.pointwise import cast, equal, maximum, minimum, pointwise, sqrt, where
-from opweld.ops.reductions import reduce
-from opweld.ops.views import reshape
+from opweld.ops.primitives.pointwise import cast, equal, maximum, minimum, pointwise, sqrt, where
+from opweld.ops.primitives.reductions import reduce
+from opweld.ops.primitives.views import reshape
 
 Named = Mapping[str, Value]
 # An optimizer's settings, named as in one of torch.optim's parameter groups.

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from opweld.ir.dtypes import HALVES
 from opweld.ir.graph import Form, Graph, Node, Value
-from opweld.ops.convolutions import Convolution
-from opweld.ops.normalization import NormalizeByStatistics
-from opweld.ops.pointwise import Pointwise, cast
-from opweld.ops.sliding import channels_first
-from opweld.ops.views import Broadcast, reshape
+from opweld.ops.nn.convolutions import Convolution
+from opweld.ops.nn.normalization import NormalizeByStatistics
+from opweld.ops.nn.sliding import channels_first
+from opweld.ops.primitives.pointwise import Pointwise, cast
+from opweld.ops.primitives.views import Broadcast, reshape
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.rewriting import rewrite_nodes
 

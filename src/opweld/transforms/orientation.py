@@ -2,8 +2,8 @@
 
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Node, Value
-from opweld.ops.products import SHORTEST_MATRIX_AXIS, Matmul
-from opweld.ops.views import Transpose, swap_axes
+from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
+from opweld.ops.primitives.views import Transpose, swap_axes
 from opweld.transforms.rewriting import rewrite_nodes
 
 

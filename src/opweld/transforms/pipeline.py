@@ -2,21 +2,21 @@
 
 from opweld.ir.graph import Graph
 from opweld.transforms.decomposition import to_prim
-from opweld.transforms.halves import widen_halves
-from opweld.transforms.index_rewrites import rewrite_indexing
+from opweld.transforms.indexing.rewrites import rewrite_indexing
+from opweld.transforms.indexing.scatter_groups import group_scatters
+from opweld.transforms.indexing.segments import sort_scatters
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.orientation import turn_products
-from opweld.transforms.pairing import pair_products
-from opweld.transforms.scatter_groups import group_scatters
-from opweld.transforms.segments import sort_scatters
+from opweld.transforms.precision.halves import widen_halves
+from opweld.transforms.precision.pairing import pair_products
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
 
 
 def optimize(graph: Graph, log: RewriteLog) -> Graph:
-    """The graph that users see as "optimized"."""
+    """From primitives to the graph that users see as "optimized"."""
     # Widening comes before folding, which would round Python's numbers to half precision.
-    graph = simplify(widen_halves(to_prim(graph)))
+    graph = simplify(widen_halves(graph))
     return group_scatters(simplify(rewrite_indexing(graph, log)), log)
 
 

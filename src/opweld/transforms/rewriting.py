@@ -6,7 +6,7 @@ from opweld.errors import InternalError
 from opweld.ir.graph import DataSize, Graph, Node, Op, Value, as_tuple, nodes_behind
 from opweld.ir.sizes import Atom, Size
 from opweld.ir.source import at_source
-from opweld.ops.sources import as_size
+from opweld.ops.primitives.sources import as_size
 
 # Gives other values for a node's outputs, or None to keep it.
 Rule = Callable[[Node], Value | Sequence[Value] | None]

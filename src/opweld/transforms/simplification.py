@@ -9,9 +9,9 @@ import numpy as np
 from opweld.ir import dtypes
 from opweld.ir.graph import Form, Graph, Node, Value
 from opweld.ir.sizes import Poly, estimate
-from opweld.ops.pointwise import Cast, Pointwise
-from opweld.ops.sources import Full, filled_with, full, full_like
-from opweld.ops.views import Broadcast, Concat, broadcast_shapes, broadcast_to, narrow
+from opweld.ops.primitives.pointwise import Cast, Pointwise
+from opweld.ops.primitives.sources import Full, filled_with, full, full_like
+from opweld.ops.primitives.views import Broadcast, Concat, broadcast_shapes, broadcast_to, narrow
 from opweld.transforms.rewriting import rewrite
 
 

@@ -7,8 +7,8 @@ from opweld.ir import sizes
 from opweld.ir.graph import Graph, Node
 from opweld.ir.sizes import Size
 from opweld.ir.source import Source
-from opweld.ops.views import Reshape, Slice
-from opweld.ops.windows import Pad, Window
+from opweld.ops.primitives.views import Reshape, Slice
+from opweld.ops.primitives.windows import Pad, Window
 from opweld.transforms.decomposition import to_prim
 
 # Far more than any memory holds, and small enough that no address overflows.

@@ -1,8 +1,8 @@
 """Lets a total, such as a loss, join the kernel of the norm or softmax before it."""
 
 from opweld.ir.graph import Form, Graph, Node, Value
-from opweld.ops.reductions import Reduce
-from opweld.ops.views import Broadcast, Reshape, Transpose
+from opweld.ops.primitives.reductions import Reduce
+from opweld.ops.primitives.views import Broadcast, Reshape, Transpose
 from opweld.transforms.rewriting import rewrite
 
 

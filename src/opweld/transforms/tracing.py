@@ -9,10 +9,10 @@ from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import DataSize, Graph, Value, nodes_behind, reject
 from opweld.ir.source import current_source
 from opweld.ir.spec import map_nested, type_of
-from opweld.ops.pointwise import StopGradient, as_value
-from opweld.ops.sources import full_like, zeros_like
+from opweld.ops.primitives.pointwise import StopGradient, as_value
+from opweld.ops.primitives.sources import full_like, zeros_like
 from opweld.transforms import decomposition
-from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.autodiff.backpropagation import backpropagate
 
 
 def trace(function: Callable[..., Any], *examples: Any) -> Graph:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
-from opweld.backends.cpu.loops import fitting_lanes, step_through
 from opweld.backends.cpu.prefetching import LONG_PRODUCT, prefetch_panel, prefetch_rows
+from opweld.backends.cpu.stepping import fitting_lanes, step_through
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS

@@ -96,7 +96,7 @@ class Module:
     def code_of(self, kernel: Kernel) -> str:
         return self._functions[self._kernel(kernel)[0]]
 
-    def add_segment(self, kernels: Sequence[Kernel]) -> str:
+    def add_phase(self, kernels: Sequence[Kernel]) -> str:
         """A function of the frame that runs `kernels` in order, until a check has failed."""
         f = Function(self._declarations)
         base, lines = Register("%frame", "ptr", 1, f.root), f.root.lines
@@ -124,7 +124,7 @@ class Module:
                 failed = f.binary("icmp ne", read(frame.FAILED), 0)
                 f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
         lines.append("ret void")
-        name = f"segment{len(self._functions)}"
+        name = f"phase{len(self._functions)}"
         self._functions[name] = f.text(f"define void @{name}(ptr %frame) noinline optnone")
         return name
 

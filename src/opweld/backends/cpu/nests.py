@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from opweld.backends import maths
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import evaluate_all, outside_folds, run_folds
-from opweld.backends.cpu.loops import fitting_lanes, step_through
 from opweld.backends.cpu.prefetching import LINE_BYTES, prefetch_rows, tail_accesses
+from opweld.backends.cpu.stepping import fitting_lanes, step_through
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import sizes

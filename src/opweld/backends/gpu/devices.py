@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opweld.backends.gpu import toolchain
-from opweld.backends.gpu.kernels import Source
+from opweld.backends.gpu.kernels import KernelText
 from opweld.errors import Unsupported
 from opweld.ir.dtypes import BY_NAME, DType
 from opweld.ir.graph import reject
@@ -93,7 +93,7 @@ class Device:
     def _bytes_at(self, address: int, count: int) -> Tensor:
         raise NotImplementedError
 
-    def load(self, sources: Sequence[Source]) -> list[toolchain.Launcher]:
+    def load(self, sources: Sequence[KernelText]) -> list[toolchain.Launcher]:
         raise NotImplementedError
 
     def is_recording(self) -> bool:
@@ -121,7 +121,7 @@ class Cuda(Device):
         memory = SimpleNamespace(__cuda_array_interface__=interface)
         return torch.as_tensor(memory, device=self.place)
 
-    def load(self, sources: Sequence[Source]) -> list[toolchain.Launcher]:
+    def load(self, sources: Sequence[KernelText]) -> list[toolchain.Launcher]:
         major, minor = torch.cuda.get_device_capability(self.place)
         return list(map(toolchain.launcher_of, toolchain.compile_for(sources, 10 * major + minor)))
 
@@ -162,7 +162,7 @@ class Interpreter(Device):
     def _bytes_at(self, address: int, count: int) -> Tensor:
         return torch.frombuffer((ctypes.c_char * count).from_address(address), dtype=torch.uint8)
 
-    def load(self, sources: Sequence[Source]) -> list[toolchain.Launcher]:
+    def load(self, sources: Sequence[KernelText]) -> list[toolchain.Launcher]:
         return list(map(toolchain.interpreted, sources))
 
     def is_recording(self) -> bool:

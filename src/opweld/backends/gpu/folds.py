@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from opweld.backends.gpu.instructions import constant, operate, reduce
-from opweld.backends.gpu.loops import Loops, plan, wanted_length
+from opweld.backends.gpu.stepping import Loops, plan, wanted_length
 from opweld.backends.gpu.writer import RANK, Block, common_shape
 from opweld.ir import scalar
 from opweld.ir.scalar import Const, Expr, Fold, Loop

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from opweld.backends import maths
 from opweld.backends.gpu.expressions import Evaluator, index_type
 from opweld.backends.gpu.folds import evaluate_all, room_for_folds
-from opweld.backends.gpu.loops import Loops, plan
 from opweld.backends.gpu.memory import Memory
+from opweld.backends.gpu.stepping import Loops, plan
 from opweld.backends.gpu.writer import Block, Function, Scope, stored_as
 from opweld.errors import InternalError
 from opweld.ir import sizes
@@ -25,7 +25,7 @@ _GUARD = ["failed = tl.load(status)", "if (failed != 0) & (failed < first_check)
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelText:
     """A function named `kernel`. It takes a pointer to each of `pointers`, then `numbers` sizes.
 
     The first pointer is to the status words, and the first number is that of its first check.
@@ -41,7 +41,7 @@ class Source:
 class Launch:
     """`tasks` programs of `source`. `spills` are those of its `buffers` that no other step uses."""
 
-    source: Source
+    source: KernelText
     tasks: Size
     buffers: tuple[Buffer, ...]
     symbols: tuple[Atom, ...]
@@ -92,7 +92,7 @@ class _KernelWriter:
         module, body = Scope(0), Scope(1, [*_GUARD * guarded, *self.f.root.lines])
         module.attach(f"def kernel({parameters})", body)
         per_warp = SEGMENT_ELEMENTS_PER_WARP if self.loops.has_segments else ELEMENTS_PER_WARP
-        source = Source(
+        source = KernelText(
             "".join(f"{line}\n" for line in module.lines),
             (INT64, *(stored_as(buffer.dtype) for buffer in self.buffers)),
             len(numbers),

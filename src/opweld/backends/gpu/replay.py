@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from opweld.backends.gpu.runner import Allocate, Frame, Runner
+from opweld.backends.contract import Allocate
+from opweld.backends.gpu.runner import Frame, Runner
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer
 

@@ -9,21 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.backends.contract import Allocate
 from opweld.backends.gpu.devices import Device, torch_dtype
 from opweld.backends.gpu.kernels import Launch, write_kernel
+from opweld.backends.gpu.library_calls import run_routine
 from opweld.backends.gpu.mailbox import Mailbox
-from opweld.backends.gpu.routines import run_routine
 from opweld.backends.gpu.toolchain import ALIGNMENT, Launcher
 from opweld.ir import sizes
-from opweld.ir.dtypes import DType
 from opweld.ir.graph import Form, Type, run_reference
 from opweld.ir.loops import Call, Kernel, Program, ReadSize, Step
 from opweld.ir.scalar import Buffer, Failure
 from opweld.ir.sizes import Atom, Shape, Size
 from opweld.ir.source import at_source
-
-# From an output's position, shape and dtype to a new row-major array and its address.
-Allocate = Callable[[int, tuple[int, ...], DType], tuple[Any, int]]
 
 
 @dataclass(eq=False)

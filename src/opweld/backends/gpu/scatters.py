@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64
 from opweld.ir.graph import Form, Graph, Node, Op, Type, Value
-from opweld.ops.indexing import ScatterReduce, SetRows, Take, along_axis
-from opweld.ops.pointwise import cast
-from opweld.ops.sources import iota
-from opweld.ops.views import inverse_order, reshape, transpose
-from opweld.transforms.edge_order import as_int32
+from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take, along_axis
+from opweld.ops.primitives.pointwise import cast
+from opweld.ops.primitives.sources import iota
+from opweld.ops.primitives.views import inverse_order, reshape, transpose
+from opweld.transforms.indexing.edge_order import as_int32
+from opweld.transforms.indexing.segments import sort_scatters
 from opweld.transforms.rewriting import rewrite_nodes
-from opweld.transforms.segments import sort_scatters
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-from opweld.backends.gpu.kernels import Source
+from opweld.backends.gpu.kernels import KernelText
 
 # From the number of programs, the tensors and the numbers to a launch.
 Launcher = Callable[[int, Sequence[Tensor], Sequence[int]], None]
@@ -43,7 +43,7 @@ _language = threading.Lock()
 _pausing = threading.RLock()
 
 
-def compile_for(sources: Sequence[Source], capability: int) -> list[Any]:
+def compile_for(sources: Sequence[KernelText], capability: int) -> list[Any]:
     """Triton's compiled kernels for a compute capability, such as 90. This needs no GPU."""
     # A collection can switch threads inside `ast.parse`, which then fails in Python 3.11.
     with _language, collector_paused(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -75,7 +75,7 @@ def launcher_of(kernel: Any) -> Launcher:
 
 
 @functools.lru_cache(maxsize=4096)
-def interpreted(source: Source) -> Launcher:
+def interpreted(source: KernelText) -> Launcher:
     """Runs on CPU tensors, one program after another."""
     function = InterpretedFunction(_define(source, _INTERPRETED_NAMES))
     dtypes = [getattr(torch, dtype.name) for dtype in source.pointers]
@@ -88,7 +88,7 @@ def interpreted(source: Source) -> Launcher:
     return launch
 
 
-def _compile(source: Source, capability: int) -> Any:
+def _compile(source: KernelText, capability: int) -> Any:
     function = triton.JITFunction(_define(source, _COMPILED_NAMES))
     pointers = [f"*{'fp' if x.kind == 'f' else x.kind}{8 * x.itemsize}" for x in source.pointers]
     signature = dict(zip(function.arg_names, pointers + ["i64"] * source.numbers, strict=True))
@@ -100,7 +100,7 @@ def _compile(source: Source, capability: int) -> Any:
     )
 
 
-def _define(source: Source, functions: dict[str, Any]) -> Any:
+def _define(source: KernelText, functions: dict[str, Any]) -> Any:
     # Triton reads a function's text back through `inspect`.
     name = f"<opweld kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source.text), None, source.text.splitlines(True), name

@@ -9,8 +9,8 @@ from torch.nn.functional import linear
 
 from opweld.ir.graph import Value
 from opweld.ops import relu, sigmoid, tanh
-from opweld.ops.products import matmul
-from opweld.ops.views import narrow, transpose
+from opweld.ops.primitives.products import matmul
+from opweld.ops.primitives.views import narrow, transpose
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.private import check
 

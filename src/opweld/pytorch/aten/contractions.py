@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld.ir.graph import Value
-from opweld.ops import contractions
-from opweld.ops.pointwise import cast
+from opweld.ops.math import contractions
+from opweld.ops.primitives.pointwise import cast
 from opweld.pytorch.aten.table import Site, lowers
 
 

@@ -8,10 +8,10 @@ from opweld.ir import dtypes, sizes
 from opweld.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Poly, Size
-from opweld.ops import random
-from opweld.ops.pointwise import cast, equal, log1p, stop_gradient, where
-from opweld.ops.sources import iota
-from opweld.ops.views import broadcast_to, expand_dims, reshape
+from opweld.ops.math import random
+from opweld.ops.primitives.pointwise import cast, equal, log1p, stop_gradient, where
+from opweld.ops.primitives.sources import iota
+from opweld.ops.primitives.views import broadcast_to, expand_dims, reshape
 from opweld.pytorch.aten.scalars import as_scalar, calculate
 from opweld.pytorch.aten.table import Decline, Site, lowers
 

@@ -8,14 +8,14 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Size
-from opweld.ops import pooling
-from opweld.ops.convolutions import conv, conv_transpose
-from opweld.ops.padding import pad
-from opweld.ops.resampling import interpolate
-from opweld.ops.sliding import MAX_STRIDE, Sliding, channels_last, slide
-from opweld.ops.views import expand_dims, reshape, squeeze, transpose
+from opweld.ops.nn import pooling
+from opweld.ops.nn.convolutions import conv, conv_transpose
+from opweld.ops.nn.padding import pad
+from opweld.ops.nn.resampling import interpolate
+from opweld.ops.nn.sliding import MAX_STRIDE, Sliding, channels_last, slide
+from opweld.ops.primitives.views import expand_dims, reshape, squeeze, transpose
 from opweld.pytorch.aten.table import Decline, Site, lowers
-from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.autodiff.backpropagation import backpropagate
 from opweld.transforms.rewriting import replay
 
 Sizes = Sequence[Size]

@@ -6,11 +6,13 @@ from typing import Any
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
-from opweld.ops import embeddings, indexing, runs, scans, scatters, search, sorting, subscripts
-from opweld.ops.pointwise import Operand, cast, where
-from opweld.ops.sources import iota
-from opweld.ops.statistics import norm
-from opweld.ops.views import narrow, reshape
+from opweld.ops.indexing import embeddings, runs, scatters, search, sorting, subscripts
+from opweld.ops.math import scans
+from opweld.ops.math.statistics import norm
+from opweld.ops.primitives import indexing
+from opweld.ops.primitives.pointwise import Operand, cast, where
+from opweld.ops.primitives.sources import iota
+from opweld.ops.primitives.views import narrow, reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers
 
 _KINDS = {"amax": "max", "amin": "min", "add": "sum", "multiply": "prod"}

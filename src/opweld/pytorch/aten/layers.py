@@ -9,13 +9,13 @@ from opweld.ir import dtypes
 from opweld.ir.dtypes import BOOL
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
-from opweld.ops import norms
-from opweld.ops.dot_attention import attention
-from opweld.ops.pointwise import cast, stop_gradient, where, widen
-from opweld.ops.products import matmul
-from opweld.ops.reductions import reduce
-from opweld.ops.sources import full
-from opweld.ops.views import expand_dims, reshape, transpose
+from opweld.ops.nn import norms
+from opweld.ops.nn.attention import attention
+from opweld.ops.primitives.pointwise import cast, stop_gradient, where, widen
+from opweld.ops.primitives.products import matmul
+from opweld.ops.primitives.reductions import reduce
+from opweld.ops.primitives.sources import full
+from opweld.ops.primitives.views import expand_dims, reshape, transpose
 from opweld.pytorch.aten.pointwise import scaled
 from opweld.pytorch.aten.table import Decline, Site, lowers
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from opweld.ir.graph import Value
-from opweld.ops import losses
-from opweld.ops.pointwise import cast
+from opweld.ops.nn import losses
+from opweld.ops.primitives.pointwise import cast
 from opweld.pytorch.aten.table import Decline, Site, lowers
 
 REDUCTIONS = ("none", "mean", "sum")

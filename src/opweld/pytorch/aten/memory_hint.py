@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opweld.ops import memory_share
+from opweld.ops.control import memory_share
 from opweld.pytorch.aten.table import lowers
 
 

@@ -9,9 +9,9 @@ import ml_dtypes
 
 from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, convert
 from opweld.ir.graph import Value
-from opweld.ops import activations, arithmetic, elementary
-from opweld.ops.arithmetic import clamp, isinf, isnan
-from opweld.ops.pointwise import (
+from opweld.ops.math import activations, arithmetic, elementary
+from opweld.ops.math.arithmetic import clamp, isinf, isnan
+from opweld.ops.primitives.pointwise import (
     cast,
     equal,
     maximum,
@@ -24,8 +24,8 @@ from opweld.ops.pointwise import (
     where,
     widen,
 )
-from opweld.ops.sources import zeros_like
-from opweld.ops.views import broadcast_to
+from opweld.ops.primitives.sources import zeros_like
+from opweld.ops.primitives.views import broadcast_to
 from opweld.pytorch.aten.table import Decline, Site, lowers
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Type, Value
 from opweld.ops import where
-from opweld.ops.products import matmul
-from opweld.ops.views import transpose
+from opweld.ops.primitives.products import matmul
+from opweld.ops.primitives.views import transpose
 from opweld.pytorch import private
 from opweld.pytorch.aten.cells import CELLS
 from opweld.pytorch.aten.packed import packing_of
 from opweld.pytorch.aten.table import lowers
-from opweld.runtime.recurrence import recur
+from opweld.runtime.control.recurrence import recur
 
 # Steps that are written out fuse with each other, but each adds to the time of compiling.
 _LONGEST_UNROLLED = 8

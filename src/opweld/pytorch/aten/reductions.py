@@ -6,11 +6,11 @@ from typing import Any
 
 from opweld.ir.dtypes import BOOL, DType
 from opweld.ir.graph import Value
-from opweld.ops import statistics
-from opweld.ops.arithmetic import isnan
-from opweld.ops.pointwise import cast, where, widen
-from opweld.ops.softmaxes import LogSoftmax, Softmax
-from opweld.ops.views import expand_dims, reshape
+from opweld.ops.math import statistics
+from opweld.ops.math.arithmetic import isnan
+from opweld.ops.nn.softmaxes import LogSoftmax, Softmax
+from opweld.ops.primitives.pointwise import cast, where, widen
+from opweld.ops.primitives.views import expand_dims, reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers
 from opweld.pytorch.aten.views import wrap_axis
 

@@ -17,12 +17,13 @@ from opweld.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from opweld.ir.graph import DataSize, Value
 from opweld.ir.sizes import Poly, Size
 from opweld.ir.source import current_source
-from opweld.ops import arithmetic, elementary, pointwise, statistics
-from opweld.ops.checks import check
-from opweld.ops.indexing import Take, along_axis, check_index
-from opweld.ops.pointwise import cast, maximum, where
-from opweld.ops.sources import as_size, iota
-from opweld.ops.views import narrow
+from opweld.ops.math import arithmetic, elementary, statistics
+from opweld.ops.primitives import pointwise
+from opweld.ops.primitives.checks import check
+from opweld.ops.primitives.indexing import Take, along_axis, check_index
+from opweld.ops.primitives.pointwise import cast, maximum, where
+from opweld.ops.primitives.sources import as_size, iota
+from opweld.ops.primitives.views import narrow
 
 SCALAR_DTYPES = {
     torch.SymInt: torch.int64,

@@ -8,14 +8,21 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Value, reject
 from opweld.ir.sizes import Shape, Size
-from opweld.ops import views
-from opweld.ops.indexing import ScatterReduce, Take, check_index, take
-from opweld.ops.padding import pad
-from opweld.ops.pointwise import cast, equal, stop_gradient, where
-from opweld.ops.sources import full, full_like, iota
-from opweld.ops.statistics import positions
-from opweld.ops.views import broadcast_to, concat, expand_dims, narrow, replace_axis, reshape
-from opweld.ops.windows import Window
+from opweld.ops.math.statistics import positions
+from opweld.ops.nn.padding import pad
+from opweld.ops.primitives import views
+from opweld.ops.primitives.indexing import ScatterReduce, Take, check_index, take
+from opweld.ops.primitives.pointwise import cast, equal, stop_gradient, where
+from opweld.ops.primitives.sources import full, full_like, iota
+from opweld.ops.primitives.views import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    narrow,
+    replace_axis,
+    reshape,
+)
+from opweld.ops.primitives.windows import Window
 from opweld.pytorch.aten.images import widths
 from opweld.pytorch.aten.scalars import depends_on_data
 from opweld.pytorch.aten.table import Decline, Site, lowers

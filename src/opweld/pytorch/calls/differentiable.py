@@ -9,21 +9,21 @@ from torch import Tensor
 
 from opweld.ir.graph import Graph
 from opweld.ir.source import at_source
-from opweld.ops.views import inverse_order
+from opweld.ops.primitives.views import inverse_order
 from opweld.pytorch import private
 from opweld.pytorch.calls.higher_gradients import Differentiable, Held
 from opweld.pytorch.calls.launch import Launcher, draw_seed
 from opweld.pytorch.calls.overlaps import OverlapCheck
-from opweld.pytorch.calls.program import Program, Run
+from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.capture.forward import Output
 from opweld.pytorch.layouts import Layout, layout_of
-from opweld.runtime.executable import Executable
-from opweld.transforms.partition import Partition
-from opweld.transforms.stages import split_stages
+from opweld.runtime.driver import Driver
+from opweld.transforms.autodiff.partition import Partition
+from opweld.transforms.autodiff.sections import split_sections
 
 
 @dataclass
-class _Stage:
+class _Section:
     """One node of autograd's graph. It gives `outputs`, and takes `sources`: inputs, then cuts.
 
     `sources` and `saved` are positions among a call's inputs, seed and results, in that order.
@@ -39,7 +39,7 @@ class _Stage:
 
 @dataclass
 class _Forward:
-    """What a run leaves for its stages."""
+    """What a run leaves for its sections."""
 
     everything: list[Tensor]
     sizes: tuple[int, ...]
@@ -47,7 +47,7 @@ class _Forward:
     held: Held
 
 
-class DifferentiableProgram(Program):
+class DifferentiableRunnable(Runnable):
     """A backward is compiled on first use, for the gradients that arrive and their strides."""
 
     def overwrites(self, position: int, change: Output) -> bool:
@@ -56,42 +56,47 @@ class DifferentiableProgram(Program):
     def extend(self, tensors: Sequence[Tensor]) -> None:
         self._targets = {x.stored: i for i, x in enumerate(self.capture.inputs) if x.requires_grad}
         results = [x.value for x in self.outputs if x.differentiable]
-        self._plan = split_stages(results, list(self._targets))
-        joints = (x for stage in self._plan for x in stage.outputs if x not in results)
+        self._plan = split_sections(results, list(self._targets))
+        joints = (x for section in self._plan for x in section.outputs if x not in results)
         self.outputs += [Output(Layout(tuple(range(x.ndim))), x, True) for x in joints]
 
     def build(self, graph: Graph, constants: Sequence[int]) -> Launcher:
         inputs, self._first = self.capture.inputs, len(graph.inputs)
         live = [(i, x.value) for i, x in enumerate(self.outputs) if x.differentiable]
         self._places = self._targets | {x: self._first + i for i, x in reversed(live)}
-        self._stages = []
-        for number, stage in enumerate(self._plan):
-            sources = [*map(self._targets.get, stage.targets), *map(self._places.get, stage.cuts)]
-            own = [i for i, x in live if x in stage.outputs]
-            self._stages.append(_Stage(number, own, sources))  # type: ignore[arg-type]
+        self._sections = []
+        for number, section in enumerate(self._plan):
+            sources = [
+                *map(self._targets.get, section.targets),
+                *map(self._places.get, section.cuts),
+            ]
+            own = [i for i, x in live if x in section.outputs]
+            self._sections.append(_Section(number, own, sources))  # type: ignore[arg-type]
         self._changed = [*self.capture.changes, *self.capture.rebound]
         overwritten = {inputs[i].stored for i in self._changed}
-        parts = [(x.outputs, y.cuts) for x, y in zip(self._stages, self._plan, strict=True)]
+        parts = [(x.outputs, y.cuts) for x, y in zip(self._sections, self._plan, strict=True)]
         partition = Partition(graph, parts, list(self._targets), overwritten, len(self.outputs))
         self._partition = partition
         fresh = (*partition.forward.outputs[: len(self.outputs)], *partition.extra)
         positions = {value: i for i, value in enumerate((*graph.inputs, *fresh))}
         positions.update({x: i for i, x in enumerate(graph.inputs) if x not in overwritten})
-        for own_stage, saved in zip(self._stages, partition.saved, strict=True):
-            own_stage.saved = [positions[value] for value in saved]
+        for own_section, saved in zip(self._sections, partition.saved, strict=True):
+            own_section.saved = [positions[value] for value in saved]
         # With `create_graph`, the backward starts from the inputs instead of what was saved.
         self._whole = Differentiable(
             graph, self.capture.sizes.symbols, self.options, self.capture.device
         )
         read = [i for i, x in enumerate(inputs) if x.stored in partition.read]
-        everywhere = (i for i in read if all(i in stage.saved for stage in self._stages))
+        everywhere = (i for i in read if all(i in section.saved for section in self._sections))
         self._kept = [i for i in everywhere if i not in self._changed]
         self._held = [i for i in read if i not in self._kept]
         return super().build(partition.forward, constants)
 
-    def executables(self) -> list[Executable]:
-        latest = (x for stage in self._stages[::-1] for x in list(stage.backwards.values())[-1:])
-        return [*super().executables(), *(launcher.executable for launcher, _ in latest)]
+    def drivers(self) -> list[Driver]:
+        latest = (
+            x for section in self._sections[::-1] for x in list(section.backwards.values())[-1:]
+        )
+        return [*super().drivers(), *(launcher.driver for launcher, _ in latest)]
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         changed, first = list(self.capture.changes), self._first
@@ -106,37 +111,37 @@ class DifferentiableProgram(Program):
             counts = results[len(results) - len(self._partition.counts) :]
             everything = [*tensors, *seeds, *results]
             done = _Forward(everything, (*sizes, *map(int, counts)), seeds, held)
-            for stage in self._stages:
+            for section in self._sections:
                 outputs = _Call.apply(
-                    self, stage, done, *map(everything.__getitem__, stage.sources)
+                    self, section, done, *map(everything.__getitem__, section.sources)
                 )
-                for position, output in zip(stage.outputs, outputs, strict=True):
+                for position, output in zip(section.outputs, outputs, strict=True):
                     everything[first + position] = output
             return self.write_back(everything[first:], tensors)
 
         return run
 
-    def forward(self, context: Any, stage: _Stage, done: _Forward) -> tuple[Tensor, ...]:
+    def forward(self, context: Any, section: _Section, done: _Forward) -> tuple[Tensor, ...]:
         everything, first = done.everything, self._first
-        saved = [everything[i] for i in stage.saved]
-        if len(self._stages) > 1:  # To hold a later stage's output would make a cycle.
-            foreign = (i >= first and i - first not in stage.outputs for i in stage.saved)
+        saved = [everything[i] for i in section.saved]
+        if len(self._sections) > 1:  # To hold a later section's output would make a cycle.
+            foreign = (i >= first and i - first not in section.outputs for i in section.saved)
             saved = [x.detach() if other else x for x, other in zip(saved, foreign, strict=True)]
         context.save_for_backward(*saved)
-        context.program, context.stage, context.sizes = self, stage, done.sizes
+        context.runnable, context.section, context.sizes = self, section, done.sizes
         context.held, context.seeds = done.held, done.seeds
-        context.shapes = {position: everything[position].shape for position in stage.sources}
+        context.shapes = {position: everything[position].shape for position in section.sources}
         context.set_materialize_grads(False)
-        return tuple(everything[first + position] for position in stage.outputs)
+        return tuple(everything[first + position] for position in section.outputs)
 
     def backward(self, context: Any, given: Sequence[Tensor | None]) -> list[Tensor | None]:
-        inputs, stage = self.capture.inputs, context.stage
-        grads = {i: x for i, x in zip(stage.outputs, given, strict=True) if x is not None}
-        saved, held = dict(zip(stage.saved, context.saved_tensors, strict=True)), context.held
+        inputs, section = self.capture.inputs, context.section
+        grads = {i: x for i, x in zip(section.outputs, given, strict=True) if x is not None}
+        saved, held = dict(zip(section.saved, context.saved_tensors, strict=True)), context.held
         if not private.graph_is_kept():
             context.held = None
         if not grads:
-            return [None] * len(stage.sources)
+            return [None] * len(section.sources)
         if torch.is_grad_enabled():
             originals = {i: saved[i] for i in self._kept} | held.tensors()
             return self._backward_with_history(context, originals, grads)
@@ -147,10 +152,10 @@ class DifferentiableProgram(Program):
             layouts[position] = layout = layout_of(stored)
             tensors.append(stored if layout.packed else layout.pack(stored))
         key = tuple(layouts.items())
-        if key not in stage.backwards:
+        if key not in section.backwards:
             with at_source(None):  # The line that is running is autograd's own.
-                stage.backwards[key] = self._build_backward(stage, layouts)
-        launcher, reached = stage.backwards[key]
+                section.backwards[key] = self._build_backward(section, layouts)
+        launcher, reached = section.backwards[key]
         results = iter(launcher.run(list(map(launcher.address_of, tensors)), context.sizes))
         found = {}
         for position, count in reached.items():
@@ -161,12 +166,12 @@ class DifferentiableProgram(Program):
                 found[position] = torch.sparse_coo_tensor(
                     ids, values, shape, check_invariants=False
                 )
-        return list(map(found.get, stage.sources))
+        return list(map(found.get, section.sources))
 
     def _backward_with_history(
         self, context: Any, given: dict[int, Tensor], grads: dict[int, Tensor]
     ) -> list[Tensor | None]:
-        inputs, sources = self.capture.inputs, context.stage.sources
+        inputs, sources = self.capture.inputs, context.section.sources
         stored = {i: inputs[i].layout.as_stored(x) for i, x in given.items()}
         stored.update(enumerate(context.seeds, start=len(inputs)))
         incoming = {i: x.to_dense().permute(self.outputs[i].layout.order) for i, x in grads.items()}
@@ -178,11 +183,11 @@ class DifferentiableProgram(Program):
         ]
 
     def _build_backward(
-        self, stage: _Stage, layouts: dict[int, Layout]
+        self, section: _Section, layouts: dict[int, Layout]
     ) -> tuple[Launcher, dict[int, int]]:
         receivers = {i: x.receive for i, x in layouts.items()}
-        graph, counts = self._partition.backward(stage.number, receivers)
-        cuts = self._plan[stage.number].cuts
+        graph, counts = self._partition.backward(section.number, receivers)
+        cuts = self._plan[section.number].cuts
         places = [*self._targets.values(), *(self._places[x] for x in cuts)]
         reached = {place: n for place, n in zip(places, counts, strict=True) if n}
         symbols = [*self.capture.sizes.symbols, *self._partition.symbols]
@@ -193,9 +198,9 @@ class DifferentiableProgram(Program):
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, program: Any, stage: Any, done: Any, *sources: Tensor) -> Any:
-        return program.forward(context, stage, done)
+    def forward(context: Any, runnable: Any, section: Any, done: Any, *sources: Tensor) -> Any:
+        return runnable.forward(context, section, done)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
-        return None, None, None, *context.program.backward(context, grads)
+        return None, None, None, *context.runnable.backward(context, grads)

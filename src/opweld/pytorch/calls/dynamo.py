@@ -1,7 +1,8 @@
 """The back end for `torch.compile(model, backend="opweld")`."""
 
+import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.fx import GraphModule, Node
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.options import Options
 from opweld.pytorch import private
-from opweld.pytorch.calls.models import CompiledLayer
+from opweld.pytorch.calls.layer import Layer
 from opweld.pytorch.calls.output_views import example, split_off_views
 from opweld.pytorch.calls.tiers import Departure, running_pieces
 from opweld.pytorch.capture.operands import Variation
@@ -41,6 +42,27 @@ def backend(
     # Otherwise a hook that is added later never runs. Dynamo builds its guards after this call.
     private.dynamo_config.skip_nnmodule_hook_guards = False
     return Piece(module, settings)
+
+
+def cut_into_pieces(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    kept = {name: getattr(options, name) for name in ("precision", "amp_level", "scratch_limit")}
+    with private.validation_kept():
+        return torch.compile(
+            function, backend=_backend(Options(**kept)), dynamic=options.dynamic or None
+        )
+
+
+@functools.cache
+def _backend(options: Options) -> Callable[..., Any]:
+    """One for all models, since Dynamo counts each other back end against a function's limit."""
+    for handler in logging.getLogger("torch._dynamo").handlers:
+        handler.addFilter(_is_worth_logging)
+    return lambda module, _: Piece(module, options)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """The user has had our one warning, and did not ask for Dynamo or its advice."""
+    return record.levelno != logging.WARNING or running_pieces.get() is None
 
 
 class Piece:
@@ -111,14 +133,11 @@ class _FloatsMatter(Exception):
     """Some ops need a float's value, such as dropout's rate."""
 
 
-class _Layer(CompiledLayer):
+class _Layer(Layer):
     """The sizes that are symbolic for Dynamo are so here, from the first call."""
 
-    _cuts = False
-    floats_vary = False
-
     def __init__(self, function: Any, options: Options, variation: Variation, floats: bool) -> None:
-        super().__init__(function, options)
+        super().__init__(function, options, None)
         self._variation, self.floats_vary = variation, floats
 
     def ops_left_to_pytorch(self) -> list[str]:

@@ -14,7 +14,7 @@ from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.pytorch.aten.scalars import Symbols, depends_on_data
 from opweld.pytorch.calls.launch import Launcher
-from opweld.transforms.autodiff import backpropagate
+from opweld.transforms.autodiff.backpropagation import backpropagate
 from opweld.transforms.decomposition import to_prim
 
 

@@ -10,19 +10,20 @@ from torch import Tensor
 from opweld.ir.dtypes import DType
 from opweld.ir.graph import Graph
 from opweld.ir.sizes import Symbol
-from opweld.ops.views import inverse_order
+from opweld.ops.primitives.views import inverse_order
 from opweld.options import Options
-from opweld.pytorch import devices
+from opweld.pytorch import placement
 from opweld.pytorch.dtypes import to_torch
 from opweld.pytorch.layouts import Layout
 from opweld.pytorch.private import empty_on_cpu, profiler_is_on
-from opweld.runtime.devices import CPU, executable_for
+from opweld.runtime.backends import CPU
+from opweld.runtime.driver import Driver
 
 _CPU = torch.device("cpu")
 
 
 class Launcher:
-    """An executable whose outputs are new tensors. `layouts` gives some their order in memory."""
+    """A driver whose outputs are new tensors. `layouts` gives some their order in memory."""
 
     def __init__(
         self,
@@ -35,13 +36,13 @@ class Launcher:
         *,
         device: str,
     ) -> None:
-        self.address_of = Tensor.data_ptr if device == CPU else devices.gpu_address
+        self.address_of = Tensor.data_ptr if device == CPU else placement.gpu_address
         self._empty = empty_on_cpu
-        if (memory := devices.memory_of(device)) != _CPU:
+        if (memory := placement.memory_of(device)) != _CPU:
             self._empty = lambda *form: torch.empty_strided(*form[:2], dtype=form[2], device=memory)
-        self.executable = executable_for(
-            device,
+        self.driver = Driver(
             graph,
+            device=device,
             symbols=symbols,
             updates=updates,
             constants=constants,
@@ -53,7 +54,7 @@ class Launcher:
 
     def run(self, addresses: Sequence[int], symbol_values: tuple[int, ...]) -> list[Tensor]:
         observe = torch.profiler.record_function if profiler_is_on() else None
-        return self.executable.run(addresses, symbol_values, self._allocate, observe)
+        return self.driver.run(addresses, symbol_values, self._allocate, observe)
 
     def _allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         shape, strides = _shape_and_strides(shape, self._orders.get(position))

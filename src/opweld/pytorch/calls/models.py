@@ -1,4 +1,4 @@
-"""A forward that autograd can go back through, and `inference_model`."""
+"""The compiled models that are no training step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,15 +9,14 @@ from torch import Tensor
 
 from opweld.options import Options
 from opweld.pytorch.calls.compiled import CompiledModel
-from opweld.pytorch.calls.differentiable import DifferentiableProgram
+from opweld.pytorch.calls.layer import Layer
 from opweld.pytorch.calls.micro_batches import join_results, split_call
-from opweld.pytorch.calls.program import Program
+from opweld.pytorch.calls.runnable import Runnable
 from opweld.pytorch.calls.saving import Part
 from opweld.pytorch.calls.stand_ins import standing_in
 from opweld.pytorch.calls.tiers import Departure
 from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.capture.recording import Request
-from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.guards.trust import passes_on
 from opweld.pytorch.guards.watcher import current_watcher
 from opweld.pytorch.layouts import byte_span
@@ -25,32 +24,9 @@ from opweld.pytorch.ranks.modules import UNWRAPPED
 from opweld.pytorch.survey import Call, Survey
 
 
-class CompiledLayer(CompiledModel):
-    @passes_on
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self._function(*args, **kwargs)
-        return self._run(args, kwargs)
-
-    def _differentiates(self) -> bool:
-        return torch.is_grad_enabled()
-
+class CompiledLayer(CompiledModel, Layer):
     def _has_backward(self) -> bool:
         return torch.is_grad_enabled()
-
-    def _request(self, state: Survey) -> Request:
-        return Request(substitutes=dict.fromkeys(UNWRAPPED, _refuse_wrapper))
-
-    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
-        needs_backward = any(
-            x.differentiable for x in (*capture.outputs, *capture.changes.values())
-        )
-        kind = DifferentiableProgram if needs_backward else Program
-        return kind(capture, self._options, tensors, ())
-
-
-def _refuse_wrapper(*_: Any, **__: Any) -> None:
-    refuse("compile cannot average the gradients of a DistributedDataParallel; use training_model")
 
 
 class InferenceModel(CompiledModel):
@@ -82,8 +58,8 @@ class InferenceModel(CompiledModel):
         with torch.no_grad():
             return super()._run_lower(departure, call)
 
-    def _pinned(self, program: Program, tensors: list[Tensor]) -> Sequence[int]:
-        return program.capture.state if self._options.freeze else ()
+    def _pinned(self, runnable: Runnable, tensors: list[Tensor]) -> Sequence[int]:
+        return runnable.capture.state if self._options.freeze else ()
 
     def _prepare_to_save(self, parts: list[Part]) -> tuple[str, list[Part]]:
         def frozen(tensors: list[Tensor]) -> list[Tensor]:
@@ -115,10 +91,10 @@ class InferenceModel(CompiledModel):
             self._snapshots[id(tensor)] = tensor, copy
         return copy
 
-    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
+    def _build(self, capture: Capture, tensors: list[Tensor]) -> Runnable:
         snapshots = {id(copy) for _, copy in self._snapshots.values()}
         frozen = [i for i, tensor in enumerate(tensors) if id(tensor) in snapshots]
-        return Program(capture, self._options, tensors, frozen)
+        return Runnable(capture, self._options, tensors, frozen)
 
 
 def inference_model(model: Callable[..., Any], *, options: Options | None = None) -> Any:

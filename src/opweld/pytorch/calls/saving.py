@@ -13,11 +13,11 @@ from opweld.ir import sizes
 from opweld.ir.graph import Form, Graph, Node, Type, Value
 from opweld.ir.sizes import Size, Symbol
 from opweld.ir.source import Source, current_source
-from opweld.ops.custom import Custom
-from opweld.ops.pointwise import as_value, where
-from opweld.ops.views import narrow
+from opweld.ops.control.custom import Custom
+from opweld.ops.primitives.pointwise import as_value, where
+from opweld.ops.primitives.views import narrow
 from opweld.pytorch.calls import versions
-from opweld.pytorch.calls.program import Program
+from opweld.pytorch.calls.runnable import Runnable
 from opweld.pytorch.calls.versions import Binding
 from opweld.pytorch.capture.forward import Capture, describe
 from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy
@@ -42,7 +42,7 @@ class Part:
     """
 
     version: versions.Version
-    program: Program
+    runnable: Runnable
     tensors: list[Tensor]
     numbers: tuple[list[int], list[float]]
 
@@ -70,8 +70,8 @@ def parts_for(function: Any, latest: Binding, known: Sequence[versions.Version])
             or is_alike
             and not any(x.repeated for x in version.layouts[: last.capture.count])
         ):
-            program = latest.program if version is last else [*version.programs.values()][-1]
-            parts += filter(None, [_part(function, version, program, switched)])
+            runnable = latest.runnable if version is last else [*version.runnables.values()][-1]
+            parts += filter(None, [_part(function, version, runnable, switched)])
     if all(part.version is not last for part in parts):
         refuse("the model has changed since its last call; call it again")
     return parts
@@ -87,7 +87,7 @@ def _changes(function: Any, version: versions.Version) -> tuple[dict[int, Any], 
 
 
 def _part(
-    function: Any, version: versions.Version, program: Program, allowed: list[Any]
+    function: Any, version: versions.Version, runnable: Runnable, allowed: list[Any]
 ) -> Part | None:
     values, changed = _changes(function, version)
     count, (integers, floats) = version.capture.count, version.latest_numbers
@@ -101,7 +101,7 @@ def _part(
         values.get(x.number, n) for (x, _), n in zip(version.integers, integers, strict=True)
     ]
     floats = [values.get(x.number, n) for x, n in zip(version.places[end:], floats, strict=True)]
-    return Part(version, program, tensors, (integers, floats))
+    return Part(version, runnable, tensors, (integers, floats))
 
 
 def contents_of(kind: str, model: Any, latest: Binding, parts: Sequence[Part]) -> Contents:
@@ -115,7 +115,7 @@ def contents_of(kind: str, model: Any, latest: Binding, parts: Sequence[Part]) -
             refuse(f"its argument {path} is a {type(value).__name__}, not a tensor, number or text")
     state = _State()
     # A version for fixed sizes adds nothing to a symbolic one that covers them.
-    sizes_of = {id(part): part.program.capture.sizes for part in parts}
+    sizes_of = {id(part): part.runnable.capture.sizes for part in parts}
     symbolic = [x for x in sizes_of.values() if x.symbols]
     saved = [
         _version(part, state)
@@ -171,37 +171,37 @@ class _State:
 
 def _version(part: Part, state: _State) -> Version:
     """Every input becomes row-major, whatever the strides of the tensor that it was traced for."""
-    program, tensors, form = part.program, part.tensors, part.version.form
-    capture, count, (integers, floats) = program.capture, len(form.names), part.numbers
-    _refuse_effects(program, form.names)
+    runnable, tensors, form = part.runnable, part.tensors, part.version.form
+    capture, count, (integers, floats) = runnable.capture, len(form.names), part.numbers
+    _refuse_effects(runnable, form.names)
     end = len(capture.inputs) - len(floats)
-    kept = [at for at in range(len(program.inputs)) if not end <= at < len(capture.inputs)]
+    kept = [at for at in range(len(runnable.inputs)) if not end <= at < len(capture.inputs)]
     known_layouts = [x.layout for x in capture.inputs[:end]]
     layouts = dict(
         zip(kept, [*known_layouts, *map(layout_of, tensors[end - count :])], strict=True)
     )
     pairs = zip(tensors, kept[count:], strict=True)
-    names = [*form.names, *(state.add(tensor, program.inputs[at].name) for tensor, at in pairs)]
+    names = [*form.names, *(state.add(tensor, runnable.inputs[at].name) for tensor, at in pairs)]
     offsets = (offset for _, offset in part.version.integers)
     fixed = capture.sizes.with_last_fixed([n + x for n, x in zip(integers, offsets, strict=True)])
     shapes = [*(x.value.shape for x in capture.inputs[:count]), *(tuple(x.shape) for x in tensors)]
     inputs = {
-        at: Value(Type(shape, program.inputs[at].dtype).with_sizes(fixed), name=name)
+        at: Value(Type(shape, runnable.inputs[at].dtype).with_sizes(fixed), name=name)
         for at, shape, name in zip(kept, shapes, names, strict=True)
     }
-    written = {at: layouts[at].load(value) for at, value in program.writes.items()}
-    written |= {at: capture.changes[at].value for at in program.copied_back}
+    written = {at: layouts[at].load(value) for at, value in runnable.writes.items()}
+    written |= {at: capture.changes[at].value for at in runnable.copied_back}
     new_state = {inputs[at].name: value for at, value in written.items()}
     results = {"result": _result(capture.result, capture.passed), "state": new_state}
-    whole = graph_of([*program.inputs, capture.seed], results)
-    stored = {program.inputs[at]: _in_memory(x, layouts[at]) for at, x in inputs.items()}
-    stored |= {program.inputs[at]: as_value(np.array(x)) for at, x in enumerate(floats, end)}
+    whole = graph_of([*runnable.inputs, capture.seed], results)
+    stored = {runnable.inputs[at]: _in_memory(x, layouts[at]) for at, x in inputs.items()}
+    stored |= {runnable.inputs[at]: as_value(np.array(x)) for at, x in enumerate(floats, end)}
     given = list(inputs.values())
     given[count:count] = [_unread(*x, number) for number, x in enumerate(form.unread)]
-    given += [capture.seed] if program.random else []
+    given += [capture.seed] if runnable.random else []
     graph = Graph(tuple(given), replay(whole.outputs, stored, sizes=fixed), whole.structure)
     condition = _condition(capture, [x.shape for x in given[:count]], integers, part.version)
-    return _serialized(graph, count + len(form.unread), condition, program.random)
+    return _serialized(graph, count + len(form.unread), condition, runnable.random)
 
 
 def _unread(path: str, dtype: torch.dtype, ndim: int, number: int) -> Value:
@@ -228,8 +228,8 @@ def _serialized(graph: Graph, count: int, condition: str, random: bool) -> Versi
         refuse(str(getattr(error, "message", error)))
 
 
-def _refuse_effects(program: Program, names: Sequence[str]) -> None:
-    capture = program.capture
+def _refuse_effects(runnable: Runnable, names: Sequence[str]) -> None:
+    capture = runnable.capture
     if capture.assigns:
         refuse("the model assigns to an attribute; change a buffer in place instead")
     for position, name in enumerate(names):

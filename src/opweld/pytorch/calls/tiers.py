@@ -1,8 +1,6 @@
 """Runs the calls that cannot be compiled whole: in pieces that Dynamo cuts, or else in PyTorch."""
 
 import contextvars
-import functools
-import logging
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -26,6 +24,7 @@ from opweld.runtime.report import Fallback, Report
 running_pieces: contextvars.ContextVar[dict[Any, bool] | None] = contextvars.ContextVar(
     "running_pieces", default=None
 )
+Cut = Callable[[Callable[..., Any], Options], Callable[..., Any]]
 _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "suppress_errors": True,
@@ -75,8 +74,8 @@ class LowerTiers:
     """`fallbacks` has an entry for each cause that was ever met. `compilations` counts the calls
     in which pieces were compiled."""
 
-    def __init__(self, options: Options, cuts: bool) -> None:
-        self._options, self._cuts = options, cuts
+    def __init__(self, options: Options, cut: Cut | None) -> None:
+        self._options, self._cut = options, cut
         self.fallbacks: dict[Fallback, None] = {}
         self._pieces: dict[Any, bool] = {}
         self.compilations = 0
@@ -93,28 +92,19 @@ class LowerTiers:
             result = _raising_as_eager(departure.error, function, call)
             self._announce(departure, False)
             return result
-        in_pieces = self._cuts and not isinstance(departure.error, EagerOnly)
-        self._announce(departure, in_pieces)
-        if not in_pieces:
+        cut = None if isinstance(departure.error, EagerOnly) else self._cut
+        self._announce(departure, cut is not None)
+        if cut is None:
             return function(*args, **kwargs)
         token = running_pieces.set(self._pieces)
         try:
             with private.dynamo_config.patch(_DYNAMO_SETTINGS):
-                return self._cut(function)(*args, **kwargs)
+                if self._compiled is None or self._compiled[0] is not function:
+                    self._compiled = function, cut(function, self._options)
+                return self._compiled[1](*args, **kwargs)
         finally:
             running_pieces.reset(token)
             self.compilations += any(self._pieces.values())
-
-    def _cut(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if self._compiled is None or self._compiled[0] is not function:
-            kept = ("precision", "amp_level", "scratch_limit")
-            backend = _backend(Options(**{x: getattr(self._options, x) for x in kept}))
-            with private.validation_kept():
-                self._compiled = (
-                    function,
-                    torch.compile(function, backend=backend, dynamic=self._options.dynamic or None),
-                )
-        return self._compiled[1]
 
     def _announce(self, departure: Departure, in_pieces: bool) -> None:
         source = departure.source or getattr(departure.error, "source", None)
@@ -140,18 +130,3 @@ def _raising_as_eager(ours: Exception, function: Callable[..., Any], call: Call)
         if is_specific and isinstance(ours, type(theirs)) and type(theirs) is not Exception:
             raise ours from None
         raise
-
-
-@functools.cache
-def _backend(options: Options) -> Callable[..., Any]:
-    """One for all models, since Dynamo counts each other back end against a function's limit."""
-    from opweld.pytorch.calls.dynamo import Piece  # A piece is a compiled model itself.
-
-    for handler in logging.getLogger("torch._dynamo").handlers:
-        handler.addFilter(_is_worth_logging)
-    return lambda module, _: Piece(module, options)
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """The user has had our one warning, and did not ask for Dynamo or its advice."""
-    return record.levelno != logging.WARNING or running_pieces.get() is None

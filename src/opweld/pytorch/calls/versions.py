@@ -11,7 +11,7 @@ from torch import Tensor
 from opweld.errors import Error
 from opweld.ir.sizes import estimate, substitute
 from opweld.pytorch.calls.form import CallForm
-from opweld.pytorch.calls.program import Program, Run
+from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.capture.draws import SavedStates
 from opweld.pytorch.capture.forward import Capture, describe
 from opweld.pytorch.capture.operands import GREATEST_NUMBER, Variation
@@ -19,7 +19,7 @@ from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.guards.places import Place, Test
 from opweld.pytorch.layouts import layout_of
 from opweld.transforms.decomposition import to_prim
-from opweld.transforms.edge_products import size_choices
+from opweld.transforms.indexing.edge_products import size_choices
 
 # What a guard fetches: the tensors, the integers and floats that vary, and other objects.
 Found = tuple[list[Tensor], list[int], list[float], list[Any]]
@@ -27,14 +27,14 @@ Found = tuple[list[Tensor], list[int], list[float], list[Any]]
 
 @dataclass(frozen=True)
 class Binding:
-    """A program, made ready for tensors of exact sizes.
+    """A runnable, made ready for tensors of exact sizes.
 
-    At the positions `pinned`, it needs the very tensors in `originals`. The program gets `others`
+    At the positions `pinned`, it needs the very tensors in `originals`. The runnable gets `others`
     in the place of some.
     """
 
     version: "Version"
-    program: Program
+    runnable: Runnable
     run: Run
     fits: Callable[..., bool]
     integers: list[int]
@@ -52,11 +52,11 @@ class Binding:
             map(operator.is_, map(tensors.__getitem__, self.pinned), self.originals)
         ):
             return False
-        return self.program.constants_hold(self.given(tensors))
+        return self.runnable.constants_hold(self.given(tensors))
 
 
 class Version:
-    """`mode` holds PyTorch's settings at the trace. `programs` has one for each way to use it."""
+    """`mode` holds PyTorch's settings at the trace. `runnables` has one for each way to use it."""
 
     def __init__(
         self, recording: Recording, capture: Capture, form: CallForm, mode: Hashable
@@ -64,7 +64,7 @@ class Version:
         self.guard, self.capture, self.form, self.mode = recording.guard, capture, form, mode
         self.decisions, self.has_guessed = recording.shapes.decisions, recording.shapes.has_guessed
         self.draws = recording.lifted.draws
-        self.programs: dict[Hashable, Program] = {}
+        self.runnables: dict[Hashable, Runnable] = {}
         self.bindings: dict[Hashable, Binding] = {}
         self.sized = recording.sized
         self.places = [x.place for x in recording.operands]

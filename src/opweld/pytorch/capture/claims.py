@@ -11,7 +11,7 @@ from opweld.errors import Unsupported
 from opweld.ir.dtypes import BOOL, INT64
 from opweld.ir.graph import Value
 from opweld.ir.source import Source, at_source
-from opweld.ops.pointwise import cast
+from opweld.ops.primitives.pointwise import cast
 from opweld.pytorch.aten.scalars import Symbols, as_scalar, calculate, evaluate
 from opweld.pytorch.private import pytree
 

@@ -15,7 +15,7 @@ from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.guards.kinds import is_same
 from opweld.pytorch.guards.watcher import running_watcher
-from opweld.transforms.custom_gradient import CustomGradient, Incoming, NoGradient
+from opweld.transforms.autodiff.custom_gradient import CustomGradient, Incoming, NoGradient
 
 _library = torch.library.Library("opweld", "FRAGMENT")
 _library.define("incoming(Tensor like, int number) -> Tensor")

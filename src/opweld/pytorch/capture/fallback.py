@@ -13,9 +13,9 @@ from opweld.ir.dtypes import BOOL, FLOATS, INT64
 from opweld.ir.graph import Node, Type, Value, as_tuple
 from opweld.ir.sizes import Poly, Size
 from opweld.ir.source import current_source
-from opweld.ops.opaque import Opaque
-from opweld.ops.sources import as_size
-from opweld.ops.views import narrow, reshape
+from opweld.ops.control.opaque import Opaque
+from opweld.ops.primitives.sources import as_size
+from opweld.ops.primitives.views import narrow, reshape
 from opweld.pytorch.aten.scalars import SCALAR_DTYPES, SYMBOLIC, Symbols, as_scalar
 from opweld.pytorch.dtypes import from_torch, is_supported, to_numpy, to_tensor
 from opweld.pytorch.private import pytree

@@ -10,10 +10,10 @@ from torch import Tensor
 from opweld.errors import Unsupported
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import Graph, Type, Value
-from opweld.ops.pointwise import cast
-from opweld.ops.row_sparse import rows_of
+from opweld.ops.indexing.row_sparse import rows_of
+from opweld.ops.primitives.pointwise import cast
 from opweld.options import Options
-from opweld.pytorch import devices
+from opweld.pytorch import placement
 from opweld.pytorch.aten.scalars import SCALAR_DTYPES
 from opweld.pytorch.capture.backward import Update
 from opweld.pytorch.capture.custom_functions import require_unchanged_until_backward
@@ -24,10 +24,10 @@ from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.capture.traced_sizes import TracedSizes
 from opweld.pytorch.dtypes import from_torch, is_supported
 from opweld.pytorch.layouts import Layout, axis_order
-from opweld.transforms.checkpoints import drop_checkpoint
-from opweld.transforms.custom_gradient import Incoming
+from opweld.transforms.autodiff.checkpoints import drop_checkpoint
+from opweld.transforms.autodiff.custom_gradient import Incoming
 from opweld.transforms.decomposition import to_prim
-from opweld.transforms.precision import mixed_values
+from opweld.transforms.precision.mixing import mixed_values
 from opweld.transforms.rewriting import replay
 
 
@@ -54,7 +54,7 @@ class Output:
 
 @dataclass
 class OpenUpdate:
-    """An optimizer's step for a program to fill in: `results` stand for the new `weights`.
+    """An optimizer's step for a runnable to fill in: `results` stand for the new `weights`.
 
     Each is one of the optimizer's `members`, and the input at one of the `positions`.
     """
@@ -152,7 +152,7 @@ class Capture:
         # Effects are writes to objects, and also what is only shown, such as a warning.
         self.has_effects, self.assigns = bool(self._effects), leftovers.assigns
         on_gpu = {at: x for at, x in enumerate(self._results) if getattr(x, "is_cuda", False)}
-        self.device = devices.common_device([*(x.real for x in operands), *on_gpu.values()])
+        self.device = placement.common_device([*(x.real for x in operands), *on_gpu.values()])
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
         is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]

@@ -16,9 +16,9 @@ from opweld.ir.dtypes import DType
 from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Shape, Size
 from opweld.ir.source import at_source, current_source
-from opweld.ops.pointwise import stop_gradient
-from opweld.ops.sources import constant
-from opweld.ops.views import reshape, transpose
+from opweld.ops.primitives.pointwise import stop_gradient
+from opweld.ops.primitives.sources import constant
+from opweld.ops.primitives.views import reshape, transpose
 from opweld.pytorch.aten.scalars import SYMBOLIC, Symbols, calculate
 from opweld.pytorch.aten.table import Decline, Lowering, find_lowering
 from opweld.pytorch.capture import claims

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from opweld.ir.graph import Value, as_tuple
-from opweld.ops.pointwise import stop_gradient
-from opweld.ops.row_sparse import Rows, rows_of
-from opweld.ops.sources import zeros_like
+from opweld.ops.indexing.row_sparse import Rows, rows_of
+from opweld.ops.primitives.pointwise import stop_gradient
+from opweld.ops.primitives.sources import zeros_like
 from opweld.pytorch.aten.table import lowers
 from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.private import FunctionalTensor, NoTorchFunction
-from opweld.transforms.autodiff import backpropagate
-from opweld.transforms.checkpoints import Distinct
+from opweld.transforms.autodiff.backpropagation import backpropagate
+from opweld.transforms.autodiff.checkpoints import Distinct
 
 _library = torch.library.Library("opweld", "FRAGMENT")
 _library.define("watch(Tensor x, int number) -> Tensor")

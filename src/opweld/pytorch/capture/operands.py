@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
 
 from opweld.errors import Unsupported
-from opweld.pytorch import devices, private
+from opweld.pytorch import placement, private
 from opweld.pytorch.capture.draws import Draw, SavedStates
 from opweld.pytorch.capture.user_lines import refuse
 from opweld.pytorch.dtypes import from_torch
@@ -201,7 +201,7 @@ class Operands:
             layout_of(real)
             # Here, mixed devices are refused before an op trips over them.
             self._on_each_device[real.device, real.ndim > 0] = real
-            devices.common_device(self._on_each_device.values())
+            placement.common_device(self._on_each_device.values())
             varies = (self._variation.has_axis(place, real, x) for x in range(real.ndim))
             shape = [self._symbol(n) if x else n for n, x in zip(real.shape, varies, strict=True)]
         self.offender = None

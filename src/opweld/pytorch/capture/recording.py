@@ -18,6 +18,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from opweld.errors import Error, IndexOutOfRange, Unsupported
 from opweld.ir.source import Source, current_source
+from opweld.process.interrupts import uninterrupted
 from opweld.pytorch import private
 from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.aten.shape_rules import SHAPE_RULES
@@ -41,7 +42,6 @@ from opweld.pytorch.markers import marked_losses
 from opweld.pytorch.private import current_value
 from opweld.pytorch.survey import Call
 from opweld.runtime.compiler_settings import compiler_settings
-from opweld.runtime.interrupts import uninterrupted
 
 
 @dataclass

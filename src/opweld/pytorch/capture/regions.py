@@ -14,15 +14,15 @@ from opweld.ir.dtypes import FLOATS, INT64
 from opweld.ir.graph import DataSize, Type, Value, as_tuple, leaves_in, nodes_behind
 from opweld.ir.sizes import Atom, Poly
 from opweld.ir.source import current_source
-from opweld.ops import random
-from opweld.ops.views import reshape
+from opweld.ops.math import random
+from opweld.ops.primitives.views import reshape
 from opweld.pytorch.aten.scalars import Symbols
 from opweld.pytorch.capture.fallback import Carried
 from opweld.pytorch.private import tree_leaves
-from opweld.runtime.control_flow import Cond, WhileLoop
-from opweld.runtime.subgraphs import Closure, close_over
-from opweld.transforms.checkpoints import Checkpoint, Distinct
-from opweld.transforms.custom_gradient import Incoming
+from opweld.runtime.control.branches import Cond, WhileLoop
+from opweld.runtime.control.subgraphs import Closure, close_over
+from opweld.transforms.autodiff.checkpoints import Checkpoint, Distinct
+from opweld.transforms.autodiff.custom_gradient import Incoming
 
 # From the name of a marker op to its method in `Regions`.
 MARKERS = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opweld.ir.graph import Value
-from opweld.ops.row_sparse import Rows
+from opweld.ops.indexing.row_sparse import Rows
 from opweld.training.step import Gradient
 
 

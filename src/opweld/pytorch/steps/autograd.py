@@ -92,7 +92,7 @@ def through_autograd(settings: Settings, seeds: Seeds, is_scaled: bool) -> Gradi
 def add_eager_gradients(
     settings: Settings, sums: GradientSums, model: Any, forward: Callable[[], Any]
 ) -> Any:
-    """Does what a `GradientProgram` does, for a forward that runs under autograd."""
+    """Does what a `GradientRunnable` does, for a forward that runs under autograd."""
     state = Survey(model)
     sums.remember(x for module in state.modules for x in module.buffers(recurse=False))
     marked: list[Tensor] = []

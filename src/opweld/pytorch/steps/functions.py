@@ -17,7 +17,7 @@ from opweld.ir.graph import Value
 from opweld.options import Options
 from opweld.pytorch.calls.models import CompiledLayer
 from opweld.pytorch.calls.overlaps import OverlapCheck
-from opweld.pytorch.calls.program import Program, Run
+from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.calls.saving import Part, refuse
 from opweld.pytorch.calls.stand_ins import standing_in
 from opweld.pytorch.capture.backward import running_gradients
@@ -33,7 +33,7 @@ from opweld.training.step import as_gradient
 from opweld.transforms.rewriting import replay
 
 
-class UpdatingProgram(Program):
+class UpdatingRunnable(Runnable):
     """The inputs are the capture's, then those of each updater."""
 
     def __init__(
@@ -106,10 +106,10 @@ class CompiledFunction(CompiledLayer):
         (settings := self._settings[update.optimizer]).follow()
         return settings
 
-    def _program_key(self, capture: Capture, tensors: list[Tensor]) -> Hashable:
+    def _runnable_key(self, capture: Capture, tensors: list[Tensor]) -> Hashable:
         return tuple(self._settings_for(x).key for x in capture.updates)
 
-    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
+    def _build(self, capture: Capture, tensors: list[Tensor]) -> Runnable:
         if not capture.updates:
             return super()._build(capture, tensors)
         if any(x.differentiable for x in capture.outputs):
@@ -117,7 +117,7 @@ class CompiledFunction(CompiledLayer):
         if self._options.precision == "float16":
             raise Unsupported("only training_model scales a loss for float16; use it, or bfloat16")
         settings = list(map(self._settings_for, capture.updates))
-        return UpdatingProgram(capture, self._options, tensors, settings)
+        return UpdatingRunnable(capture, self._options, tensors, settings)
 
     def _execute(self, binding: Any, found: Any, is_new: bool) -> Any:
         try:
@@ -170,7 +170,7 @@ def _leave_open(optimizer: Any, rule: Any, parameters: list[Tensor]) -> None:
 
 def compile(model: Callable[..., Any], *, options: Options | None = None) -> Any:
     """Compiles a module or a function. `.backward()` works through it, or inside it: a function
-    with a backward and an optimizer's step becomes one program."""
+    with a backward and an optimizer's step becomes one runnable."""
     compiled = CompiledFunction(model, options)
     if options and options.freeze:
         raise InvalidArgument("Options.freeze needs inference_model: frozen weights cannot train")

@@ -8,22 +8,22 @@ from torch import Tensor
 
 from opweld.errors import Unsupported
 from opweld.ir.source import current_source
+from opweld.process.interrupts import uninterrupted
 from opweld.pytorch import private
 from opweld.pytorch.ranks.gradient_sums import Gradients, GradientSums
 from opweld.pytorch.ranks.group import Ranks
 from opweld.pytorch.steps.autograd import as_tensor, gradients_set_aside, member_gradients
 from opweld.pytorch.steps.optimizers import needs_closure
 from opweld.pytorch.steps.settings import Settings
-from opweld.pytorch.steps.split_programs import UpdateProgram, Work, gradient_kinds
+from opweld.pytorch.steps.split_halves import UpdateRunnable, Work, gradient_kinds
 from opweld.pytorch.survey import Call
-from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.report import Fallback, Report
 
 MAX_PROGRAMS = 64
 
 
 class SplitStep:
-    """Gradient programs add to `sums`. `update` runs them, and then does the rest."""
+    """Gradient runnables add to `sums`. `update` runs them, and then does the rest."""
 
     def __init__(self, settings: Settings, ranks: Ranks | None) -> None:
         self._settings, self._ranks = settings, ranks
@@ -31,8 +31,8 @@ class SplitStep:
         self.sums = GradientSums()
         self.compilations = 0
         self._key: Hashable = None
-        self._programs: dict[Hashable, UpdateProgram] = {}
-        self._latest: dict[Work, UpdateProgram] = {}
+        self._runnables: dict[Hashable, UpdateRunnable] = {}
+        self._latest: dict[Work, UpdateRunnable] = {}
 
     def check_optimizer(self) -> None:
         settings, name = self._settings, type(self._settings.optimizer).__name__
@@ -48,11 +48,11 @@ class SplitStep:
         """Takes note that tensors may have been replaced. `key` is the settings' own."""
         self.check_optimizer()
         self._key = key
-        for program in self._programs.values():
-            program.unbind()
+        for runnable in self._runnables.values():
+            runnable.unbind()
 
     def reports(self) -> list[Report]:
-        found = [program.launcher.executable.report() for program in self._latest.values()]
+        found = [runnable.launcher.driver.report() for runnable in self._latest.values()]
         fallback = Fallback(f"{type(self._settings.optimizer).__name__}.step", self._source)
         return found if self._settings.is_fused else [*found, Report(fallbacks=(fallback,))]
 
@@ -140,14 +140,14 @@ class SplitStep:
 
     def _run(self, work: Work, grads: Gradients, divisor: int) -> Gradients:
         key = self._key, work, gradient_kinds(grads), divisor
-        if (program := self._programs.get(key)) is None:
-            program = self._programs[key] = UpdateProgram(self._settings, grads, work, divisor)
+        if (runnable := self._runnables.get(key)) is None:
+            runnable = self._runnables[key] = UpdateRunnable(self._settings, grads, work, divisor)
             self.compilations += 1
-            for stale in list(self._programs)[:-MAX_PROGRAMS]:
-                del self._programs[stale]
-        self._latest[work] = program
+            for stale in list(self._runnables)[:-MAX_PROGRAMS]:
+                del self._runnables[stale]
+        self._latest[work] = runnable
         with uninterrupted():
-            finished = program.run(grads)
+            finished = runnable.run(grads)
             if Work.APPLY in work:
                 self.sums.clear()
         return finished

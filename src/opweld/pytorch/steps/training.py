@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from opweld.errors import InvalidArgument
 from opweld.ir.source import current_source
 from opweld.options import Options
+from opweld.process.interrupts import uninterrupted
 from opweld.pytorch import private
 from opweld.pytorch.calls.compiled import CompiledModel
 from opweld.pytorch.calls.micro_batches import split_call
-from opweld.pytorch.calls.program import Program
+from opweld.pytorch.calls.runnable import Runnable
 from opweld.pytorch.calls.saving import Part, refuse
 from opweld.pytorch.calls.tiers import Departure
 from opweld.pytorch.capture.forward import Capture
@@ -26,20 +27,19 @@ from opweld.pytorch.ranks.group import find_ranks
 from opweld.pytorch.ranks.modules import substitutes
 from opweld.pytorch.steps.autograd import add_eager_gradients
 from opweld.pytorch.steps.losses import NoLoss, pick_loss
-from opweld.pytorch.steps.program import NeedsParts, StepProgram, self_contained, trained_inputs
 from opweld.pytorch.steps.settings import Settings
-from opweld.pytorch.steps.split_programs import GradientProgram
+from opweld.pytorch.steps.split_halves import GradientRunnable
 from opweld.pytorch.steps.split_step import SplitStep
 from opweld.pytorch.steps.updater import StateMoved
+from opweld.pytorch.steps.whole_step import NeedsParts, StepRunnable, self_contained, trained_inputs
 from opweld.pytorch.survey import Call, Survey
-from opweld.runtime.interrupts import uninterrupted
 from opweld.runtime.report import Report, join_reports
 
 
 class TrainingModel(CompiledModel):
     """One call is one step of `optimizer`, or `device_iterations` of them.
 
-    A step is one compiled program. It is a `SplitStep` with accumulation, several ranks, hooks, an
+    A step is one compiled runnable. It is a `SplitStep` with accumulation, several ranks, hooks, an
     optimizer that is not fused, or gradients that pass through autograd.
     """
 
@@ -179,20 +179,20 @@ class TrainingModel(CompiledModel):
         self._refresh()
         return Request(substitutes=substitutes(state.modules, self._ranks), pick_loss=pick_loss)
 
-    def _program_key(self, capture: Capture, tensors: list[Tensor]) -> Hashable:
+    def _runnable_key(self, capture: Capture, tensors: list[Tensor]) -> Hashable:
         trained = trained_inputs(tensors, self._settings)
         return self._in_parts, self._settings.key, tuple(trained.items())
 
-    def _pinned(self, program: Program, tensors: list[Tensor]) -> Sequence[int]:
+    def _pinned(self, runnable: Runnable, tensors: list[Tensor]) -> Sequence[int]:
         return list(trained_inputs(tensors, self._settings).values())
 
     def _may_rerun(self) -> bool:
         return not self._has_exchanges  # The other ranks have gone on.
 
-    def _build(self, capture: Capture, tensors: list[Tensor]) -> Program:
+    def _build(self, capture: Capture, tensors: list[Tensor]) -> Runnable:
         if self._in_parts:
-            return GradientProgram(capture, tensors, self._settings, self._split.sums)
-        return StepProgram(capture, tensors, self._settings)
+            return GradientRunnable(capture, tensors, self._settings, self._split.sums)
+        return StepRunnable(capture, tensors, self._settings)
 
     def _run_lower(self, departure: Departure, call: Call) -> Any:
         if isinstance(departure.error, NoLoss):
@@ -230,18 +230,18 @@ class TrainingModel(CompiledModel):
                 "it uses micro-batches, several ranks, autograd or an optimizer that is not fused"
             )
         self._refresh()
-        keys: Any = {x: key for part in parts for key, x in part.version.programs.items()}
-        current = [part for part in parts if keys[part.program][1] == self._settings.key]
-        if all(part.program is not self._latest.program for part in current):  # type: ignore[union-attr]
+        keys: Any = {x: key for part in parts for key, x in part.version.runnables.items()}
+        current = [part for part in parts if keys[part.runnable][1] == self._settings.key]
+        if all(part.runnable is not self._latest.runnable for part in current):  # type: ignore[union-attr]
             refuse("its optimizer or regularizers have changed since its last call; call it again")
         return "training", self_contained(list(map(self._without_hooks, current)))
 
     def _without_hooks(self, part: Part) -> Part:
-        if isinstance(part.program, StepProgram):
+        if isinstance(part.runnable, StepRunnable):
             return part
-        capture = part.program.capture
+        capture = part.runnable.capture
         tensors = [*[torch.empty(0)] * capture.count, *part.tensors]
-        return replace(part, program=StepProgram(capture, tensors, self._settings))
+        return replace(part, runnable=StepRunnable(capture, tensors, self._settings))
 
 
 @watched

@@ -10,9 +10,9 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.dtypes import FLOAT64
 from opweld.ir.graph import Type, Value, reject
 from opweld.ir.source import current_source
-from opweld.ops.pointwise import cast, where
-from opweld.ops.sources import iota
-from opweld.ops.views import narrow, reshape
+from opweld.ops.primitives.pointwise import cast, where
+from opweld.ops.primitives.sources import iota
+from opweld.ops.primitives.views import narrow, reshape
 from opweld.pytorch.dtypes import from_torch
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.pytorch.private import tensor_guard

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opweld.ir.sizes import ON_NUMBERS
+
 MAX_CHARACTERS, MAX_DEPTH = 20_000, 32
 Formula = Callable[[Sequence[int]], Any]
 
@@ -15,7 +17,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.FloorDiv: lambda a, b: b and a // b,
+    ast.FloorDiv: ON_NUMBERS["floordiv"],
     ast.Mod: lambda a, b: b and a % b,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
-from opweld.runtime.files import replacing
+from opweld.process.files import replacing
 from opweld.transforms.serialization.schema import MAX_CHARACTERS, require
 
 FORMAT, VERSION = "opweld.step", 1

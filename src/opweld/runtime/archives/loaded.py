@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from opweld.backends.cpu.addresses import aligned_bytes
 from opweld.errors import InvalidArgument
 from opweld.ir.graph import Graph, reject
 from opweld.ir.source import current_source
 from opweld.ir.spec import Spec, map_nested, spec_of
+from opweld.process.forks import new_lock
 from opweld.runtime.archives.arguments import describe_call, paths_in
 from opweld.runtime.archives.contents import Contents, Version, read_archive, write_archive
-from opweld.runtime.arena import aligned_bytes
-from opweld.runtime.executable import Executable
-from opweld.runtime.forks import new_lock
+from opweld.runtime.driver import Driver
 from opweld.runtime.profiling.measuring import profile_call
 from opweld.runtime.profiling.results import Profile
 from opweld.runtime.report import Report, join_reports
@@ -45,7 +45,7 @@ class LoadedStep:
             version: [state[x.name].ctypes.data for x in version.state]
             for version in contents.versions
         }
-        self._compiled: dict[Version, Executable] = {}
+        self._compiled: dict[Version, Driver] = {}
         self._causes: list[str] = []
         self._latest = contents.versions[-1]
         self._compiling = new_lock()
@@ -73,13 +73,13 @@ class LoadedStep:
 
     def report(self) -> Report:
         """The kernels, rewrites and memory of the version that ran last."""
-        return join_reports([self._executable(self._latest).report()], len(self._compiled))
+        return join_reports([self._driver(self._latest).report()], len(self._compiled))
 
     def graph(self, stage: str = "optimized") -> Graph:
         """The graph of the version that ran last, as "captured" or "optimized"."""
         if stage not in ("captured", "optimized"):
             reject("graph", '"captured" or "optimized"', repr(stage))
-        return self._latest.graph if stage == "captured" else self._executable(self._latest).graph
+        return self._latest.graph if stage == "captured" else self._driver(self._latest).graph
 
     def __repr__(self) -> str:
         return f"<{self.kind} step ({self._takes(self._contents.versions[-1])})>"
@@ -103,13 +103,13 @@ class LoadedStep:
 
     def _run(self, given: Sequence[Any], draw: Any) -> Any:
         version, arrays, values = self._choose(given)
-        executable, self._latest = self._executable(version), version
+        driver, self._latest = self._driver(version), version
         # An argument must not change under the kernels that read it.
         arrays = [x.copy() if np.may_share_memory(x, self._memory) else x for x in arrays]
         seeds = [draw(2**63 - 1, size=1, dtype=np.int64)] if version.random else []
         addresses = [x.ctypes.data for x in arrays] + self._addresses[version]
         with self._stepping:
-            results = executable.run(addresses + [x.ctypes.data for x in seeds], values)
+            results = driver.run(addresses + [x.ctypes.data for x in seeds], values)
         positions = (at for at in range(len(version.graph.outputs)) if at not in version.updates)
         return map_nested(dict(zip(positions, results, strict=True)).__getitem__, version.result)
 
@@ -135,11 +135,11 @@ class LoadedStep:
     def _takes(self, version: Version) -> str:
         return describe_call(self._contents.arguments, [x.type for x in version.arguments])
 
-    def _executable(self, version: Version) -> Executable:
+    def _driver(self, version: Version) -> Driver:
         with self._compiling:
             if version not in self._compiled:
                 state = enumerate(version.state, len(version.arguments))
-                self._compiled[version] = Executable(
+                self._compiled[version] = Driver(
                     version.graph,
                     symbols=version.signature.symbols,
                     updates=version.updates,

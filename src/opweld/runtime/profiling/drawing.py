@@ -1,18 +1,13 @@
 """Draws the graph as SVG: kernels from left to right, and each one's ops from top to bottom."""
 
-from __future__ import annotations
-
 import itertools
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from opweld.runtime.profiling.markup import Markup, tag
+from opweld.runtime.profiling.records import KernelProfile
 from opweld.runtime.profiling.units import duration
-
-if TYPE_CHECKING:
-    from opweld.runtime.profiling.results import KernelProfile
 
 _OP_WIDTH, _OP_HEIGHT, _ROW, _ACROSS, _MOST_ROWS = 62, 15, 22, 2, 7
 _HEADER, _PAD, _GAP, _HEIGHT = 30, 6, 26, 340

@@ -1,4 +1,4 @@
-"""Runs executables under a clock, on copies of whatever they would change."""
+"""Runs drivers under a clock, on copies of whatever they would change."""
 
 import contextlib
 import functools
@@ -10,7 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from opweld.backends.contract import Allocate
+from opweld.backends.cpu.addresses import aligned_bytes, view
+from opweld.backends.cpu.executable import CpuExecutable
+from opweld.backends.cpu.planning import Planner
 from opweld.backends.cpu.threads import team
+from opweld.backends.kernel_reports import (
+    FREE_OPS,
+    KernelReport,
+    describe_kernel,
+    main_sources,
+    op_name,
+)
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT32, UINT8
@@ -19,14 +30,12 @@ from opweld.ir.loops import Call, Kernel
 from opweld.ir.scalar import Buffer, Fold
 from opweld.ir.sizes import Atom
 from opweld.ir.source import current_source
-from opweld.ops.opaque import Opaque
-from opweld.runtime.arena import Allocate, aligned_bytes, view
-from opweld.runtime.executable import Executable, runs_replaced_by
-from opweld.runtime.planning import Planner
-from opweld.runtime.profiling.results import DrawnOp, KernelProfile, Profile
+from opweld.ops.control.opaque import Opaque
+from opweld.runtime.compiler_settings import compiler_settings
+from opweld.runtime.driver import Driver, runs_replaced_by
+from opweld.runtime.profiling.records import DrawnOp, KernelProfile
+from opweld.runtime.profiling.results import Profile
 from opweld.runtime.profiling.work import count_work
-from opweld.runtime.report import FREE_OPS, KernelReport, describe_kernel, main_sources, op_name
-from opweld.runtime.runner import Runner
 from opweld.transforms.log import Rewrite
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 100, 0.5
@@ -39,7 +48,7 @@ class _Measured(BaseException):
 def profile_call(
     call: Callable[[], object], title: str, compilations: Sequence[str] = (), *, whole: bool = False
 ) -> Profile:
-    """Times the first executable that `call` runs and stops there, or with `whole`, all of them.
+    """Times the first driver that `call` runs and stops there, or with `whole`, all of them.
 
     `compilations` is read afterwards, since the call may add to it.
     """
@@ -86,15 +95,17 @@ class _Session:
 
     def measure(
         self,
-        executable: Executable,
+        driver: Driver,
         addresses: Sequence[int],
         values: tuple[int, ...],
-        allocate: Allocate,
+        allocate: Allocate | None,
     ) -> list[Any]:
         # The cache holds code alone, so the code to time is made from the program to describe.
-        job, compilation = executable.job, executable.compilation
-        planner = Planner(job, compilation)
-        runner, addresses = Runner(planner.plan(), job.target), list(addresses)
+        job, compilation = driver.job, driver.compilation
+        target, addresses = driver.require_cpu().target, list(addresses)
+        with compiler_settings():
+            planner = Planner(job, compilation, target)
+            runner = CpuExecutable(planner.plan(), target)
         known: dict[Atom, int] = dict(zip(job.symbols, values, strict=True))
         copies = []  # alive until the last run ends
         for position in job.updates.values():
@@ -112,20 +123,20 @@ class _Session:
 
         frame, words = runner.latest_frame(), planner.layout.words
         known = {size: frame[word] for size, word in words.items() if isinstance(size, Atom)}
-        self._describe(executable, planner, seconds, known)
+        self._describe(driver, planner, seconds, known)
         self.rewrites += compilation.rewrites
         self.refusals += compilation.program.refusals
         return results
 
     def _describe(
         self,
-        executable: Executable,
+        driver: Driver,
         planner: Planner,
         seconds: Sequence[float],
         known: Mapping[Atom, int],
     ) -> None:
-        program, (bandwidth, peak) = executable.program, self.limits
-        pairs = enumerate(zip(program.inputs, executable.job.graph.inputs, strict=True))
+        program, (bandwidth, peak) = driver.program, self.limits
+        pairs = enumerate(zip(program.inputs, driver.job.graph.inputs, strict=True))
         names = {buffer: x.name or f"input {at}" for at, (buffer, x) in pairs}
         writers: dict[Buffer, list[int]] = defaultdict(list)
         steps = (step for step in program.steps if isinstance(step, Kernel | Call))
@@ -159,7 +170,7 @@ def _summary(kernel: Kernel, report: KernelReport) -> str:
     return report.summary if multiplies else report.summary.replace("matmul", "matmul packing")
 
 
-def _timed_run(runner: Runner, *arguments: Any) -> list[float]:
+def _timed_run(runner: CpuExecutable, *arguments: Any) -> list[float]:
     watch = _Stopwatch()
     runner.run(*arguments, observe=lambda _: watch)  # type: ignore[misc]
     return watch.laps
@@ -185,14 +196,14 @@ def machine_limits(threads: int) -> tuple[float, float]:
     memory = np.ones((8, 2**22), FLOAT32)
     shapes = memory.shape[1:], (rows, width), (width, width)
     stream, matrix, weight = (Value(Type(shape, FLOAT32)) for shape in shapes)
-    update = Executable(Graph((stream,), (stream + 1,)), updates={0: 0})
-    product = Executable(Graph((matrix, weight), (matrix @ weight,)), constants=[1])
+    update = Driver(Graph((stream,), (stream + 1,)), updates={0: 0})
+    product = Driver(Graph((matrix, weight), (matrix @ weight,)), constants=[1])
 
-    def laps(executable: Executable, parts: int, count: int) -> Iterator[float]:
+    def laps(driver: Driver, parts: int, count: int) -> Iterator[float]:
         for number in range(count):
-            addresses = [memory[number % parts].ctypes.data] * len(executable.job.graph.inputs)
+            addresses = [memory[number % parts].ctypes.data] * len(driver.job.graph.inputs)
             start = time.perf_counter()
-            executable.run(addresses)
+            driver.run(addresses)
             yield time.perf_counter() - start
 
     bandwidth = 2 * memory[0].nbytes / statistics.quantiles(laps(update, len(memory), 48))[0]

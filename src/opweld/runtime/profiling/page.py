@@ -1,19 +1,15 @@
 """A profile as one HTML page."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opweld.runtime.profiling.drawing import draw_graph
 from opweld.runtime.profiling.markup import Markup, tag
+from opweld.runtime.profiling.records import KernelProfile, Measurements
 from opweld.runtime.profiling.units import duration, quantity, share
 from opweld.runtime.report import short_places
-
-if TYPE_CHECKING:
-    from opweld.runtime.profiling.results import KernelProfile, Profile
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -25,7 +21,7 @@ _FRAME_BASE = Markup('<base href="about:srcdoc">')
 _KINDS = {"compute": "nearer the peak", "memory": "nearer the bandwidth", "host": "run by PyTorch"}
 
 
-def render_page(profile: Profile, *, framed: bool = False) -> str:
+def render_page(profile: Measurements, *, framed: bool = False) -> str:
     kernels = profile.kernels
     # Like layers share their code.
     codes = {code: at for at, code in enumerate(dict.fromkeys(x.code for x in kernels if x.code))}
@@ -53,7 +49,7 @@ def render_page(profile: Profile, *, framed: bool = False) -> str:
     return "<!doctype html>" + tag("html", head, tag("body", body), lang="en")
 
 
-def _headline(profile: Profile) -> Markup:
+def _headline(profile: Measurements) -> Markup:
     kernels = profile.kernels
     figures = {
         "in kernels": duration(profile.seconds),
@@ -75,7 +71,7 @@ def _kind(kernel: KernelProfile) -> str:
     return "compute" if kernel.peak_share > kernel.bandwidth_share else "memory"
 
 
-def _time_chart(profile: Profile) -> list[Markup]:
+def _time_chart(profile: Measurements) -> list[Markup]:
     """The kernels in the order that they run, each as wide as its time."""
     total = profile.seconds
     bars = (
@@ -96,7 +92,7 @@ def _time_chart(profile: Profile) -> list[Markup]:
     return [tag("div", content, class_=name) for name, content in parts.items()]
 
 
-def _kernel_table(profile: Profile, codes: dict[str, int]) -> Markup:
+def _kernel_table(profile: Measurements, codes: dict[str, int]) -> Markup:
     def meter(text: str, fraction: float, kind: str) -> Markup:
         bar = tag("i", class_=kind, style=f"width:{min(fraction, 1):.1%}")
         return tag("td", text, tag("small", share(fraction)), tag("div", bar), class_="meter")
@@ -123,7 +119,7 @@ def _kernel_table(profile: Profile, codes: dict[str, int]) -> Markup:
     return tag("table", head, tag("tbody", (row(*pair) for pair in enumerate(profile.kernels))))
 
 
-def _module_table(profile: Profile) -> Markup:
+def _module_table(profile: Measurements) -> Markup:
     head = tag("thead", tag("tr", (tag("th", name) for name in ("Module", "Time", "Of all"))))
     cells = (
         (x, duration(took), share(took / profile.seconds)) for x, took in profile.modules.items()

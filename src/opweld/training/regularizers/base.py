@@ -11,11 +11,11 @@ import numpy as np
 
 from opweld.ir.dtypes import FLOATS, INT64, DType
 from opweld.ir.graph import Value, reject
-from opweld.ops.indexing import check_index, take_slices
-from opweld.ops.penalties import Penalty
-from opweld.ops.pointwise import Operand, as_value, cast, stop_gradient, widen
-from opweld.ops.row_sparse import distinct, put_rows
-from opweld.ops.subscripts import flatten
+from opweld.ops.control.penalties import Penalty
+from opweld.ops.indexing.row_sparse import distinct, put_rows
+from opweld.ops.indexing.subscripts import flatten
+from opweld.ops.primitives.indexing import check_index, take_slices
+from opweld.ops.primitives.pointwise import Operand, as_value, cast, stop_gradient, widen
 
 Strength = Any  # a number, or a scalar value in a graph
 

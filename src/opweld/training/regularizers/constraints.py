@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from opweld.ir.graph import Value, reject
-from opweld.ops.pointwise import maximum, minimum, sqrt, where
-from opweld.ops.reductions import reduce
+from opweld.ops.primitives.pointwise import maximum, minimum, sqrt, where
+from opweld.ops.primitives.reductions import reduce
 from opweld.training.regularizers.base import Progress, Regularizer, Strength
 
 

@@ -10,14 +10,23 @@ import numpy as np
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT64
 from opweld.ir.graph import Value, reject
-from opweld.ops.arithmetic import power
-from opweld.ops.indexing import ScatterReduce, along_axis, take_slices
-from opweld.ops.pointwise import cast, equal, log, maximum, minimum, pointwise, sqrt, where
-from opweld.ops.reductions import reduce
-from opweld.ops.row_sparse import Rows
-from opweld.ops.sorting import topk
-from opweld.ops.sources import constant, full
-from opweld.ops.views import reshape
+from opweld.ops.indexing.row_sparse import Rows
+from opweld.ops.indexing.sorting import topk
+from opweld.ops.math.arithmetic import power
+from opweld.ops.primitives.indexing import ScatterReduce, along_axis, take_slices
+from opweld.ops.primitives.pointwise import (
+    cast,
+    equal,
+    log,
+    maximum,
+    minimum,
+    pointwise,
+    sqrt,
+    where,
+)
+from opweld.ops.primitives.reductions import reduce
+from opweld.ops.primitives.sources import constant, full
+from opweld.ops.primitives.views import reshape
 from opweld.training.regularizers.base import Progress, Regularizer, Strength
 from opweld.training.regularizers.constraints import soft_threshold
 

@@ -10,15 +10,15 @@ import numpy as np
 from opweld.errors import Error, InternalError, InvalidArgument
 from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Graph, Node, Type, Value, reject
+from opweld.ir.graph_verifier import verify
 from opweld.ir.sizes import Poly, Size
 from opweld.ir.source import Source, at_source, current_source
 from opweld.ir.spec import leaves_of, map_nested
-from opweld.ir.verifier import verify
-from opweld.ops.custom import DEFINITIONS
-from opweld.ops.sources import as_size
+from opweld.ops.control.custom import DEFINITIONS
+from opweld.ops.primitives.sources import as_size
 from opweld.transforms.serialization import schema
-from opweld.transforms.serialization.guards import guard
 from opweld.transforms.serialization.schema import Refused, require
+from opweld.transforms.serialization.validation import guard
 
 # What Python raises when a field is missing or holds the wrong kind of thing.
 _MALFORMED = (

@@ -12,16 +12,16 @@ from opweld import errors
 from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
-from opweld.ops.checks import Check
-from opweld.ops.indexing import ScatterReduce, SetRows, Take
-from opweld.ops.ordering import After
-from opweld.ops.pointwise import TABLE, Cast, Pointwise
-from opweld.ops.products import Matmul
-from opweld.ops.reductions import UFUNCS, Reduce
-from opweld.ops.routines import Argsort, Nonzero, Scan
-from opweld.ops.sources import Constant, Full, Iota
-from opweld.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
-from opweld.ops.windows import Pad, Window
+from opweld.ops.control.ordering import After
+from opweld.ops.primitives.checks import Check
+from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
+from opweld.ops.primitives.pointwise import TABLE, Cast, Pointwise
+from opweld.ops.primitives.products import Matmul
+from opweld.ops.primitives.reductions import UFUNCS, Reduce
+from opweld.ops.primitives.routines import Argsort, Nonzero, Scan
+from opweld.ops.primitives.sources import Constant, Full, Iota
+from opweld.ops.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose
+from opweld.ops.primitives.windows import Pad, Window
 
 FORMAT, VERSION = "opweld.graph", 1
 MAX_CHARACTERS = 64 * 2**20

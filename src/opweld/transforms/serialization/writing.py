@@ -14,7 +14,7 @@ from opweld.ir.graph import DataSize, Graph, Node, Value
 from opweld.ir.sizes import Atom, Binary, Poly, Symbol
 from opweld.ir.source import current_source
 from opweld.ir.spec import structure_of
-from opweld.ops.custom import OpDefinition
+from opweld.ops.control.custom import OpDefinition
 from opweld.transforms.serialization import schema
 from opweld.transforms.tracing import require_graph
 

@@ -1,0 +1,48 @@
+"""Arrays and the addresses that native code knows them by."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from opweld.ir.dtypes import DType
+from opweld.schedule.memory import ALIGNMENT
+
+_PAGE, _STAGGER = 4096, 5 * ALIGNMENT
+HUGE_PAGE, _MADV_HUGEPAGE, _LIBC = 2 << 20, 14, ctypes.CDLL(None)
+
+
+def allocate_array(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, int]:
+    array = np.empty(shape, dtype)
+    return array, array.ctypes.data
+
+
+def view(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    """The memory at an address as an array, which does not keep that memory alive."""
+    count = math.prod(shape) * dtype.itemsize
+    memory: Any = (ctypes.c_char * count).from_address(address) if count else bytearray()
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def prefer_huge_pages(address: int, count: int) -> None:
+    """Faulting in a large new result page by page takes longer than computing it."""
+    start = -address % HUGE_PAGE
+    _LIBC.madvise(ctypes.c_void_p(address + start), ctypes.c_size_t(count - start), _MADV_HUGEPAGE)
+
+
+def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:
+    """Memory that starts on a cache line.
+
+    Large blocks come at one offset within a page, where they would compete for the same cache
+    sets, so each `stagger` starts at another.
+    """
+    skip = stagger * _STAGGER % _PAGE if count >= _PAGE else 0
+    raw = np.empty(count + skip + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT + skip
+    return raw[start : start + count]
+
+
+def staggered(count: int) -> int:
+    """The room for `count` bytes among blocks that follow each other, staggered as above."""
+    return count + -count % ALIGNMENT if count < _PAGE else count + -count % _PAGE + _STAGGER

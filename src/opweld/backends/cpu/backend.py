@@ -1,0 +1,30 @@
+"""The CPU back end, as the driver sees it."""
+
+from dataclasses import dataclass
+
+from opweld.backends.contract import Compilation, Job
+from opweld.backends.cpu.executable import CpuExecutable
+from opweld.backends.cpu.planning import Planner
+from opweld.backends.cpu.target import Target
+from opweld.ir.graph import Graph
+from opweld.schedule.machine import Machine
+from opweld.transforms import pipeline
+from opweld.transforms.decomposition import to_prim
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    target: Target
+
+    @property
+    def machine(self) -> Machine:
+        return self.target.machine
+
+    def decompose(self, graph: Graph) -> Graph:
+        return to_prim(graph)
+
+    def prepare_loops(self, graph: Graph, job: Job) -> Graph:
+        return pipeline.prepare_loops(graph, job.scratch_limit, self.machine.bfloat16_dot)
+
+    def load(self, job: Job, compilation: Compilation) -> CpuExecutable:
+        return CpuExecutable(Planner(job, compilation, self.target).plan(), self.target)

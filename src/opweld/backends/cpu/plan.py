@@ -1,0 +1,112 @@
+"""All that running a program needs, as plain data. Buffers and sizes are words of the frame."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from opweld import errors
+from opweld.backends.kernel_reports import KernelReport
+from opweld.ir.graph import Node
+from opweld.ir.scalar import Failure
+from opweld.ir.sizes import Atom
+from opweld.ir.source import Source
+from opweld.transforms.log import Rewrite
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A node that Python runs, with the words of its inputs, its outputs and their sizes."""
+
+    label: str
+    node: Node
+    reads: Sequence[int]
+    writes: Sequence[int]
+    sizes: Mapping[Atom, int]
+
+
+@dataclass(eq=False)
+class Phase:
+    """One thing to do, and the memory that comes into being for it.
+
+    It calls the native `function`, which runs `kernels`, or copies the size at one word's address
+    into another (`read_size`), or makes a host `call`.
+
+    Each of `regions` is the word of its first slot, and `frees` has those that end here. `kept`
+    has the words of memory that outlives the call. Each of `results` is an output's position, word
+    and dtype. `sizes` is a function of the frame, in Python, which gives for all of these the
+    bytes of the slots, the bytes, and the shapes.
+    """
+
+    function: str | None = None
+    kernels: list[str] = field(default_factory=list)
+    read_size: tuple[int, int] | None = None
+    call: HostCall | None = None
+    regions: list[int] = field(default_factory=list)
+    frees: list[int] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)
+    results: list[tuple[int, int, str]] = field(default_factory=list)
+    sizes: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`code` holds object files. `setup` runs once, and `phases` on every call."""
+
+    code: Sequence[bytes]
+    constants: Mapping[int, np.ndarray]
+    frame_length: int
+    input_count: int
+    symbol_words: Sequence[int]
+    result_positions: Sequence[int]
+    setup: Sequence[Phase]
+    phases: Sequence[Phase]
+    failures: Sequence[Failure]
+    kernels: tuple[KernelReport, ...]
+    rewrites: tuple[Rewrite, ...]
+
+
+def to_bytes(plan: Plan, files: Sequence[str]) -> bytes:
+    """A plan that makes no host calls, as a safetensors file. It names `files` by position."""
+
+    def encode(x: Any) -> Any:
+        if isinstance(x, type):
+            return x.__name__
+        if isinstance(x, Source):
+            file, *rest = dataclasses.astuple(x)
+            return [files.index(file) if file in files else file, *rest]
+        return {each.name: getattr(x, each.name) for each in dataclasses.fields(x)}
+
+    fields = encode(plan)
+    parts = {str(word): x.tobytes() for word, x in fields.pop("constants").items()}
+    parts |= {f"code{at}": part for at, part in enumerate(fields.pop("code"))}
+    parts |= {"plan": json.dumps(fields, default=encode).encode()}
+    return safetensors.numpy.save({name: np.frombuffer(x, np.uint8) for name, x in parts.items()})
+
+
+def from_bytes(content: bytes, files: Sequence[str]) -> Plan:
+    parts = safetensors.numpy.load(content)
+    code = [parts.pop(name).tobytes() for name in sorted(parts) if name.startswith("code")]
+    fields = json.loads(parts.pop("plan").tobytes())
+
+    def source(record: Any) -> Any:
+        if record and isinstance(record[0], int):
+            return Source(files[record[0]], *record[1:])
+        return record and Source(*record)
+
+    fields["setup"] = [Phase(**x) for x in fields["setup"]]
+    fields["phases"] = [Phase(**x) for x in fields["phases"]]
+    fields["failures"] = [
+        Failure(getattr(errors, x["error"]), x["message"], source(x["source"]))
+        for x in fields["failures"]
+    ]
+    fields["kernels"] = tuple(
+        KernelReport(x["name"], tuple(x["ops"]), tuple(map(source, x["sources"])))
+        for x in fields["kernels"]
+    )
+    fields["rewrites"] = tuple(Rewrite(x["name"], source(x["source"])) for x in fields["rewrites"])
+    return Plan(code, {int(word): x for word, x in parts.items()}, **fields)

@@ -1,0 +1,137 @@
+"""Turns a program into a plan: lays out the frame, and generates the code of its phases."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from opweld.backends.contract import Compilation, Job
+from opweld.backends.cpu.frame import FrameLayout
+from opweld.backends.cpu.jit import generate_objects
+from opweld.backends.cpu.module import Module
+from opweld.backends.cpu.plan import HostCall, Phase, Plan
+from opweld.backends.cpu.target import Target
+from opweld.backends.kernel_reports import describe_kernel
+from opweld.ir import sizes
+from opweld.ir.graph import leaves_in
+from opweld.ir.loops import Call, Kernel, ReadSize, Step
+from opweld.ir.sizes import Size
+from opweld.schedule.memory import capacity, slot_bytes
+
+
+class Planner:
+    """Making one writes the LLVM `module`, and `plan` compiles it."""
+
+    def __init__(self, job: Job, compilation: Compilation, target: Target) -> None:
+        self._job, self._compilation = job, compilation
+        program = compilation.program
+        self.layout = layout = FrameLayout()
+        for buffer in (*program.inputs, *program.outputs, *program.constants, *program.kept):
+            layout.word(buffer)
+        for slot in itertools.chain(*program.regions):
+            layout.word(*slot)
+        for step in (*program.setup, *program.steps):
+            if isinstance(step, ReadSize):
+                layout.word(step.size)
+        for symbol in job.symbols:
+            layout.word(symbol)
+
+        kernels = (step for step in program.steps if isinstance(step, Kernel))
+        self._reports = {x: describe_kernel(number, x) for number, x in enumerate(kernels)}
+        self._region_of = {
+            b: at for at, x in enumerate(program.regions) for b in itertools.chain(*x)
+        }
+        # What has no memory yet, and the last phase that uses each region.
+        self._kept = set(program.kept)
+        self._results = {program.outputs[at]: at for at in compilation.results}
+        self._last_use: dict[int, Phase] = {}
+        self.module = Module(target, layout)
+        self._setup = self._split(program.setup, is_setup=True)
+        self._phases = self._split(program.steps)
+        for number, phase in self._last_use.items():
+            if phase is not self._phases[-1]:
+                phase.frees.append(layout.words[program.regions[number][0][0]])
+
+    def plan(self) -> Plan:
+        program, words = self._compilation.program, self.layout.words
+        code = generate_objects(self.module.texts(), self.module.target)
+        return Plan(
+            code=code,
+            constants={words[buffer]: array for buffer, array in program.constants.items()},
+            frame_length=self.layout.length,
+            input_count=len(program.inputs),
+            symbol_words=[words[symbol] for symbol in self._job.symbols],
+            result_positions=list(self._compilation.results),
+            setup=self._setup,
+            phases=self._phases,
+            failures=list(self.layout.failures),
+            kernels=tuple(self._reports.values()),
+            rewrites=self._compilation.rewrites,
+        )
+
+    def _split(self, steps: Sequence[Step], *, is_setup: bool = False) -> list[Phase]:
+        runs = itertools.groupby(steps, lambda step: None if isinstance(step, Kernel) else step)
+        phases = [list(run) for _, run in runs]
+        if is_setup:
+            return [self._phase(x, False) for x in phases]
+        # Nothing writes an empty result. It is allocated before any input is overwritten.
+        if not phases or not isinstance(phases[-1][0], Kernel):
+            phases.append([])
+        return [self._phase(x, x is phases[-1]) for x in phases]
+
+    def _phase(self, steps: list[Any], is_last: bool) -> Phase:
+        first, words = next(iter(steps), None), self.layout.words
+        if first is None:
+            phase = Phase()
+        elif isinstance(first, ReadSize):
+            phase = Phase(read_size=(words[first.reads[0]], words[first.size]))
+        elif isinstance(first, Call):
+            phase = Phase(call=self._host_call(first))
+        else:
+            names = [self._reports[x].label for x in steps if x in self._reports]
+            phase = Phase(self.module.add_phase(steps), names)
+
+        self._add_memory(phase, steps, is_last)
+        return phase
+
+    def _add_memory(self, phase: Phase, steps: Sequence[Step], is_last: bool) -> None:
+        """Memory is allocated for the first phase that writes it, when its size is known."""
+        program, words = self._compilation.program, self.layout.words
+        slots, kept, shapes = [], [], []
+        written = [buffer for step in steps for buffer in step.writes]
+        for buffer in (*written, *(self._results if is_last else ())):
+            if (number := self._region_of.get(buffer)) is not None and number not in self._last_use:
+                self._last_use[number] = phase
+                phase.regions.append(words[program.regions[number][0][0]])
+                slots.append(self._listed(map(slot_bytes, program.regions[number])))
+            elif buffer in self._kept:
+                self._kept.remove(buffer)
+                phase.kept.append(words[buffer])
+                kept.append(capacity(buffer))
+            elif buffer in self._results:
+                type = self._compilation.results[position := self._results.pop(buffer)]
+                phase.results.append((position, words[buffer], type.dtype.name))
+                shapes.append(self._listed(type.shape))
+        used = map(self._region_of.get, (*written, *(b for step in steps for b in step.reads)))
+        self._last_use.update((number, phase) for number in used if number in self._last_use)
+        if slots or kept or shapes:
+            parts = _as_tuple(slots), self._listed(kept), _as_tuple(shapes)
+            phase.sizes = f"lambda frame: {_as_tuple(parts)}"
+
+    def _listed(self, values: Iterable[Size]) -> str:
+        words = self.layout.words
+        return _as_tuple(sizes.to_text(x, lambda leaf: f"frame[{words[leaf]}]") for x in values)
+
+    def _host_call(self, call: Call) -> HostCall:
+        node, words = call.node, self.layout.words
+        leaves = leaves_in([*node.inputs, *node.outputs])
+        return HostCall(
+            node.op.title,
+            node,
+            [words[buffer] for buffer in call.reads],
+            [words[buffer] for buffer in call.writes],
+            {leaf: words[leaf] for leaf in (*leaves, *node.op.leaves)},
+        )
+
+
+def _as_tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item},' for item in items)})"

@@ -1,0 +1,47 @@
+"""The GPU back end, as the driver sees it."""
+
+from dataclasses import dataclass
+
+from opweld.backends.contract import Compilation, Job
+from opweld.backends.gpu.devices import Device
+from opweld.backends.gpu.executable import GpuExecutable
+from opweld.backends.gpu.library_ops import hand_over_product, keep_whole
+from opweld.backends.gpu.scatters import parallelize_scatters
+from opweld.ir.graph import Graph
+from opweld.schedule.machine import Machine
+from opweld.transforms.decomposition import decompose, to_prim
+from opweld.transforms.rewriting import rewrite
+from opweld.transforms.simplification import simplify
+from opweld.transforms.totals import split_totals
+
+# One description serves every card, so the order of a sum does not depend on which it is. A kernel
+# wants four tasks for each of `cores`, and the first level of cache is a program's registers.
+MACHINE = Machine(
+    vector_bytes=64,
+    registers=16,
+    level1_bytes=2**15,
+    level2_bytes=2**18,
+    cores=64,
+    grain=1000,
+    chunks=512,
+    is_gpu=True,
+)
+
+
+@dataclass(frozen=True)
+class GpuBackend:
+    """`scratch_limit` has no effect here: without its sort, a scatter would need atomics."""
+
+    device: Device
+    machine = MACHINE
+
+    def decompose(self, graph: Graph) -> Graph:
+        return rewrite(graph, keep_whole, decompose)
+
+    def prepare_loops(self, graph: Graph, job: Job) -> Graph:
+        # Simplifying may turn one op into a scatter or a product, so it also comes first.
+        graph = parallelize_scatters(simplify(split_totals(to_prim(graph))), job.updates)
+        return rewrite(simplify(graph), hand_over_product)
+
+    def load(self, job: Job, compilation: Compilation) -> GpuExecutable:
+        return GpuExecutable(job, compilation, self.device)

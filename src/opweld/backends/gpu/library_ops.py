@@ -1,0 +1,113 @@
+"""Chooses the work that PyTorch's CUDA kernels do for us: products, convolution and attention."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opweld.ir.dtypes import BOOL, FLOATS, HALVES
+from opweld.ir.graph import Form, Node, Op, Type, Value
+from opweld.ops.nn.attention import Attention
+from opweld.ops.nn.convolutions import Convolution
+from opweld.ops.primitives.pointwise import cast, not_equal, where
+from opweld.ops.primitives.products import Matmul
+from opweld.ops.primitives.reductions import reduce
+from opweld.ops.primitives.views import Broadcast, Transpose, expand_dims, inverse_order, transpose
+
+Order = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Library(Op):
+    """`inner` on views: each input is transposed by its `orders`, then broadcast to its `operands`.
+
+    The result's axes come in `result_order`, which is how the library lays them out.
+    """
+
+    inner: Op
+    orders: tuple[Order, ...]
+    operands: tuple[Type, ...]
+    result_order: Order
+    result: Type
+    form = Form.ROUTINE
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.inner.name
+
+    def infer(self, *inputs: Type) -> Type:
+        return self.result
+
+
+def keep_whole(node: Node) -> Value | None:
+    """A rule for composites, and for half products before those are widened to float32."""
+    op, shapes = node.op, [x.shape for x in (*node.inputs, *node.outputs)]
+    if node.outputs[0].dtype not in FLOATS or any(0 in shape for shape in shapes):
+        return None
+    if isinstance(op, Convolution) and _is_regular(op):
+        # Channels stay last between layers, where cuDNN is quickest.
+        views = [view if not (view := _unviewed(x))[0].node else _whole(x) for x in node.inputs]
+        last = op.rank + 1
+        return _call(node, views, (last, *range(last)) if op.result == "weight" else None)
+    if isinstance(op, Attention) and not op.dropout and not (op.masked and op.causal):
+        return _attend(node, op)
+    if isinstance(op, Matmul) and node.outputs[0].dtype in HALVES:
+        return hand_over_product(node)
+    return None
+
+
+def hand_over_product(node: Node) -> Value | None:
+    if not isinstance(node.op, Matmul):
+        return None
+    a, b = node.inputs
+    if a.dtype in FLOATS:
+        return _call(node, [_unviewed(a), _unviewed(b)])
+    # CUDA has no products of integers.
+    return reduce(expand_dims(a, -1) * expand_dims(b, -3), "sum", -2)
+
+
+def _is_regular(op: Convolution) -> bool:
+    """Whether PyTorch's padding, which is the same on both sides, gives these positions.
+
+    The margin after the image may differ from it by a part that no position reaches.
+    """
+    axes = zip(op.image, op.kernel, op.stride, op.dilation, op.before, strict=True)
+    usual = tuple(
+        (size + 2 * margin - gap * (taps - 1) - 1) // step + 1
+        for size, taps, step, gap, margin in axes
+    )
+    fixed = all(isinstance(margin, int) and margin >= 0 for margin in op.before)
+    return fixed and op.positions == usual and op.rank <= 3
+
+
+def _attend(node: Node, op: Attention) -> Value:
+    inputs, dtype = list(node.inputs), node.outputs[0].dtype
+    views, order = list(map(_unviewed, inputs)), (0, 2, 1, 3) if inputs[0].ndim == 4 else None
+    if not op.masked:
+        return _call(node, views, order)
+    mask, axes = views[3]
+    if mask.dtype not in (BOOL, dtype):
+        views[3] = cast(mask, dtype), axes
+    # PyTorch's kernels do not all give zeros for a query that may see no key.
+    seen = transpose(mask if mask.dtype == BOOL else not_equal(mask, -math.inf), axes)
+    return where(reduce(seen, "max", -1, keepdims=True), _call(node, views, order), 0)
+
+
+def _call(node: Node, views: Sequence[tuple[Value, Order]], order: Order | None = None) -> Value:
+    (result,), (sources, orders) = node.outputs, zip(*views, strict=True)
+    order = order or tuple(range(result.ndim))
+    stored = Type(tuple(result.shape[axis] for axis in order), result.dtype)
+    op = Library(node.op, orders, tuple(x.type for x in node.inputs), order, stored)
+    return transpose(op(*sources), inverse_order(order))
+
+
+def _whole(x: Value) -> tuple[Value, Order]:
+    return x, tuple(range(x.ndim))
+
+
+def _unviewed(x: Value) -> tuple[Value, Order]:
+    """What `x` is a transpose or broadcast of, and the order of its axes in `x`."""
+    source, order = _whole(x)
+    while isinstance(op := source.op, Transpose | Broadcast):
+        order = tuple(op.axes[axis] for axis in order) if isinstance(op, Transpose) else order
+        (source,) = source.operands
+    return source, order

@@ -1,0 +1,1 @@
+"""Ops that steer the compiler, or that hand work to code from outside it."""

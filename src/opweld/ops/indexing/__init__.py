@@ -1,0 +1,1 @@
+"""Composites that read or write at positions held in a tensor."""

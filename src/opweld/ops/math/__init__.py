@@ -1,0 +1,1 @@
+"""Composites on numbers: pointwise functions, statistics, contractions and random draws."""

@@ -1,0 +1,1 @@
+"""The ops that back ends run. Every other op decomposes into these."""

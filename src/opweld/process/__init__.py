@@ -1,0 +1,1 @@
+"""What any part may need of the process: forks, Ctrl-C, files and the terminal."""

@@ -1,0 +1,1 @@
+"""Branches and loops, whose bodies are drivers of their own."""

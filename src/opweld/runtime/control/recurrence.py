@@ -1,0 +1,159 @@
+"""A loop along a sequence whose step treats each row by itself, as in an LSTM.
+
+Because rows are independent, whatever does not depend on the carried state can run on all steps at
+once, as one taller batch. That takes the input's product and every weight's gradient out of the loop.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opweld.errors import Unsupported
+from opweld.ir import sizes
+from opweld.ir.graph import Graph, Node, Type, Value, as_tuple, nodes_behind
+from opweld.ir.sizes import Size, Symbol
+from opweld.ir.source import current_source
+from opweld.ops.primitives.products import Matmul
+from opweld.ops.primitives.sources import zeros_like
+from opweld.ops.primitives.views import concat, expand_dims, flip, narrow, reshape, squeeze
+from opweld.runtime.control.branches import Arrays, ControlFlow
+from opweld.runtime.control.subgraphs import Subgraph
+from opweld.transforms.rewriting import replay
+
+
+@dataclass(frozen=True)
+class Recurrence(ControlFlow):
+    """Gives the state after each step, stacked. The one subgraph is the step, and `extents` its rows.
+
+    The inputs are the first state, then `sequences` that give one element to each step, then values
+    that all steps share.
+    """
+
+    sequences: int
+    name = "recurrence"
+
+    def reference(self, *arrays: np.ndarray) -> Arrays:
+        state, sequences, shared = self._split([np.asarray(x, order="C") for x in arrays])
+        length, rows = sizes.evaluate(self.types[0].shape[0], {}), (len(state[0]),)
+        results = [np.empty((length, *x.shape), x.dtype) for x in state]
+        if not results[0].size:
+            return results
+        run, fixed = self.subgraphs[0].driver.run, [x.ctypes.data for x in shared]
+        before = [x.ctypes.data for x in state]
+        places: list[int] = []
+
+        def allocate(position: int, *_: Any) -> tuple[np.ndarray, int]:
+            return results[position][step], places[position]
+
+        starts = [(x.ctypes.data, x[0].nbytes) for x in (*results, *sequences)]
+        for step in range(length):
+            places = [start + step * stride for start, stride in starts]
+            run([*before, *places[len(state) :], *fixed], rows, allocate)
+            before = places[: len(state)]
+        return results
+
+    def decompose(self, *inputs: Value) -> list[Value]:
+        """The steps written out, for where Python cannot run between them."""
+        (step,), length = self.subgraphs, self.types[0].shape[0]
+        if not isinstance(length, int):
+            message = "a recurrent layer whose length varies runs its loop in Python"
+            raise Unsupported(f"{message}; wrap the model again for one length", current_source())
+        state, sequences, shared = self._split(inputs)
+        states = []
+        for position in range(length):
+            given = *state, *(_element(x, position) for x in sequences), *shared
+            pairs = dict(zip(step.graph.inputs, given, strict=True))
+            state = replay(step.graph.outputs, pairs, sizes={step.symbols[0]: self.extents[0]})
+            states.append([expand_dims(x, 0) for x in state])
+        return [concat(parts) for parts in zip(*states, strict=True)]
+
+    def gradient(self, node: Node, *grads: Value | None) -> list[Value | None]:
+        """Every sequence in here runs backwards."""
+        (step,), count = self.subgraphs, len(grads)
+        first, sequences, shared = self._split(node.inputs)
+        before = [flip(_delayed(x, y), 0) for x, y in zip(first, node.outputs, strict=True)]
+        read = [*before, *(flip(x, 0) for x in sequences)]
+        pairs = zip(node.outputs, grads, strict=True)
+        arriving = [zeros_like(y) if g is None else flip(g, 0) for y, g in pairs]
+
+        # One step back takes the gradient from the later steps and the one that arrives here.
+        inputs, found = step.gradients(range(count))
+        own, seeds = inputs[:-count], inputs[-count:]
+        later, here = ([Value(x.type) for x in seeds] for _ in range(2))
+        sums = {seed: a + b for seed, a, b in zip(seeds, later, here, strict=True)}
+        earlier = (zeros_like(x) if g is None else g for x, g in zip(later, found, strict=False))
+        back = Graph((*later, *here, *own), replay(earlier, sums))
+        zeros = [zeros_like(x) for x in first]
+        carried = recur(back, step.symbols[0], zeros, [*arriving, *read], shared)
+
+        totals = [_delayed(*pair) + g for *pair, g in zip(zeros, carried, arriving, strict=True)]
+        wanted = [g for g in found[count:] if g is not None]
+        given = dict(zip(inputs, (*read, *shared, *totals), strict=True))
+        results = iter(_on_all_steps(wanted, step.symbols[0], given))
+        rest = [None if g is None else next(results) for g in found[count:]]
+        forwards = (None if g is None else flip(g, 0) for g in rest[: self.sequences])
+        last = node.outputs[0].shape[0] - 1
+        return [*(_element(g, last) for g in carried), *forwards, *rest[self.sequences :]]
+
+    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        count, end = len(self.types), len(self.types) + self.sequences
+        return inputs[:count], inputs[count:end], inputs[end:]
+
+
+def recur(
+    step: Graph,
+    rows: Symbol,
+    first: Sequence[Value],
+    sequences: Sequence[Value],
+    shared: Sequence[Value],
+) -> tuple[Value, ...]:
+    """The state after each step, for sequences of at least one element.
+
+    `step` maps the state, an element of each sequence and the shared values to the next state.
+    The first axis of each state and element has the size `rows`, which the shared values lack.
+    """
+    state, late = step.inputs[: len(first)], set(step.inputs[: len(first)])
+    for node in step.nodes:
+        if not late.isdisjoint(node.inputs):
+            late.update(node.outputs)
+    # Products that do not wait for the state are done beforehand, and so is transposing a weight.
+    products = (node for node in step.nodes if isinstance(node.op, Matmul))
+    early = {*step.inputs, *(x for node in products for x in (*node.inputs, *node.outputs))} - late
+    inside = nodes_behind(step.outputs, early)
+    used = dict.fromkeys([*(x for node in inside for x in node.inputs), *step.outputs])
+    read = sorted((x for x in used if x in early), key=lambda x: not _has_rows(x, rows))
+    given = dict(zip(step.inputs[len(first) :], (*sequences, *shared), strict=True))
+
+    inputs = {x: Value(x.type) for x in (*state, *read)}
+    body = Subgraph(Graph(tuple(inputs.values()), replay(step.outputs, inputs)), (rows,))
+    length, batch = sequences[0].shape[:2]
+    types = tuple(Type((length, *x.shape), x.dtype) for x in first)
+    op = Recurrence((body,), (batch,), types, sum(_has_rows(x, rows) for x in read))
+    return as_tuple(op(*first, *_on_all_steps(read, rows, given)))
+
+
+def _on_all_steps(values: Sequence[Value], rows: Symbol, given: dict[Value, Value]) -> list[Value]:
+    """Values of a step, computed from whole sequences. A sum over the rows takes in every step."""
+    length, batch = next(y for x, y in given.items() if _has_rows(x, rows)).shape[:2]
+    tall = {
+        x: reshape(y, (length * batch, *x.shape[1:])) if _has_rows(x, rows) else y
+        for x, y in given.items()
+    }
+    return [
+        reshape(y, (length, batch, *x.shape[1:])) if _has_rows(x, rows) else y
+        for x, y in zip(values, replay(values, tall, sizes={rows: length * batch}), strict=True)
+    ]
+
+
+def _has_rows(x: Value, rows: Symbol) -> bool:
+    return x.shape[:1] == (rows.size,)
+
+
+def _element(sequence: Value, position: Size) -> Value:
+    return squeeze(narrow(sequence, 0, position, 1), [0])
+
+
+def _delayed(first: Value, sequence: Value) -> Value:
+    return concat([expand_dims(first, 0), narrow(sequence, 0, 0, sequence.shape[0] - 1)])

@@ -1,0 +1,137 @@
+"""The one way from a graph to code that runs, for every back end."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+from opweld.backends.contract import Allocate, Backend, Compilation, Executable, Job, Observe
+from opweld.backends.cpu import plan
+from opweld.backends.cpu.backend import CpuBackend
+from opweld.backends.cpu.executable import CpuExecutable
+from opweld.errors import Unsupported
+from opweld.ir.graph import Graph
+from opweld.ir.graph_verifier import verify
+from opweld.ir.loops import Program
+from opweld.ir.sizes import Symbol
+from opweld.ir.source import current_source
+from opweld.runtime import cache
+from opweld.runtime.backends import CPU, backend_for
+from opweld.runtime.compiler_settings import compiler_settings
+from opweld.runtime.fingerprint import fingerprint, open_foreign_ops, source_files
+from opweld.runtime.report import Fallback, Report, join_reports
+from opweld.schedule.pipeline import schedule
+from opweld.transforms.log import RewriteLog
+from opweld.transforms.norm_folding import fold_batch_norms
+from opweld.transforms.pipeline import optimize
+
+# Takes a driver and the first three arguments of its `run`, and gives the results.
+StandIn = Callable[["Driver", Sequence[int], tuple[int, ...], Allocate | None], list[Any]]
+_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
+
+
+def compile_job(job: Job, backend: Backend) -> Compilation:
+    log = RewriteLog()
+    with compiler_settings():
+        primitives = backend.decompose(fold_batch_norms(job.graph, job.constants, log))
+        optimized = optimize(primitives, log)
+        lowest = backend.prepare_loops(optimized, job)
+        verify(lowest, primitive=True, given=job.symbols)
+        program = schedule(lowest, job.updates, job.constants, backend.machine)
+    results = {at: y.type for at, y in enumerate(lowest.outputs) if at not in job.updates}
+    return Compilation(optimized, tuple(log), program, results)
+
+
+class Driver:
+    """Compiles a graph for a device, and runs it on raw memory. `Job` explains the settings.
+
+    The code comes from the cache if it is there. Then the compiler's passes run only when
+    `compilation`, `graph` or `program` is asked for.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        device: str = CPU,
+        symbols: Sequence[Symbol] = (),
+        updates: Mapping[int, int] | None = None,
+        constants: Collection[int] = (),
+        scratch_limit: int | None = None,
+    ) -> None:
+        self.backend, fixed = backend_for(device), tuple(sorted(constants))
+        with compiler_settings():
+            graph = open_foreign_ops(graph)
+            self.job = Job(graph, tuple(symbols), dict(updates or {}), fixed, scratch_limit)
+            self.executable = self._load()
+
+    @cached_property
+    def compilation(self) -> Compilation:
+        return compile_job(self.job, self.backend)
+
+    @property
+    def graph(self) -> Graph:
+        """The optimized graph."""
+        return self.compilation.optimized
+
+    @property
+    def program(self) -> Program:
+        return self.compilation.program
+
+    def run(
+        self,
+        addresses: Sequence[int],
+        symbol_values: tuple[int, ...] = (),
+        allocate: Allocate | None = None,
+        observe: Observe | None = None,
+    ) -> list[Any]:
+        """The outputs that are not updates, in order."""
+        if stand_in := _stand_in.get():
+            self.require_cpu()
+            return stand_in(self, addresses, symbol_values, allocate)
+        return self.executable.run(addresses, symbol_values, allocate, observe)
+
+    def require_cpu(self) -> CpuBackend:
+        if not isinstance(self.backend, CpuBackend):
+            message = (
+                "profile, verify and save need a model on the CPU; on a GPU use torch.profiler"
+            )
+            raise Unsupported(message, current_source())
+        return self.backend
+
+    def report(self) -> Report:
+        code = self.executable
+        # A branch or a loop is no fallback: it runs compiled subgraphs.
+        bodies = {node: node.op.attributes.get("subgraphs", ()) for node in code.host_nodes}
+        fallbacks = tuple(Fallback(x.op.title, x.source) for x, body in bodies.items() if not body)
+        own = Report(code.kernels, code.rewrites, fallbacks, code.scratch_bytes)
+        return join_reports(
+            [own, *(x.driver.report() for body in bodies.values() for x in body)], 0
+        )
+
+    def _load(self) -> Executable:
+        """Only a CPU's code goes into our cache. Triton has one of its own."""
+        backend = self.backend
+        if not (isinstance(backend, CpuBackend) and cache.limit()):
+            return backend.load(self.job, self.compilation)
+        key, files = fingerprint(self.job, backend.target), source_files(self.job.graph)
+        if key and (content := cache.read(key)):
+            stored, log = plan.from_bytes(content, files), RewriteLog()
+            for rewrite in stored.rewrites:
+                log.note(rewrite.name, rewrite.source)
+            return CpuExecutable(stored, backend.target)
+        made = backend.load(self.job, self.compilation)
+        if key and not any(phase.call for phase in (*made.plan.setup, *made.plan.phases)):
+            cache.write(key, plan.to_bytes(made.plan, files))
+        return made
+
+
+@contextlib.contextmanager
+def runs_replaced_by(stand_in: StandIn | None) -> Iterator[None]:
+    """Inside, this thread calls `stand_in` wherever it would run compiled code."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)

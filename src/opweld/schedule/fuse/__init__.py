@@ -1,0 +1,1 @@
+"""From stages to the groups that each become a kernel."""

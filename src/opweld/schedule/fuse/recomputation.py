@@ -1,0 +1,161 @@
+"""Recomputes a shared pointwise value where that is cheaper than storing and loading it.
+
+This never changes a result: the same operations give the same bits wherever they run.
+"""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from opweld.ir import sizes
+from opweld.ir.scalar import Buffer, Expr, Load, Rewriter
+from opweld.schedule.fuse.fusion import Fusion, Group
+from opweld.schedule.reshaping import own_stride
+from opweld.schedule.stages import Stage, Unit, cost, estimated_bytes
+
+# Costs for each element, in bytes fetched from memory.
+INSTRUCTION = 0.16
+STORE = 1.5
+# The most instructions worth repeating inside a kernel, to save a row in each level of cache.
+# The second level also costs by the 64-byte line, of which a narrow vector pays only its share.
+LEVEL1_OPS, LEVEL2_OPS, LINE_OPS = 2, 8, 18
+LONGEST = 96
+
+
+class Recomputation:
+    """Inlines stages into their readers. `pinned` buffers are stored whatever it costs."""
+
+    def __init__(self, fusion: Fusion, pinned: Collection[Buffer]) -> None:
+        self.fusion, self.pinned = fusion, pinned
+        self.readers: dict[Buffer, dict[Unit, None]] = defaultdict(dict)
+        self.producer: dict[Buffer, Group] = {}
+        for unit in fusion.units:
+            self.producer.update(dict.fromkeys(unit.writes, fusion.group_of[unit]))
+            for buffer in unit.reads:
+                self.readers[buffer][unit] = None
+        # Stages that stay inside their kernel, each as another kernel would have to compute it.
+        self.inner: dict[Buffer, Stage] = {}
+
+    def run(self) -> None:
+        writers = Counter(buffer for unit in self.fusion.units for buffer in unit.writes)
+        row_lists = {unit.row_list for unit in self.fusion.units if isinstance(unit, Stage)}
+        for stage in self.fusion.units:
+            is_own = isinstance(stage, Stage) and stage.buffer not in self.fusion.inputs
+            if (
+                is_own
+                and isinstance(stage, Stage)
+                and writers[stage.buffer] == 1
+                and _can_move(stage)
+                and stage.buffer not in row_lists
+            ):
+                self._place(stage)
+
+    def _place(self, stage: Stage) -> None:
+        home, by_group = self.fusion.group_of[stage], defaultdict(list)
+        for reader in self.readers[stage.buffer]:
+            by_group[self.fusion.group_of[reader]].append(reader)
+        at_home = by_group.pop(home, [])
+        if at_home and self._pays_inside(stage):
+            self._inline(stage, at_home, home)
+        # A source that is broadcast would be computed again for every point that reads it.
+        sources = [self.inner[buffer] for buffer in stage.reads if buffer in self.inner]
+        whole = _with_inlined(stage, [x for x in sources if x.points == stage.points])
+        # The groups share the cost of the store, by how much of the value they read.
+        read = sum(_share_read(stage, users) for users in by_group.values())
+        stores = 0 if stage.buffer in self.pinned else 1 / max(1, read)
+        for group, users in by_group.items():
+            if self._pays_outside(whole, home, group, stores):
+                self._inline(whole, users, group)
+        if self._is_private(stage.buffer, home) and cost(whole.exprs) <= LONGEST:
+            self.inner[stage.buffer] = whole
+
+    def _inline(self, stage: Stage, users: list[Unit], group: Group) -> None:
+        """Inlines into all of one group's users, unless that would multiply or slow the work."""
+        fusion, stages = self.fusion, [user for user in users if isinstance(user, Stage)]
+        if len(stages) < len(users) or any(user.is_matmul for user in stages):
+            return
+        # An input that the step overwrites can be read only until then.
+        updates = [
+            self.producer[b] for b in stage.reads if b in fusion.inputs & self.producer.keys()
+        ]
+        is_away = group is not self.producer[stage.buffer]
+        if any(group.follows(update) or is_away and group is update for update in updates):
+            return
+        if updates and any(user.buffer in fusion.inputs for user in stages):
+            return
+        limit = 2 * sizes.estimate(stage.points)
+        if stage.loads and any(sizes.estimate(user.points) > limit for user in stages):
+            return
+        changed = [_with_inlined(user, [stage]) for user in stages]
+        for user, new in zip(stages, changed, strict=True):
+            if _irregular_loads(new) > _irregular_loads(user) or cost(new.exprs) > 2 * LONGEST:
+                return
+        for user, new in zip(stages, changed, strict=True):
+            user.set_value(new.value, new.nodes)
+            if stage.buffer not in user.reads:
+                del self.readers[stage.buffer][user]
+            for buffer in stage.reads:
+                self.readers[buffer][user] = None
+        for update in updates:
+            fusion.require_order(group, update)
+
+    def _is_private(self, buffer: Buffer, home: Group) -> bool:
+        is_own = self.producer.get(buffer) is home and buffer not in self.pinned
+        return is_own and all(self.fusion.group_of[x] is home for x in self.readers[buffer])
+
+    def _pays_inside(self, stage: Stage) -> bool:
+        cut = self.fusion.best_cut(self.fusion.group_of[stage])
+        rows = sizes.estimate(cut.chunk) if cut.whole_chunks and cut.chunk else 1
+        tile_bytes = estimated_bytes(stage.buffer) * rows // max(1, sizes.estimate(cut.extent))
+        machine = self.fusion.machine
+        if tile_bytes <= machine.level1_bytes // 2:
+            return cost(stage.exprs) <= LEVEL1_OPS
+        return cost(stage.exprs) <= LEVEL2_OPS + LINE_OPS * machine.vector_bytes // 64
+
+    def _pays_outside(self, stage: Stage, home: Group, group: Group, stores: float) -> bool:
+        size, count = estimated_bytes(stage.buffer), sizes.estimate(stage.points)
+        fetched = {b: min(estimated_bytes(b), count * b.dtype.itemsize) for b in stage.reads}
+        work, is_cached = cost(stage.exprs), isinstance(stage.buffer.bytes, int) and size < 2**16
+        if work > (LEVEL1_OPS if is_cached else LONGEST):
+            return False
+        # A value far larger than all that it is made of, like a graph's messages, is never kept.
+        if 4 * sum(fetched.values()) < size and stage.loads:
+            return True
+        already = {buffer for unit in group.units for buffer in unit.reads}
+        traffic = sum(
+            amount * (1 + STORE * self._is_private(buffer, home))
+            for buffer, amount in fetched.items()
+            if buffer not in already
+        )
+        return traffic + INSTRUCTION * work * count < size * (1 + STORE * stores)
+
+
+def _share_read(stage: Stage, users: list[Unit]) -> float:
+    count = max(1, sizes.estimate(stage.points))
+    return min(
+        1, max(sizes.estimate(x.points) / count if isinstance(x, Stage) else 1 for x in users)
+    )
+
+
+def _can_move(stage: Stage) -> bool:
+    is_plain = not (stage.folds or stage.can_fail or stage.packs or stage.combine)
+    return is_plain and sum(map(len, stage.axes.values())) == len(stage.loops)
+
+
+def _with_inlined(user: Stage, stages: list[Stage]) -> Stage:
+    sources = {stage.buffer: stage for stage in stages}
+
+    def replace(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and (source := sources.get(expr.buffer)):
+            return Rewriter(source.coordinates(expr.index)).expr(source.value)
+        return expr
+
+    nodes = dict.fromkeys(node for stage in (*sources.values(), user) for node in stage.nodes)
+    value = Rewriter(rule=replace).expr(user.value) if sources else user.value
+    return dataclasses.replace(user, value=value, nodes=tuple(nodes))
+
+
+def _irregular_loads(stage: Stage) -> int:
+    lanes = [fold.loops[0].variable for fold in stage.folds if fold.interleaved]
+    lanes += [stage.lane] if stage.lane else []
+    return sum(own_stride(x.address, lane) not in (0, 1) for x in stage.loads for lane in lanes)

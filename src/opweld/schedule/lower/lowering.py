@@ -1,0 +1,200 @@
+"""Turns a graph of primitives into stages, by pushing indices from consumers to producers.
+
+Which values get a stage depends on the graph's structure alone, never on how large a size is.
+"""
+
+import dataclasses
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from opweld.ir.graph import DataSize, Form, Graph, Node, Reader, Value, loops_over, nodes_behind
+from opweld.ir.loops import Call, ReadSize
+from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, as_size, walk
+from opweld.ir.sizes import Shape
+from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
+from opweld.ops.primitives.sources import Constant
+from opweld.schedule.lower.packing import Packer
+from opweld.schedule.lower.sum_order import fold_stages
+from opweld.schedule.machine import Machine
+from opweld.schedule.reshaping import find_split, layout_from, memory_order, order_by
+from opweld.schedule.stages import Stage, Unit, places
+
+# A longer chain of inlined ops is cut, which bounds the depth of every recursion over it.
+LONGEST_CHAIN = 48
+
+
+class Lowering:
+    """`units` compute the graph, each after those that it reads."""
+
+    def __init__(self, graph: Graph, updates: Mapping[int, int], machine: Machine) -> None:
+        self._packer = Packer(machine)
+        self.units: list[Unit] = []
+        self.constants: dict[Buffer, np.ndarray] = {}
+        self._stored: dict[Value, Buffer] = {}
+        self._elements: dict[tuple[Value, Shape], Expr] = {}
+        self._sizes_read: set[DataSize] = set()
+        self._buffers = 0
+
+        self.inputs = tuple(self._buffer_like(x) for x in graph.inputs)
+        self._stored.update(zip(graph.inputs, self.inputs, strict=True))
+        in_place = _scatters_in_place(graph, updates)
+        own_stage = _choose_stored(graph) - in_place
+        for node in graph.nodes:
+            self._read_sizes(node)
+            if isinstance(node.op, Constant):
+                self._stored[node.outputs[0]] = buffer = self._buffer_like(node.outputs[0])
+                self.constants[buffer] = np.ascontiguousarray(node.op.array)
+            elif node.op.form in (Form.ROUTINE, Form.HOST):
+                reads = tuple(map(self._copy, node.inputs))
+                writes = tuple(map(self._buffer_like, node.outputs))
+                self._stored.update(zip(node.outputs, writes, strict=True))
+                self.units.append(Call(node, reads, writes))
+            elif node.outputs[0] in own_stage:
+                self._stored[node.outputs[0]] = self._store(node)
+
+        self.outputs = tuple(
+            self.inputs[updates[at]] if at in updates else self._copy(y)
+            for at, y in enumerate(graph.outputs)
+        )
+        # A read of an input always means its old contents, so the inputs are overwritten last.
+        commits = [
+            self._commit(self.inputs[target], graph.outputs[at], graph.outputs[at] in in_place)
+            for at, target in updates.items()
+            if graph.outputs[at] is not graph.inputs[target] and 0 not in graph.inputs[target].shape
+        ]
+        self.units += commits
+
+    def _buffer_like(self, value: Value) -> Buffer:
+        self._buffers += 1
+        return Buffer(f"b{self._buffers}", value.shape, value.dtype)
+
+    def _element(self, value: Value, index: Shape) -> Expr:
+        if value in self._stored:
+            return Load(self._stored[value], index)
+        if (value, index) not in self._elements:
+            assert value.node
+            expr = value.node.op.element(value.node, index, *self._readers(value.node))
+            self._elements[value, index] = expr
+        return self._elements[value, index]
+
+    def _readers(self, node: Node) -> list[Reader]:
+        return [functools.partial(self._element, x) for x in node.inputs]
+
+    def _inlined(self, values: Sequence[Value]) -> tuple[Node, ...]:
+        return tuple(nodes_behind(values, self._stored))
+
+    def _store(self, node: Node) -> Buffer:
+        buffer, nodes = self._buffer_like(node.outputs[0]), (*self._inlined(node.inputs), node)
+        writes = node.op.writes(node, *self._readers(node))
+        if isinstance(writes[0].value, Fold):
+            self.units += fold_stages(buffer, writes[0], nodes, self._packer)
+        else:
+            buffer.layout = _layout_for(writes)
+            for write in writes:
+                self.units += self._packer.pack(_plain_stage(buffer, write, nodes))
+        return buffer
+
+    def _copy(self, value: Value, buffer: Buffer | None = None) -> Buffer:
+        """A row-major buffer that holds `value`. `elide_copies` later drops a needless one."""
+        buffer = buffer or self._buffer_like(value)
+        loops, index = loops_over(value.shape)
+        if 0 not in value.shape:
+            write = Write(loops, index, self._element(value, index))
+            self.units += self._packer.pack(_plain_stage(buffer, write, self._inlined([value])))
+        return buffer
+
+    def _commit(self, buffer: Buffer, value: Value, in_place: bool) -> Stage:
+        """A stage that writes `value` over an input, and reads only finished buffers."""
+        if in_place:
+            assert value.node
+            old = functools.partial(Load, buffer)
+            _, index, source = value.operands
+            listed = self._row_list(value)
+            staged = (functools.partial(Load, x) for x in (self._copy(index), self._copy(source)))
+            write = value.node.op.writes(value.node, old, *staged)[1]
+            if listed is None:
+                return _plain_stage(buffer, write, (value.node,))
+            row = self._element(index, (write.loops[0].variable.size, *[0] * (index.ndim - 1)))
+            place = (as_size(row), *write.index[1:])
+            return Stage(buffer, write.loops, place, write.value, (value.node,), row_list=listed)
+        loops, at = loops_over(value.shape)
+        return _plain_stage(buffer, Write(loops, at, Load(self._copy(value), at)), ())
+
+    def _row_list(self, scatter: Value) -> Buffer | None:
+        """The buffer that lists a scatter's rows one after another, if it knows them distinct."""
+        op, index = scatter.op, scatter.operands[1]
+        loops, position = loops_over(index.shape)
+        if op != SetRows("set", 0) or len(loops) != 1 or index.shape[0] in (0, 1):
+            return None
+        row = self._element(index, position)
+        is_list = isinstance(row, Load) and row.address == loops[0].variable.size
+        return row.buffer if is_list and row.buffer not in self.inputs else None  # type: ignore[attr-defined]
+
+    def _read_sizes(self, node: Node) -> None:
+        for leaf in node.op.leaves:
+            if isinstance(leaf, DataSize) and leaf not in self._sizes_read:
+                self._sizes_read.add(leaf)
+                self.units.append(ReadSize(leaf, (self._copy(leaf.value),)))
+
+
+def _choose_stored(graph: Graph) -> set[Value]:
+    """The values that get a stage: those with loops, and those that inlining would repeat."""
+    # A use is the stage that needs a value, the views on the way there, and whether they reread.
+    uses: dict[Value, set[tuple[Hashable, bool]]] = defaultdict(set)
+    depth: Counter[Value] = Counter()
+    for position, value in enumerate(graph.outputs):
+        uses[value].add((position, False))
+    stored = set()
+    for node in reversed(graph.nodes):
+        op, value = node.op, node.outputs[0]
+        own = uses[value]
+        reread = any(again for _, again in own)
+        if op.form is Form.VIEW:
+            keep = isinstance(op, Take) and reread
+        else:
+            shared = len(own) > 1 or reread or depth[value] > LONGEST_CHAIN
+            keep = op.form is not Form.POINTWISE or shared
+        if keep:
+            stored.add(value)
+            own, depth[value] = {(node, False)}, 0
+        for position, x in enumerate(node.needs):
+            is_size = position >= len(node.inputs)
+            again = is_size or op.rereads(node, position)
+            for path, before in sorted(own, key=lambda use: not use[1])[:2]:
+                path = path if op.form is Form.POINTWISE else (hash(path), node, position)
+                uses[x].add((path, again or before))
+            depth[x] = max(depth[x], depth[value] + 1)
+    return stored
+
+
+def _scatters_in_place(graph: Graph, updates: Mapping[int, int]) -> set[Value]:
+    """Scatters into an input that only update it, so cost nothing for the rows left alone."""
+    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    return {
+        value
+        for at, target in updates.items()
+        if isinstance((value := graph.outputs[at]).op, ScatterReduce)
+        and value.operands[0] is graph.inputs[target]
+        and uses[value] == 1
+    }
+
+
+def _layout_for(writes: Sequence[Write]) -> tuple[int, ...]:
+    """Lays a buffer out like the data that fills most of it."""
+    with_data = [write for write in writes if write.value.leaves] or writes
+    main = max(reversed(with_data), key=lambda write: len(write.loops))
+    ordered = memory_order(main.loops, walk([main.value]))
+    return layout_from(ordered, main.index)
+
+
+def _plain_stage(buffer: Buffer, write: Write, nodes: tuple[Node, ...]) -> Stage:
+    loops = order_by(write.loops, buffer.address(write.index))
+    stage = Stage(buffer, tuple(loops), write.index, write.value, nodes, write.combine)
+    while found := find_split(stage.loops, places(stage.exprs)):
+        change = Rewriter(found[1])
+        index, value = tuple(map(change.size, stage.index)), change.expr(stage.value)
+        stage = dataclasses.replace(stage, loops=tuple(found[0]), index=index, value=value)
+    return stage

@@ -1,0 +1,214 @@
+"""Fixes the order of every reduction, and cuts long ones into chunks that threads can share.
+
+The order follows from memory layout and from formulas in the run-time sizes. Fusion, tiling, the
+thread count and whether a size is symbolic never change it.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from opweld.ir import dtypes, scalar, sizes
+from opweld.ir.graph import Node
+from opweld.ir.scalar import Buffer, Expr, Fold, Index, Load, Loop, Rewriter, Write, apply, walk
+from opweld.ir.sizes import Size, Variable
+from opweld.schedule.lower.packing import Packer
+from opweld.schedule.machine import Machine
+from opweld.schedule.reshaping import (
+    Values,
+    find_split,
+    join,
+    layout_from,
+    memory_order,
+    step_length,
+)
+from opweld.schedule.stages import Stage, places
+
+# One set of vector accumulators takes this many terms, which bounds the rounding error.
+LANE_RUN = 16384
+# The same for terms that are added one after another.
+SERIAL_RUN = 256
+
+
+def fold_stages(
+    buffer: Buffer, write: Write, nodes: tuple[Node, ...], packer: Packer
+) -> list[Stage]:
+    """The stages for a write whose value is a fold."""
+    assert isinstance(write.value, Fold)
+    fold, free = write.value, list(write.loops)
+    is_plain = fold.kind != "dot" and all(loop.typical is None for loop in fold.loops)
+    order = [*free, *fold.loops]
+    if is_plain:
+        order = memory_order(order, walk([fold.body]))
+        if order and order[0] in free:
+            # A window's taps and positions take equal steps. Here the positions fill the lanes.
+            order = memory_order(order, walk([fold.body]), last=free)
+    reduced = [loop for loop in order if loop not in free]
+    buffer.layout = layout_from([loop for loop in order if loop in free], write.index)
+    leads, trails = bool(reduced) and order[0] in reduced, bool(reduced) and order[-1] in reduced
+
+    stage = Stage(buffer, tuple(loop for loop in order if loop in free), write.index, fold, nodes)
+    stage = _normalize(stage, reduced)
+    assert isinstance(stage.value, Fold)
+    fold = stage.value
+    if fold.kind == "dot":
+        chunk = _matmul_chunk(stage, fold)
+        stages = [stage] if chunk is None else _chunked(stage, fold, chunk, False)
+    elif is_plain:
+        stages = _plain_stages(stage, fold, leads, trails, packer.machine)
+    else:
+        stages = [stage]
+    return [packed for stage in stages for packed in packer.pack(stage)]
+
+
+def _plain_stages(
+    stage: Stage, fold: Fold, leads: bool, trails: bool, machine: Machine
+) -> list[Stage]:
+    """`leads` and `trails` say whether the outermost and innermost steps in memory are reduced."""
+    if leads:
+        is_run = trails and len(fold.loops) == 1
+        chunk = LANE_RUN if is_run else _chunk_length(fold.loops, 0, machine.chunks)
+        if not sizes.known_at_most(fold.loops[0].count, chunk):
+            return _chunked(stage, fold, chunk, trails)
+    value = _ordered(fold.kind, fold.loops, fold.body, trails)
+    return [dataclasses.replace(stage, value=value)]
+
+
+def _normalize(stage: Stage, reduced: list[Loop]) -> Stage:
+    """Splits loops until addresses are affine, joins reduced ones, and names those by depth."""
+    assert isinstance(stage.value, Fold)
+    fold, free, index = stage.value, list(stage.loops), stage.index
+
+    def change(values: Values) -> None:
+        nonlocal fold, index, reduced
+        new = Rewriter(values)
+        index, reduced = tuple(map(new.size, index)), [loop.rebuild(new.size) for loop in reduced]
+        fold = Fold(fold.kind, (), new.expr(fold.body), new.expr(fold.initial), False)
+
+    while True:
+        found = list(places(walk([fold.body, fold.initial])))
+        if split := find_split(free, found):
+            free = split[0]
+        elif split := find_split(reduced, found):
+            reduced = split[0]
+        else:
+            break
+        change(split[1])
+    for at in reversed(range(1, len(reduced))):
+        if joined := join(reduced[at - 1], reduced[at], places(walk([fold.body]))):
+            reduced[at - 1 : at + 1] = [joined[0]]
+            change(joined[1])
+    # Equal names let folds over the same range share a loop, and equal folds be one.
+    names = {x.variable: Variable(f"k{at}", x.variable.extent) for at, x in enumerate(reduced)}
+    change({old: new.size for old, new in names.items()})
+    loops = tuple(dataclasses.replace(loop, variable=names[loop.variable]) for loop in reduced)
+    value = Fold(fold.kind, loops, fold.body, fold.initial, False)
+    return Stage(stage.buffer, tuple(free), index, value, stage.nodes)
+
+
+def _chunk_length(loops: Sequence[Loop], least: Size, chunks: int = 64) -> Size:
+    """The chunk of the first loop: enough for `chunks`, in steps of 32 terms up to 1024."""
+    terms = sizes.product(loop.count for loop in loops)
+    length = 32 * sizes.minimum(sizes.maximum(sizes.ceil_divide(terms, 32 * chunks), 1), 32)
+    inner = sizes.maximum(sizes.product(loop.count for loop in loops[1:]), 1)
+    return sizes.ceil_divide(sizes.maximum(length, least), inner)
+
+
+def _matmul_chunk(stage: Stage, fold: Fold) -> Size | None:
+    """A product is cut only where its terms are the rows of both operands: a weight's gradient."""
+    if not fold.loops or not all(isinstance(x, Load) for x in fold.body.children):
+        return None
+    term, extents = fold.loops[0].variable, []
+    for operand in fold.body.children:
+        assert isinstance(operand, Load)
+        own = [v for v in stage.variables if v in operand.leaves]
+        if any(step_length(operand.address, v) > step_length(operand.address, term) for v in own):
+            return None
+        extents.append(sizes.product(v.extent for v in own))
+    # Partial results must stay small beside the rows that they stand for.
+    outputs = sizes.product(v.extent for v in stage.variables)
+    least = 32 * sizes.minimum(outputs // (4 * (extents[0] + extents[-1])), 32)
+    chunk = _chunk_length(fold.loops, least)
+    return None if sizes.known_at_most(fold.loops[0].count, chunk) else chunk
+
+
+def _ordered(kind: str, loops: Sequence[Loop], body: Expr, in_lanes: bool) -> Expr:
+    """The fold, with its last loop dealt out to vector lanes if that loop runs along memory."""
+    if kind == "deviation":
+        mean = _per(_ordered("sum", loops, body, in_lanes), sizes.product(x.count for x in loops))
+        return _ordered("sum", loops, _squared_gap(body, mean), in_lanes)
+    if not in_lanes:
+        return _in_runs(kind, loops, body)
+    *outer, last = loops
+    if not sizes.known_at_most(last.count, LANE_RUN):
+        run, last = _cut(last, LANE_RUN, "run")
+        body = scalar.fold(kind, [run], scalar.fold(kind, [last], body, True))
+    else:
+        body = scalar.fold(kind, [last], body, True)
+    return _in_runs(kind, outer, body) if outer else body
+
+
+def _in_runs(kind: str, loops: Sequence[Loop], body: Expr) -> Expr:
+    """Terms in order. A long sum starts afresh after each run, or small terms would be lost."""
+    # A chunk is short already.
+    if kind != "sum" or not loops or loops[0] != Loop.over(loops[0].variable):
+        return scalar.fold(kind, loops, body)
+    first, *inner = loops
+    terms = sizes.maximum(sizes.product(loop.count for loop in inner), 1)
+    length = sizes.ceil_divide(SERIAL_RUN, terms)
+    if sizes.known_at_most(first.count, length):
+        return scalar.fold(kind, loops, body)
+    runs, within = _cut(first, length, f"{first.variable.name}run")
+    return scalar.fold(kind, [runs], scalar.fold(kind, [within, *inner], body))
+
+
+def _cut(loop: Loop, length: Size, name: str) -> tuple[Loop, Loop]:
+    """A loop over the pieces of a whole loop, and a loop over one piece."""
+    piece = Variable(name, sizes.ceil_divide(loop.count, length))
+    start = piece.size * length
+    is_even = sizes.exact_quotient(loop.count, length) is not None
+    count = length if is_even else sizes.minimum(length, loop.count - start)
+    return Loop.over(piece), Loop(loop.variable, start, count)
+
+
+def _chunked(stage: Stage, fold: Fold, length: Size, in_lanes: bool) -> list[Stage]:
+    """Stages for each chunk's partial result, then one that combines them."""
+    chunks, within = _cut(fold.loops[0], length, "chunk")
+    loops, result = (within, *fold.loops[1:]), stage.buffer
+    index = (chunks.variable.size, *stage.index)
+    stages: list[Stage] = []
+
+    def partial(kind: str, body: Expr) -> Expr:
+        layout = (0, *(axis + 1 for axis in result.layout))
+        name = f"{result.name}p{len(stages)}"
+        buffer = Buffer(name, (chunks.count, *result.shape), result.dtype, layout)
+        value = _ordered(kind, loops, body, in_lanes)
+        stages.append(
+            Stage(buffer, (chunks, *stage.loops), index, value, stage.nodes, chunk=length)
+        )
+        return Load(buffer, index)
+
+    if fold.kind == "deviation":
+        sums, terms = partial("sum", fold.body), sizes.product(loop.count for loop in loops)
+        own = partial("sum", _squared_gap(fold.body, _per(sums, terms)))
+        mean = _per(_in_runs("sum", [chunks], sums), sizes.product(x.count for x in fold.loops))
+        between = apply("multiply", _squared_gap(_per(sums, terms), mean), _number(terms, mean))
+        total = _in_runs("sum", [chunks], apply("add", own, between))
+    else:
+        kind = "sum" if fold.kind == "dot" else fold.kind
+        total = _in_runs(kind, [chunks], partial(fold.kind, fold.body))
+    return [*stages, Stage(result, stage.loops, stage.index, total, stage.nodes[-1:])]
+
+
+def _number(count: Size, like: Expr) -> Expr:
+    if isinstance(count, int):
+        return scalar.Const(dtypes.convert(count, like.dtype), like.dtype)
+    return scalar.cast(Index(count), like.dtype)
+
+
+def _per(total: Expr, count: Size) -> Expr:
+    return apply("divide", total, _number(count, total))
+
+
+def _squared_gap(a: Expr, b: Expr) -> Expr:
+    gap = apply("subtract", a, b)
+    return apply("multiply", gap, gap)

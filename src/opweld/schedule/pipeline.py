@@ -1,0 +1,104 @@
+"""The way from a graph of primitives to a program, step by step."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from opweld.ir import sizes
+from opweld.ir.graph import Form, Graph
+from opweld.ir.loops import Call, Program, ReadSize, Step
+from opweld.ir.scalar import Buffer
+from opweld.schedule.fuse.dependencies import needed, unknown_sizes
+from opweld.schedule.fuse.fusion import Fusion
+from opweld.schedule.fuse.recomputation import Recomputation
+from opweld.schedule.lower.copies import elide_copies
+from opweld.schedule.lower.lowering import Lowering
+from opweld.schedule.machine import Machine
+from opweld.schedule.memory import plan_regions
+from opweld.schedule.routines.table import routine_kernels
+from opweld.schedule.stages import Stage, Unit, estimated_bytes
+from opweld.schedule.tile.assembly import build_kernel
+
+
+def schedule(
+    graph: Graph, updates: Mapping[int, int], constants: Collection[int], machine: Machine
+) -> Program:
+    lowered = Lowering(graph, updates, machine)
+    given = {*lowered.inputs, *lowered.constants}
+    units, outputs = elide_copies(lowered.units, given, lowered.outputs)
+    fixed = {*lowered.constants, *(lowered.inputs[at] for at in constants)}
+    once, always = _split_setup(needed(units, outputs), fixed, outputs)
+
+    refusals: list[str] = []
+    steps = _steps(always, given, set(outputs), machine, refusals)
+    computed = {buffer for unit in once for buffer in unit.writes}
+    kept = tuple(dict.fromkeys(b for step in steps for b in step.reads if b in computed))
+    setup = _steps(needed(once, kept), given, set(kept), machine, refusals)
+
+    owned = {*given, *outputs, *kept}
+    regions = (*plan_regions(setup, owned), *plan_regions(steps, owned))
+    return Program(
+        lowered.inputs, outputs, lowered.constants, setup, steps, regions, kept, tuple(refusals)
+    )
+
+
+def _steps(
+    units: list[Unit],
+    given: set[Buffer],
+    results: set[Buffer],
+    machine: Machine,
+    refusals: list[str],
+) -> tuple[Step, ...]:
+    fusion = Fusion(units, given, machine)
+    # Updates stay apart for now: once a weight is overwritten, nothing can be recomputed from it.
+    fusion.merge_producers(with_updates=False)
+    # Whether to recompute depends on the kernels, and which buffers a kernel reads depends on that.
+    Recomputation(fusion, results).run()
+    fusion.reset(needed(units, results))
+    fusion.merge_producers(with_updates=True)
+    fusion.merge_siblings()
+    fusion.merge_small()
+    refusals += dict.fromkeys(fusion.refusals)
+
+    groups = fusion.ordered()
+    touched = [{b for unit in g.units for b in (*unit.reads, *unit.writes)} for g in groups]
+    shared = {b for b, count in Counter(b for each in touched for b in each).items() if count > 1}
+    # A check that nothing reads still runs.
+    read = {buffer for unit in fusion.units for buffer in unit.reads}
+    exported = shared | results | {b for each in touched for b in each if b not in read}
+    steps: list[Step] = []
+    for group in groups:
+        first = group.units[0]
+        if isinstance(first, Stage):
+            steps.append(build_kernel(group.stages, fusion.best_cut(group), exported, machine))
+        elif isinstance(first, Call) and first.node.op.form is Form.ROUTINE and not machine.is_gpu:
+            steps += routine_kernels(first, machine)
+        else:
+            steps.append(first)
+    return tuple(steps)
+
+
+def _split_setup(
+    units: Sequence[Unit], fixed: set[Buffer], outputs: Collection[Buffer]
+) -> tuple[list[Unit], list[Unit]]:
+    """The units that depend only on `fixed` buffers, so need to run once, and the others."""
+    known = {leaf for buffer in fixed for leaf in sizes.leaves(buffer.bytes)}
+    largest = 2 * max(map(estimated_bytes, fixed), default=0) + 2**20
+    writers = Counter(buffer for unit in units for buffer in unit.writes)
+    pending: dict[Buffer, list[Unit]] = {}
+    once: set[Unit] = set()
+    for unit in units:
+        settled = all(b in fixed or b in unit.writes for b in unit.reads)
+        is_host = isinstance(unit, Call) and unit.node.op.form is Form.HOST
+        # A value far larger than its sources is better recomputed than kept.
+        keepable = all(b not in outputs and estimated_bytes(b) <= largest for b in unit.writes)
+        if not settled or is_host or not keepable or not unknown_sizes(unit) <= known:
+            continue
+        if isinstance(unit, ReadSize):
+            once.add(unit)
+            known.add(unit.size)
+        for buffer in unit.writes:
+            pending.setdefault(buffer, []).append(unit)
+            if len(pending[buffer]) == writers[buffer]:
+                once.update(pending[buffer])
+                fixed.add(buffer)
+    return [u for u in units if u in once], [u for u in units if u not in once]

@@ -1,0 +1,161 @@
+"""Writes a group of stages as one kernel.
+
+    for each task:                      in parallel
+        for each tile of its rows:
+            nest; nest; ...             each over the tile's rows and its own inner loops
+
+A buffer that only this kernel uses shrinks to one tile. Stages with the same loops share a nest,
+and hand values on in registers.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+from opweld.ir import scalar, sizes
+from opweld.ir.dtypes import INT64
+from opweld.ir.loops import Kernel, Nest, Store
+from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
+from opweld.ir.sizes import Shape, Size, Variable
+from opweld.schedule.fuse.rows import Cut
+from opweld.schedule.machine import Machine
+from opweld.schedule.memory import private_memory
+from opweld.schedule.reshaping import Values, join
+from opweld.schedule.stages import Stage, places
+from opweld.schedule.tile.merging import merge_nests
+from opweld.schedule.tile.streaming import prefetch_later_tile
+from opweld.schedule.tile.tiling import Tiling, choose_tiling
+
+
+def build_kernel(
+    stages: Sequence[Stage], cut: Cut, exported: Collection[Buffer], machine: Machine
+) -> Kernel:
+    """`exported` are the buffers that something outside these stages reads or writes."""
+    tiling = choose_tiling(stages, cut, machine)
+    shrunk = _shrink(stages, cut, tiling, exported)
+    nests = [_join_loops(_nest(stage, cut, tiling, shrunk), machine) for stage in stages]
+    nests = prefetch_later_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
+
+    small = {local for local, _ in shrunk.values()}
+    uses = [
+        [b for b in (*_loaded(nest), *(store.buffer for store in nest.stores)) if b in small]
+        for nest in nests
+    ]
+    private, scratch = private_memory(uses, sizes.product(loop.count for loop in tiling.grid))
+    nodes = tuple(dict.fromkeys(node for stage in stages for node in stage.nodes))
+    cycles = sum(stage.cycles for stage in stages)
+    return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch)
+
+
+# For a buffer, its one-tile version, and the index there for an index and a row of the tile.
+Shrunk = Mapping[Buffer, tuple[Buffer, Callable[[Shape, Size], Shape]]]
+
+
+def _shrink(
+    stages: Sequence[Stage], cut: Cut, tiling: Tiling, exported: Collection[Buffer]
+) -> Shrunk:
+    writers: dict[Buffer, list[Stage]] = {}
+    for stage in stages:
+        if stage.buffer not in exported:
+            writers.setdefault(stage.buffer, []).append(stage)
+    shrunk = {}
+    for buffer, (first, *others) in writers.items():
+        axes, panels = _row_axes(first, cut), first.panel_axis
+        if axes is not None and all(_row_axes(other, cut) == axes for other in others):
+            shape, place = _at_row(axes, 1, buffer.shape, tiling.height), partial(_at_row, axes, 0)
+        elif panels is not None and cut.variables[first] == (first.lane,) and not cut.period:
+            if (count := sizes.exact_quotient(tiling.height, buffer.shape[-1])) is None:
+                continue
+            shape, place = _at_row([panels], 1, buffer.shape, count), partial(_in_panel, first)
+        else:
+            continue
+        shrunk[buffer] = dataclasses.replace(buffer, shape=shape), place
+    return shrunk
+
+
+def _row_axes(stage: Stage, cut: Cut) -> list[int] | None:
+    """The buffer's axes that the rows run along, unless they share an axis with another loop."""
+    rows = cut.variables[stage]
+    axes = [axis for axis, variables in stage.axes.items() if variables[0] in rows]
+    covered = {variable for axis in axes for variable in stage.axes[axis]}
+    return sorted(axes, key=stage.buffer.layout.index) if covered == set(rows) else None
+
+
+def _in_panel(pack: Stage, index: Shape, row: Size) -> Shape:
+    assert pack.panel_axis is not None
+    width = pack.buffer.shape[-1]
+    return (*_at_row([pack.panel_axis], 0, index, row // width)[:-1], row % width)
+
+
+def _at_row(axes: list[int], others: Size, given: Shape, last: Size) -> Shape:
+    changed = {**dict.fromkeys(axes, others), **dict.fromkeys(axes[-1:], last)}
+    return tuple(changed.get(axis, size) for axis, size in enumerate(given))
+
+
+def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk) -> Nest:
+    """The stage, restricted to the rows of one tile, with offsets for indices."""
+    rows, variables = tiling.rows, cut.variables[stage]
+    row_loops = [] if rows.count == 1 else [rows]
+    row = rows.start if rows.count == 1 else rows.variable.size
+    position = sizes.unflatten(tiling.base + row, [v.extent for v in variables])
+    values: Values = dict(zip(variables, position, strict=True))
+
+    def localize(expr: Expr) -> Expr:
+        if not isinstance(expr, Load):
+            return expr
+        if expr.buffer not in shrunk:
+            return Load(expr.buffer, (expr.address,))
+        local, place = shrunk[expr.buffer]
+        return Load(local, (local.address(place(expr.index, row - rows.start)),))
+
+    if cut.by_chunk(stage):
+        fold = stage.value
+        assert isinstance(fold, Fold)
+        change = Rewriter({**values, stage.variables[0]: tiling.block}, localize)
+        loops, initial = list(stage.loops[1:]), fold.initial
+        target = change.expr(stage.target)
+        for tile in tiling.tiles:
+            # Each tile takes up the chunk's sum where the one before left it.
+            is_first = apply("equal", Index(tile.variable.size), Const(0, INT64))
+            initial = apply("where", is_first, initial, target)
+        inner = (*row_loops, *fold.loops[1:])
+        value: Expr = Fold(fold.kind, inner, change.expr(fold.body), initial, fold.interleaved)
+    else:
+        change = Rewriter(values, localize)
+        target, value, loops = change.expr(stage.target), change.expr(stage.value), []
+        for loop in stage.loops:
+            if loop.variable not in variables:
+                loops.append(loop)
+            elif loop.variable is variables[-1]:
+                loops += row_loops
+    assert isinstance(target, Load)
+    lanes = stage.lane is not None and (stage.lane not in variables or bool(row_loops))
+    return Nest(tuple(loops), (Store(target.buffer, target.index, value, stage.combine),), lanes)
+
+
+def _join_loops(nest: Nest, machine: Machine) -> Nest:
+    """Joins loops where that fills vectors, and names each loop by its depth."""
+    loops, (store,) = list(nest.loops), nest.stores
+
+    def change(values: Values) -> Store:
+        new = Rewriter(values)
+        index = tuple(map(new.size, store.index))
+        return dataclasses.replace(store, index=index, value=new.expr(store.value))
+
+    for at in reversed(range(1, len(loops))):
+        outer, inner = loops[at - 1 : at + 1]
+        lanes = machine.lanes(store.buffer.dtype)
+        is_ragged = isinstance(inner.count, int) and inner.count % lanes and inner.count < 4 * lanes
+        if outer.variable.name != "row" or is_ragged and nest.lanes:
+            found = places(scalar.walk([store.value, store.target]))
+            if joined := join(outer, inner, found):
+                loops[at - 1 : at + 1] = [joined[0]]
+                store = change(joined[1])
+    names = [Variable(f"i{at}", loop.variable.extent) for at, loop in enumerate(loops)]
+    store = change({loop.variable: name.size for loop, name in zip(loops, names, strict=True)})
+    renamed = (Loop(name, x.start, x.count) for x, name in zip(loops, names, strict=True))
+    return Nest(tuple(renamed), (store,), nest.lanes)
+
+
+def _loaded(nest: Nest) -> list[Buffer]:
+    return [expr.buffer for expr in nest.exprs if isinstance(expr, Load)]

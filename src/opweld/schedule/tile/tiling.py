@@ -1,0 +1,104 @@
+"""Chooses how many rows make a tile, which shares cache, and a task, which shares a thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opweld.ir import sizes
+from opweld.ir.scalar import Buffer, Loop
+from opweld.ir.sizes import Size, Variable
+from opweld.schedule.fuse.rows import Cut
+from opweld.schedule.machine import Machine
+from opweld.schedule.stages import Stage, estimated_bytes
+
+# The points in a GPU's tile: fewer where that gives every multiprocessor some tasks.
+FEWEST_POINTS, MOST_POINTS = 512, 2048
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The kernel's loops. The row being worked on is `base + rows.variable`."""
+
+    grid: tuple[Loop, ...]
+    tiles: tuple[Loop, ...]
+    base: Size
+    rows: Loop
+    height: Size
+    block: Size
+
+
+def choose_tiling(stages: Sequence[Stage], cut: Cut, machine: Machine) -> Tiling:
+    period = cut.extent if cut.period is None else cut.period
+    height: Size = _tile_height(stages, cut, machine)
+    if machine.is_gpu:
+        height, length = _block_of_rows(stages, cut, machine)
+    elif cut.chunk is not None:
+        length = cut.chunk
+        height = length if cut.whole_chunks else _fit(sizes.estimate(height), length, 1)
+    else:
+        height = _fit(sizes.estimate(height), period, cut.alignment)
+        rows = max(1, sizes.estimate(cut.extent))
+        cycles = max(1, sizes.estimate(sum(stage.cycles for stage in stages)))
+        # Long tasks keep the prefetchers running; many of them even out the threads.
+        per_task = max(machine.grain * rows // cycles, rows // (16 * machine.cores))
+        length = height * max(1, per_task // sizes.estimate(height))
+        length = period if sizes.known_at_most(period, length) else length
+
+    outer, base = _counter("outer", cut.extent // period)
+    blocks, block = _counter("block", sizes.ceil_divide(period, length))
+    whole_blocks = sizes.exact_quotient(period, length) is not None
+    in_block = length if whole_blocks else sizes.minimum(length, period - block * length)
+    tiles, tile = _counter("tile", 1 if height == length else sizes.ceil_divide(length, height))
+    tiles = tuple(Loop(x.variable, 0, sizes.ceil_divide(in_block, height)) for x in tiles)
+    whole_tiles = all(sizes.exact_quotient(n, height) is not None for n in (period, length))
+    count = height if whole_tiles else sizes.minimum(height, in_block - tile * height)
+    rows_loop = Loop(Variable("row", period), block * length + tile * height, count)
+    return Tiling((*outer, *blocks), tiles, base * period, rows_loop, height, block)
+
+
+def _counter(name: str, count: Size) -> tuple[tuple[Loop, ...], Size]:
+    variable = Variable(name, count)
+    return ((), 0) if count == 1 else ((Loop.over(variable),), variable.size)
+
+
+def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
+    rows = max(1, sizes.estimate(cut.extent))
+    if cut.matmul_rows:
+        share = rows // (2 * machine.cores) if isinstance(cut.extent, int) else rows
+        # A tile may outgrow the cache only to save passes over a still larger operand.
+        room = max(machine.level2_bytes, cut.shared_bytes) // 2 // max(1, cut.row_bytes)
+        return min(6 * cut.matmul_rows, max(2 * cut.matmul_rows, min(share, room)))
+    moving: dict[Buffer, int] = {}
+    for stage in stages:
+        for access in (stage.target, *stage.loads):
+            if not access.leaves.isdisjoint(cut.variables[stage]):
+                touched = estimated_bytes(access.buffer)
+                if access.children:  # a gather moves its own rows, however large the table is
+                    touched = min(touched, sizes.estimate(stage.points) * access.dtype.itemsize)
+                moving[access.buffer] = max(touched, moving.get(access.buffer, 0))
+    row_bytes = max(1, sum(moving.values()) // rows)
+    return max(cut.least_tile, min(4096, machine.level1_bytes // row_bytes))
+
+
+def _block_of_rows(stages: Sequence[Stage], cut: Cut, machine: Machine) -> tuple[Size, Size]:
+    """A GPU's tile and task. The tile is a power of two of rows, which registers can hold."""
+    rows = max(1, sizes.estimate(cut.extent))
+    width = max(1, max(sizes.estimate(stage.points) for stage in stages) // rows)
+    height = (FEWEST_POINTS if cut.is_ragged else MOST_POINTS) // width
+    if cut.chunk is None:
+        height = min(height, max(rows // (8 * machine.cores), FEWEST_POINTS // width))
+    height = 1 << max(height, cut.alignment).bit_length() - 1
+    whole = cut.extent if cut.chunk is None else cut.chunk
+    if cut.whole_chunks or sizes.known_at_most(whole, height):
+        return sizes.maximum(whole, 1), sizes.maximum(whole, 1)
+    return height, height if cut.chunk is None else cut.chunk
+
+
+def _fit(height: int, extent: Size, alignment: int) -> int:
+    """A height near the wanted one that leaves no ragged tile, if there is one."""
+    unit = max(alignment, 16 if height >= 16 else 1)
+    height = max(unit, height // unit * unit)
+    if not isinstance(extent, int):
+        return height
+    if extent <= height:
+        return max(1, extent)
+    return next((n for n in range(height, height // 2, -unit) if extent % n == 0), height)

@@ -1,0 +1,1 @@
+"""What stands on top of the compiler: `verify`, the demo and the command line."""

@@ -1,0 +1,1 @@
+"""Gradients, and what a forward keeps for them."""

@@ -1,0 +1,105 @@
+"""Splits a differentiated graph into a forward and a backward that run in separate calls."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from opweld.errors import InternalError
+from opweld.ir.dtypes import INT64
+from opweld.ir.graph import DataSize, Form, Graph, Type, Value, leaves_in, nodes_behind
+from opweld.ir.sizes import Atom, Size, Symbol
+from opweld.ops.indexing.row_sparse import rows_of
+from opweld.ops.primitives.sources import full
+from opweld.transforms.autodiff.backpropagation import backpropagate
+from opweld.transforms.autodiff.custom_gradient import Incoming
+from opweld.transforms.decomposition import to_prim
+from opweld.transforms.rewriting import replay
+
+# From the type of an output's gradient to a graph input, and the gradient as a view of that input.
+Receive = Callable[[Type], tuple[Value, Value]]
+
+
+class Partition:
+    """Chooses what the forward keeps for the gradients of `targets`.
+
+    It keeps the inputs and the results that took loops of their own, such as products and sums.
+    Pointwise chains, views and lookups are computed again, which costs less than storing them.
+    An input in `overwritten` will not last until the backward, so the forward copies it. Nor
+    will the outputs after the first `returned`, which are written over inputs.
+
+    `forward` gives the graph's outputs, then `extra` values. For each section, `saved` lists the
+    inputs and outputs of `forward` that its backward reads. A section is the positions of some
+    outputs, and the values at which their gradient stops. `counts` are the outputs of `forward`
+    that hold data-dependent sizes.
+    `read` holds the inputs from which the gradients can be computed with nothing else saved.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        sections: Sequence[tuple[Sequence[int], Sequence[Value]]],
+        targets: Sequence[Value],
+        overwritten: Collection[Value] = (),
+        returned: int | None = None,
+    ) -> None:
+        self._graph, self._targets, self._sections = graph, targets, sections
+        self._primitives = to_prim(graph)
+        outputs = self._primitives.outputs
+        by_section = [
+            [x for parts in self._gradients(*section) for x in parts] for section in sections
+        ]
+        stored = {
+            value
+            for node in self._primitives.nodes
+            if node.inputs and node.op.form not in (Form.VIEW, Form.POINTWISE)
+            for value in node.outputs
+        }
+        available = stored.union(graph.inputs)
+        self.saved = []
+        for own in by_section:
+            needed = [*own, *(x for node in nodes_behind(own, stored) for x in node.needs)]
+            self.saved.append([value for value in dict.fromkeys(needed) if value in available])
+        saved = list(dict.fromkeys(x for own in self.saved for x in own))
+
+        leaves = leaves_in([*saved, *outputs])
+        self._data_sizes = sorted(
+            (leaf for leaf in leaves if isinstance(leaf, DataSize)), key=lambda leaf: leaf.serial
+        )
+        self.counts = [leaf.value for leaf in self._data_sizes]
+        self.symbols = [Symbol(f"saved{at}", x.typical, 0) for at, x in enumerate(self._data_sizes)]
+        kept = [x for x in saved if x in overwritten or x.node and x not in outputs[:returned]]
+        self.extra = [*kept, *self.counts]
+        self.forward = Graph(graph.inputs, (*outputs, *self.extra))
+        behind = nodes_behind([*(x for own in by_section for x in own), *self.counts])
+        self.read = {x for node in behind for x in node.inputs if not x.node}
+
+    def backward(self, section: int, incoming: Mapping[int, Receive]) -> tuple[Graph, list[int]]:
+        """A section's backward for gradients of some outputs, and how many outputs it has for each
+        target, then for each value at which it stops.
+
+        That is 1 for a dense gradient, 2 for the ids and values of a sparse one, and 0 for none.
+        Its inputs are `saved`, then the gradients. It takes `counts` as the sizes `symbols`.
+        """
+        pairs = list(zip(self._data_sizes, self.symbols, strict=True))
+        known: dict[Atom, Size] = {leaf: symbol.size for leaf, symbol in pairs}
+        inputs = [Value(x.type.with_sizes(known), name=x.name) for x in self.saved[section]]
+        given = dict(zip(self.saved[section], inputs, strict=True))
+        given.update({leaf.value: full((), symbol.size, INT64) for leaf, symbol in pairs})
+        for position, receive in incoming.items():
+            type = self._primitives.outputs[position].type
+            stored, given[Incoming(f"output {position}", type)()] = receive(type.with_sizes(known))
+            inputs.append(stored)
+        gradients = self._gradients(list(incoming), self._sections[section][1])
+        found = replay((x for parts in gradients for x in parts), given, sizes=known)
+        graph = Graph(tuple(inputs), found)
+        if lost := {x for node in graph.nodes for x in node.inputs if not x.node} - set(inputs):
+            raise InternalError(f"the backward needs {lost}, which the forward did not save")
+        return graph, list(map(len, gradients))
+
+    def _gradients(self, positions: Sequence[int], cuts: Sequence[Value]) -> list[list[Value]]:
+        """In primitives. Nodes are interned, so these share the forward's own nodes."""
+        outputs = self._graph.outputs
+        seeds = [(outputs[i], Incoming(f"output {i}", outputs[i].type)()) for i in positions]
+        gradients = backpropagate(seeds, [*self._targets, *cuts], stops=set(cuts))
+        parts = [() if g is None else rows_of(g) or (g,) for g in gradients]
+        present = tuple(x for own in parts for x in own)
+        found = iter(to_prim(Graph(self._graph.inputs, present)).outputs)
+        return [[next(found) for _ in own] for own in parts]

@@ -1,0 +1,1 @@
+"""Rewrites of gathers and scatters."""

@@ -1,0 +1,138 @@
+"""Turns scatters of rows into loops over each destination's own edges.
+
+The edges are sorted once for each index. Then a destination is written by one thread, in the
+order of its edges, and the messages are computed where they are summed.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+
+from opweld.ir import scalar, sizes
+from opweld.ir.dtypes import INT32
+from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.sizes import Size
+from opweld.ops.primitives.indexing import ScatterReduce, Take, along_axis
+from opweld.ops.primitives.pointwise import cast, minimum, where
+from opweld.ops.primitives.reductions import Reduce
+from opweld.ops.primitives.segments import GroupBy, SegmentReduce
+from opweld.ops.primitives.sources import filled_with, full, iota
+from opweld.ops.primitives.views import narrow, replace_axis, reshape
+from opweld.transforms.indexing.edge_order import EdgeOrders, as_int32, edge_parts
+from opweld.transforms.indexing.edge_products import fans_out
+from opweld.transforms.rewriting import rewrite, rewrite_nodes
+
+# The edges of a destination beyond this many are summed in runs of this length, in parallel.
+RUN, GPU_RUN = 1024, 256
+# An index that moves fewer elements than this, in all its scatters, is not worth sorting.
+WIDE_ROW = 8
+# The sorted order, the sorted keys, and the index that messages are gathered by.
+BYTES_PER_EDGE = 24
+
+
+def sort_scatters(graph: Graph, scratch_limit: int | None, *, for_gpu: bool = False) -> Graph:
+    """For a GPU, narrow rows are sorted too."""
+    if not (scatters := _worth_sorting(graph, scratch_limit, for_gpu)):
+        return graph
+    graph = rewrite(graph, functools.partial(_sum_by_destination, scatters))
+    scatters = _worth_sorting(graph, scratch_limit, for_gpu)
+    wanted = {node for nodes in scatters.values() for node in nodes}
+    return rewrite_nodes(graph, wanted, functools.partial(_by_segments, EdgeOrders(), for_gpu))
+
+
+def _worth_sorting(
+    graph: Graph, scratch_limit: int | None, for_gpu: bool
+) -> dict[Value, list[Node]]:
+    """The scatters of each flat index."""
+    users: dict[Value, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        width = _row_width(node)
+        may_share = for_gpu or width != 1 or _counts(node)
+        if width != 0 and may_share and _affordable(node, scratch_limit):
+            users[reshape(node.inputs[1], (-1,))].append(node)
+    return {
+        index: nodes
+        for index, nodes in users.items()
+        if for_gpu or not sizes.known_at_most(sum(map(_row_width, nodes)), WIDE_ROW - 1)
+    }
+
+
+def _sum_by_destination(scatters: Mapping[Value, list[Node]], node: Node) -> Value | None:
+    """A sum of messages over all edges, such as a bias's gradient, sums each destination's first.
+
+    That part joins a loop that computes those messages anyway.
+    """
+    if node.op != Reduce("sum", (0,)):
+        return None
+    (x,) = node.inputs
+    if sizes.known_at_most(sizes.product(x.shape[1:]), WIDE_ROW - 1):
+        return None
+    takes = (part for part, axis in edge_parts(x, 0) if part.op == Take(axis))
+    gathered_by = {reshape(take.operands[1], (-1,)) for take in takes}
+    for index, (first, *_) in scatters.items():
+        count = first.outputs[0].shape[first.op.attributes["axis"]]
+        column = along_axis(index, 0, x.ndim)
+        if index in gathered_by and index.shape[0] == x.shape[0] and fans_out(column, count):
+            nothing = full((count, *x.shape[1:]), 0, x.dtype)
+            return node.op(ScatterReduce("sum", 0)(nothing, column, x))
+    return None
+
+
+def _row_width(node: Node) -> Size:
+    """How many adjacent elements each index of a reducing scatter moves; 0 for any other node."""
+    if not isinstance(node.op, ScatterReduce) or node.op.kind == "set":
+        return 0
+    (base, index, _), axis = node.inputs, node.op.axis
+    edges = index.shape[axis]
+    is_flat = sizes.product(index.shape) == edges and edges not in (0, 1)
+    return sizes.product(base.shape[axis + 1 :]) if is_flat else 0
+
+
+def _counts(node: Node) -> bool:
+    """Whether the scatter only counts edges, which the sort does anyway."""
+    return node.op.attributes["kind"] == "sum" and filled_with(node.inputs[2]) == 1
+
+
+def _affordable(node: Node, scratch_limit: int | None) -> bool:
+    if scratch_limit is None:
+        return True
+    share = node.op.attributes.get("memory_share") or 1
+    return (
+        sizes.estimate(sizes.product(node.inputs[1].shape)) * BYTES_PER_EDGE
+        <= share * scratch_limit
+    )
+
+
+def _by_segments(orders: EdgeOrders, for_gpu: bool, node: Node) -> Value:
+    assert isinstance(node.op, ScatterReduce)
+    (base, index, source), kind, axis = node.inputs, node.op.kind, node.op.axis
+    count, edges = base.shape[axis], source.shape[axis]
+    keys = as_int32(index, count)
+    order, offsets = GroupBy(count)(keys)
+    starts, stops = (narrow(offsets, 0, first, count) for first in (0, 1))
+    if _counts(node):
+        return base + cast(along_axis(stops - starts, axis, base.ndim), base.dtype)
+    terms = orders.reorder(source, axis, order)
+    degree = max(1, sizes.estimate(edges) // max(1, sizes.estimate(count)))
+    run = GPU_RUN if for_gpu else RUN
+    if sizes.known_at_most(edges, run):
+        return SegmentReduce(kind, axis, degree)(base, terms, starts, stops)
+
+    # The sorted edges are cut at multiples of `run`. A destination sums its own edges up to the
+    # first cut that is a whole run past its start, and takes the runs after that ready-made.
+    def run_at(position: Value) -> Value:
+        return (position + (run - 1)) >> run.bit_length() - 1
+
+    runs = sizes.ceil_divide(edges, run)
+    cuts = cast(iota(runs) * run, INT32)
+    owners = Take(0)(keys, Take(0)(order, cuts))
+    is_spare = cuts >= Take(0)(starts, owners) + run
+    ends = where(is_spare, minimum(Take(0)(stops, owners), cuts + run), cuts)
+    nothing = full(
+        replace_axis(base.shape, axis, runs), scalar.neutral(kind, base.dtype), base.dtype
+    )
+    # Most of these are empty, but a GPU's kernel lasts as long as its longest.
+    spare = SegmentReduce(kind, axis, run if for_gpu else 1)(nothing, terms, cuts, ends)
+    first_spare = run_at(starts) + 1
+    own = SegmentReduce(kind, axis, degree)(base, terms, starts, minimum(stops, first_spare * run))
+    return SegmentReduce(kind, axis, 1)(own, spare, first_spare, run_at(stops))

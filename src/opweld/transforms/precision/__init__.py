@@ -1,0 +1,1 @@
+"""Mixed precision, and how halves are computed."""

@@ -1,0 +1,220 @@
+"""What fusion and the memory plan make of typical graphs, and how inputs are overwritten."""
+
+import dataclasses
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+import opweld
+from opweld import ops, testing
+from opweld.backends.cpu.target import host_target
+from opweld.ops.primitives.indexing import ScatterReduce, along_axis, check_index
+from opweld.runtime.driver import Driver
+from opweld.transforms.pipeline import prepare_loops
+
+
+def arrays(*shapes):
+    draw = np.random.default_rng(0).standard_normal
+    return [draw(shape, np.float32) for shape in shapes]
+
+
+def run(graph, inputs, **options):
+    driver = Driver(graph, **options)
+    return driver.run([x.ctypes.data for x in inputs]), driver.report()
+
+
+def trained(function, *inputs):
+    """The report for a function with its gradients."""
+    graph = opweld.trace(function, *inputs)
+    return run(opweld.vjp(graph), [*inputs, *arrays(graph.outputs[0].shape)])[1]
+
+
+@pytest.fixture(params=[256, 512, 1280, 2048])
+def each_cache_size(request, monkeypatch):
+    """What is stored must not depend on the size of this CPU's second cache, here in KiB."""
+    host = host_target()
+    machine = dataclasses.replace(host.machine, level2_bytes=request.param << 10)
+    target = dataclasses.replace(host, machine=machine)
+    monkeypatch.setattr("opweld.runtime.driver.host_target", lambda: target)
+
+
+def test_a_layer_norm_and_its_backward_keep_no_activation(each_cache_size):
+    x, weight = arrays((4096, 300), (300,))
+    report = trained(lambda x, w: ops.tanh(ops.layer_norm(x, w).output), x, weight)
+    assert len(report.kernels) == 2
+    assert report.scratch_bytes < x.nbytes / 10
+
+
+@pytest.mark.parametrize(("layout", "shape"), [("NCHW", (8, 256, 900)), ("NHWC", (64, 900, 32))])
+def test_a_batch_norm_and_its_backward_keep_no_activation(layout, shape, each_cache_size):
+    def function(x, mean, variance):
+        return ops.relu(ops.batch_norm(x, mean, variance, training=True, layout=layout).output)
+
+    x, *statistics = arrays(shape, *[shape[1 if layout == "NCHW" else -1]] * 2)
+    assert trained(function, x, *statistics).scratch_bytes < x.nbytes / 10
+
+
+@pytest.mark.parametrize(("length", "causal"), [(4096, False), (4096, True), (12_000, False)])
+def test_attention_never_stores_its_scores(length, causal, each_cache_size):
+    inputs = arrays(*[(2, length, 16)] * 3)
+    with threadpool_limits(2):
+        report = trained(lambda *qkv: ops.attention(*qkv, causal=causal), *inputs)
+    assert report.scratch_bytes < length * length * 4
+
+
+def test_long_attention_has_the_gradient_of_its_decomposition():
+    inputs = [
+        x.astype(np.float64) for x in arrays((2, 300, 5), (2, 290, 5), (2, 290, 3), (300, 290))
+    ]
+    testing.check_decomposition(lambda *a: ops.attention(*a, causal=True), *inputs)
+
+
+def test_a_chain_of_products_reuses_its_memory():
+    def function(x, w):
+        for _ in range(8):
+            x = ops.transpose(ops.tanh(x @ w))
+        return x
+
+    inputs = arrays((512, 512), (512, 512))
+    _, report = run(opweld.trace(function, *inputs), inputs)
+    assert report.scratch_bytes < 5 * inputs[0].nbytes
+
+
+@pytest.mark.parametrize("size", [3, 200])
+def test_updates_read_only_old_values(size):
+    def function(a, b, c):
+        return b, a, ops.transpose(c) + a, c[::-1] * 2
+
+    inputs = arrays(*[(size, size)] * 3)
+    a, b, c = (x.copy() for x in inputs)
+    (result,), _ = run(opweld.trace(function, *inputs), inputs, updates={0: 0, 1: 1, 2: 2})
+    for ours, expected in zip([*inputs, result], [b, a, c.T + a, c[::-1] * 2], strict=True):
+        np.testing.assert_array_equal(ours, expected)
+
+
+def test_a_scatter_updates_in_place_and_only_after_its_check():
+    def function(table, count, index):
+        rows = along_axis(check_index("update", index, 50_000), 0, 2)
+        return ScatterReduce("set", 0)(table, rows, ops.take(table, index) + 1), count + 1
+
+    inputs = [np.zeros((50_000, 16)), np.zeros(()), np.array([4, 9])]
+    graph = opweld.trace(function, *inputs)
+    _, report = run(graph, inputs, updates={0: 0, 1: 1})
+    assert report.scratch_bytes < 10_000
+    inputs[2][1] = 50_000
+    with pytest.raises(IndexError, match="got 50000 at position 1"):
+        run(graph, inputs, updates={0: 0, 1: 1})
+    assert (inputs[0].sum(), inputs[0][9, 0], inputs[1]) == (32, 1, 1)
+
+
+def test_work_on_constants_is_done_once():
+    x, w = arrays((5, 8), (8, 8))
+    driver = Driver(opweld.trace(lambda x, w: x @ ops.exp(w), x, w), constants=[1])
+    for scale in (1, 2):
+        x *= scale
+        np.testing.assert_allclose(
+            driver.run([x.ctypes.data, w.ctypes.data])[0], x @ np.exp(w), 1e-4
+        )
+    assert not any("exp" in kernel.ops for kernel in driver.report().kernels)
+
+
+def test_calls_from_several_threads_have_their_own_scratch():
+    inputs = arrays(*[(300, 300)] * 8)
+    compiled = opweld.build(opweld.trace(lambda x: ops.transpose(ops.tanh(x @ x)) @ x, inputs[0]))
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(compiled, inputs))
+    np.testing.assert_array_equal(together, [compiled(x) for x in inputs])
+
+
+def test_more_threads_than_tasks_give_the_same_bits():
+    (x,) = arrays((3, 20_000))
+    compiled = opweld.build(opweld.trace(lambda x: ops.softmax(ops.tanh(x)), x))
+    expected = compiled(x)
+    with threadpool_limits(16, "openmp"):
+        for _ in range(100):
+            np.testing.assert_array_equal(compiled(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    (x,) = arrays((1000, 1000))
+    compiled = opweld.build(opweld.trace(ops.tanh, x))
+    compiled(x)
+    child = multiprocessing.get_context("fork").Process(target=compiled, args=(x,), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def depthwise(x, weight):
+    return ops.conv(ops.transpose(x, (0, 3, 1, 2)), weight, padding=1, groups=20)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: ops.transpose(a) @ b, [(20, 600), (20, 200)]),
+        (depthwise, [(2, 9, 9, 20), (20, 1, 3, 3)]),
+        (lambda x, w: ops.conv(x, w, groups=3), [(2, 3, 9, 21), (3, 1, 3, 3)]),
+        (lambda x, w: ops.group_norm(x, 4, w, layout="NHWC").output, [(2, 17, 18, 12), (12,)]),
+    ],
+)
+def test_operands_that_are_packed_keep_their_values(function, shapes):
+    inputs = [x.astype(np.float64) for x in arrays(*shapes)]
+    graph = opweld.trace(function, *inputs)
+    testing.check_reference(function, *inputs)
+    inputs.append(np.cos(opweld.interpret(graph)(*inputs)))
+    backward = opweld.vjp(graph)
+    pairs = zip(opweld.build(backward)(*inputs), opweld.interpret(backward)(*inputs), strict=True)
+    for ours, expected in pairs:
+        np.testing.assert_allclose(ours, expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("shapes", [[(40, 8), (8, 3000)], [(3, 33, 5), (3, 5, 700)]])
+def test_a_product_that_is_returned_transposed_is_never_copied(shapes):
+    def turned(a, b):
+        return ops.transpose(a @ b, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
+
+    inputs = arrays(*shapes)
+    graph = opweld.trace(turned, *inputs)
+    assert prepare_loops(graph, None).outputs[0].op.name == "matmul"
+    plain = opweld.build(opweld.trace(ops.matmul, *inputs))(*inputs)
+    np.testing.assert_array_equal(opweld.build(graph)(*inputs), plain.swapaxes(-1, -2))
+
+    both = opweld.trace(lambda a, b: (turned(a, b), a @ b), *inputs)
+    assert prepare_loops(both, None).op_names().count("matmul") == 1
+
+
+def test_a_total_over_many_short_rows_leaves_the_tiles_small():
+    def step(x, weight):
+        y = ops.tanh(ops.layer_norm(x, weight).output)
+        return ops.sum(y), ops.sum(y, 0)
+
+    inputs = arrays((40_000, 32), (32,))
+    report = run(opweld.trace(step, *inputs), inputs)[1]
+    assert report.scratch_bytes < inputs[0].nbytes / 10
+
+
+@pytest.mark.parametrize("width", [96, 100, 250])
+def test_a_matmuls_last_panel_is_loaded_in_whole_vectors(width):
+    x, weight = arrays((512, 40), (40, width))
+    compiled = opweld.build(opweld.trace(ops.matmul, x, weight))
+    np.testing.assert_allclose(compiled(x, weight), x @ weight, atol=1e-4)
+    assert not any("gather" in kernel.code for kernel in compiled.profile(x, weight).kernels)
+
+
+def test_kernels_that_differ_only_in_a_run_time_size_share_their_code():
+    def function(*tables):
+        return [ops.exp(x[ops.sum(x, 1) > 0]) for x in tables]
+
+    inputs = arrays((3000, 40), (3000, 40))
+    compiled = opweld.build(opweld.trace(function, *inputs))
+    results = compiled(*inputs)
+    assert results[0].shape != results[1].shape
+    for ours, x in zip(results, inputs, strict=True):
+        np.testing.assert_allclose(ours, np.exp(x[x.sum(1) > 0]), rtol=1e-6)
+    codes = [kernel.code for kernel in compiled.profile(*inputs).kernels if "exp" in kernel.summary]
+    assert len(codes) == 2 and codes[0] == codes[1]

@@ -1,0 +1,94 @@
+"""A plugin that lets one test run in Triton's interpreter, and on a GPU where there is one."""
+
+import pytest
+import torch
+from races import watched
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opweld.backends.contract import HostAddress
+from opweld.backends.gpu import toolchain
+from opweld.backends.gpu.devices import Interpreter
+from opweld.pytorch import placement
+from opweld.runtime.backends import INTERPRETER, has_gpu
+from opweld.runtime.driver import Driver
+
+_compiled_for_hopper = set()
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    if not has_gpu():
+        pytest.skip("needs an NVIDIA GPU; see `make gpu-check`")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return "cuda"
+
+
+@pytest.fixture(params=[INTERPRETER, "cuda"])
+def device(request):
+    return request.getfixturevalue("interpreter" if request.param == INTERPRETER else "cuda")
+
+
+@pytest.fixture
+def interpreter(request, monkeypatch):
+    """Whatever the interpreter runs is watched for races, and then compiled for sm_90."""
+    sources = set()
+
+    def launcher(source):
+        def launch(tasks, tensors, numbers):
+            assert not any(x.data_ptr() % toolchain.ALIGNMENT for x in tensors)
+            with watched(*tensors):
+                toolchain.interpreted(source)(tasks, tensors, numbers)
+
+        sources.add(source)
+        return launch
+
+    monkeypatch.setattr(Interpreter, "load", lambda _, given: list(map(launcher, given)))
+    monkeypatch.setattr(Interpreter, "record", lambda _, work: WithoutHost().around(work))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(request.config.cache.mkdir("triton")))
+    yield INTERPRETER
+    for kernel in toolchain.compile_for(list(sources - _compiled_for_hopper), 90):
+        assembly = kernel.asm["ptx"]
+        atomics = [line for line in assembly.splitlines() if "atom." in line or "red.g" in line]
+        assert all(".cas.b64" in line for line in atomics), "only the error flag is atomic"
+        assert "assertfail" not in assembly
+    _compiled_for_hopper.update(sources)
+
+
+class WithoutHost(TorchDispatchMode):
+    """Refuses what a CUDA graph cannot hold: an op whose result the host must wait for."""
+
+    WAITS = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert self.WAITS.isdisjoint(op.tags), f"{op} waits for the device"
+        return op(*args, **kwargs or {})
+
+    def around(self, work):
+        def replay():
+            with self, pytest.MonkeyPatch.context() as patch:
+                for name in "upload", "download":
+                    patch.setattr(Interpreter, name, None)
+                work()
+
+        return replay
+
+
+@pytest.fixture
+def on_device(device, monkeypatch):
+    """From now on, compiled models run on `device`. The function moves a tensor or module there."""
+
+    def move(x):
+        if device == INTERPRETER:
+            monkeypatch.setattr(placement, "common_device", lambda tensors: INTERPRETER)
+            monkeypatch.setattr(placement, "gpu_address", _with_scalars_on_host)
+        return x.to(placement.memory_of(device))
+
+    return move
+
+
+def _with_scalars_on_host(tensor):
+    return tensor.data_ptr() if tensor.ndim else HostAddress(tensor.data_ptr())
+
+
+def driver_on(device, graph, **settings):
+    return Driver(graph, device=device, **settings)

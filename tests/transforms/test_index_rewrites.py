@@ -1,0 +1,116 @@
+"""What the indexing rewrites do to a graph, and that its results stay the same."""
+
+import numpy as np
+import pytest
+
+import opweld
+from opweld import ops
+from opweld.transforms.indexing.rewrites import rewrite_indexing
+from opweld.transforms.indexing.scatter_groups import group_scatters
+from opweld.transforms.log import RewriteLog
+from opweld.transforms.simplification import simplify
+
+RNG = np.random.default_rng(0)
+NODES, EDGES = 6, 40
+X, MESSAGES = RNG.normal(size=(NODES, 3)), RNG.normal(size=(EDGES, 3))
+# The last node has no edge.
+SOURCE, TARGET = RNG.integers(NODES - 1, size=(2, EDGES))
+
+
+def rewritten(graph, *inputs):
+    log = RewriteLog()
+    result = group_scatters(rewrite_indexing(simplify(opweld.to_prim(graph)), log), log)
+    np.testing.assert_allclose(*(flat(opweld.interpret(g)(*inputs)) for g in (result, graph)))
+    return result, [rewrite.name for rewrite in log]
+
+
+def rewrite(function, *inputs):
+    return rewritten(opweld.trace(function, *inputs), *inputs)
+
+
+def flat(results):
+    return np.concatenate([np.ravel(y) for y in results])
+
+
+def nodes(graph, name):
+    return [node for node in graph.nodes if node.op.name == name]
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "max"])
+def test_no_index_check_or_count_is_as_wide_as_the_messages(kind):
+    def function(x, index, messages):
+        wide = ops.transpose(ops.broadcast_to(index, (3, EDGES)))
+        return ops.scatter(x, wide, messages, kind=kind, include_self=False)
+
+    graph, names = rewrite(function, X, TARGET.astype(np.int32), MESSAGES)
+    assert "remove_index_expansion" in names
+    whole = [y for node in graph.nodes for y in node.outputs if y.dtype.kind == "i"]
+    assert max(np.prod(y.shape) for y in whole) == EDGES
+
+
+def test_a_gather_is_a_lookup_only_if_its_index_repeats_on_every_other_axis():
+    def gather(x, index):
+        return ops.gather(x, ops.broadcast_to(index, (4, 5, 6)))
+
+    x = RNG.normal(size=(4, 5, 6))
+    assert rewrite(gather, x, RNG.integers(4, size=(4, 1, 1)))[1] == ["gather_to_take"]
+    assert rewrite(gather, x, RNG.integers(4, size=(4, 1, 6)))[1] == ["remove_index_expansion"]
+
+
+def test_ops_on_one_index_share_its_check():
+    def function(x, index):
+        return ops.scatter_slices(x, index, x[index] * ops.take(x, index))
+
+    graph, _ = rewrite(function, X, TARGET)
+    assert len(nodes(graph, "check")) == 1 and "where" not in graph.op_names()
+    with pytest.raises(IndexError, match="got -1"):
+        opweld.interpret(graph)(X, TARGET - 1)
+
+
+def test_checks_against_other_bounds_stay_apart():
+    graph, _ = rewrite(lambda x, i: ops.take(x, i) + ops.take(x[:-1], i), X, TARGET)
+    with pytest.raises(IndexError, match=r"\[0, 5\), got 5"):
+        opweld.interpret(graph)(X, TARGET + 1)
+
+
+def test_a_bucket_is_checked_only_if_it_can_miss_the_table():
+    def checks(rows):
+        inputs = MESSAGES / 9, np.arange(-1.0, 4), np.arange(float(rows))
+        return len(nodes(rewrite(lambda x, b, t: t[ops.bucketize(x, b)], *inputs)[0], "check"))
+
+    assert (checks(6), checks(5)) == (0, 1)
+
+
+def test_only_independent_like_scatters_form_a_group():
+    def function(x, index, messages):
+        a, b = (ops.scatter_slices(x, index, source) for source in (messages, -messages))
+        after = ops.scatter_slices(a, index, messages * b[index])
+        return after, ops.scatter_slices(x, index, messages, kind="max")
+
+    graph, names = rewrite(function, X, TARGET, MESSAGES)
+    assert names == ["group_scatters"]
+    assert sorted(len(node.outputs) for node in nodes(graph, "scatter_reduce")) == [1, 1, 2]
+    assert len(nodes(opweld.to_prim(graph), "scatter_reduce")) == 4
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_linear_layer_on_gathered_rows_runs_on_the_nodes(backward):
+    def function(x, source, target, weight):
+        messages = ops.tanh(ops.concat([x[source], x[target]], 1) @ weight)
+        return ops.scatter_slices(ops.zeros((NODES, 4), "float64"), target, messages)
+
+    x = X.copy()
+    x[-1] = np.inf  # No edge reads it, so it must reach no result.
+    inputs = x, SOURCE, TARGET, RNG.normal(size=(6, 4))
+    graph = opweld.trace(function, *inputs)
+    if backward:
+        graph, inputs = opweld.vjp(graph), (*inputs, RNG.normal(size=(NODES, 4)))
+    graph, names = rewritten(graph, *inputs)
+    assert np.isfinite(flat(opweld.interpret(graph)(*inputs))).all()
+    assert "matmul_before_gather" in names and ("matmul_after_scatter" in names) == backward
+    assert not any(EDGES in x.shape for node in nodes(graph, "matmul") for x in node.inputs)
+
+
+def test_a_few_rows_of_a_large_table_are_gathered_first():
+    _, names = rewrite(lambda table, i, w: table[i] @ w, MESSAGES, TARGET[:5], X.T)
+    assert names == []
