@@ -323,7 +323,7 @@ def test_pytorch_runs_and_differentiates_what_is_missing():
             *(torch.linalg.svdvals(x), torch.fft.irfft(spectrum * spectrum), x.lgamma()),
             torch.unique_consecutive(counts, return_counts=True, dim=0)[1],
             *counts.unique_consecutive(return_counts=True, dim=-1),
-            *(torch.igamma(counts + 1.0, x[0].exp()), torch.unique_consecutive(counts) + 1),
+            *(torch.igamma(counts + 1.0, x[0].exp()), torch.unique_consecutive(counts, dim=0) + 1),
         ]
 
     compiled = assert_like_eager(

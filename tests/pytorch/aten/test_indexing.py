@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
+from eager import assert_like_eager
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch_geometric.nn import GCNConv, global_mean_pool, models
@@ -298,3 +299,33 @@ def test_a_bag_scales_each_row_by_its_own_frequency():
     table = nn.EmbeddingBag(5, 1, mode="sum", scale_grad_by_freq=True)
     opweld.compile(table, options=STRICT)(T([[4, 1, 4], [4, 2, 1]])).sum().backward()
     torch.testing.assert_close(table.weight.grad.flatten(), T([0.0, 1, 1, 0, 1]))
+
+
+@pytest.mark.parametrize("function", [torch.unique, torch.unique_consecutive])
+def test_distinct_elements(function):
+    def parts(x):
+        return function(x), *function(x, return_inverse=True, return_counts=True)
+
+    assert_like_eager(parts, *((torch.randint(-3, 4, (5, 7)),) for _ in range(2)))
+    assert_like_eager(parts, (torch.tensor([0.5, 0.0, 0.5, 0.5, torch.inf]),))
+
+
+def test_sparse_matrices_that_the_model_builds():
+    def coarsen(places, values, kept):
+        listed = torch.sparse_coo_tensor(places, values, (6, 6))
+        chosen = listed.index_select(1, kept).to_sparse_csr()
+        product = chosen.t().to_sparse_csr() @ (listed.to_sparse_csr() @ chosen)
+        return product @ torch.eye(3), product.crow_indices(), listed.coalesce().indices()
+
+    assert_like_eager(
+        coarsen, (torch.randint(6, (2, 15)), torch.randn(15), torch.tensor([4, 0, 2]))
+    )
+
+
+def test_a_sparse_matrix_that_leaves_the_model_is_the_real_one():
+    def build(places, values):
+        return torch.sparse_coo_tensor(places, values, (3, 3))
+
+    given = torch.tensor([[0, 2], [1, 1]]), torch.randn(2)
+    with pytest.warns(RuntimeWarning, match="opweld"):
+        assert torch.equal(opweld.compile(build)(*given).to_dense(), build(*given).to_dense())

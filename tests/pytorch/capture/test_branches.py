@@ -148,3 +148,16 @@ def test_a_loop_may_halve_a_size_that_data_decides(system):
 
     run = system.infer(function)
     return [run(numbers(40, seed=seed)) for seed in range(2)]
+
+
+@falls_back("numbers out of tensors")
+def test_python_that_walks_through_a_tensor_is_left_to_pytorch(system):
+    names = [f"row {number}" for number in range(100)]
+    run = system.compile(lambda x: [names[at] for at in x.argsort().tolist()])
+    return run(torch.arange(100) % 3)
+
+
+@whole
+def test_a_size_from_a_ratio_of_data(system):
+    run = system.compile(lambda x, n: x[: math.floor(int(n.max()) / 2) * 2].view(-1, 2).sum(1))
+    return [run(numbers(12), torch.tensor([n])) for n in (5, 9)]

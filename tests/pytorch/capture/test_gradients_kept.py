@@ -232,3 +232,14 @@ def test_a_backward_does_not_use_a_setting_from_before_its_change():
     result, settings["strength"] = run(x), 4.0
     with pytest.raises(opweld.Unsupported, match="strength, which has changed since the forward"):
         result.sum().backward()
+
+
+@whole
+def test_what_eager_does_not_keep_may_change_before_the_backward(system):
+    memory, shift, weight = numbers(50, 3), numbers(4, 3), leaf(4, 3)
+    run = system.compile(lambda ids: memory[ids] * weight + (shift + weight).sin())
+    result = run(torch.tensor([7, 1, 7, 30]))
+    memory.zero_()
+    shift.zero_()
+    result.sum().backward()
+    return weight.grad

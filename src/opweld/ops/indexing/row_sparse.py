@@ -11,10 +11,11 @@ from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ir.sizes import Size
 from opweld.ops.indexing.sorting import argsort
 from opweld.ops.indexing.subscripts import flat_nonzero
+from opweld.ops.indexing.unique import run_starts
 from opweld.ops.math.scans import cumsum
 from opweld.ops.primitives.indexing import SetRows, along_axis, combine_at, take_slices
-from opweld.ops.primitives.pointwise import Cast, cast, equal, maximum, not_equal, widen
-from opweld.ops.primitives.sources import full, iota
+from opweld.ops.primitives.pointwise import Cast, cast, not_equal, widen
+from opweld.ops.primitives.sources import full
 from opweld.ops.primitives.views import concat
 
 
@@ -95,7 +96,5 @@ def put_rows(table: Value, ids: Value, values: Value) -> Value:
 def _sorted_runs(ids: Value, count: Size) -> tuple[Value, Value]:
     """The order that sorts `ids`, and where in that order each run of equal ones starts."""
     keys = cast(ids, INT32) if sizes.known_at_most(count, 2**31) else ids
-    order, position = argsort(keys), iota(ids.shape[0])
-    keys = take_slices(keys, order, 0)
-    before = take_slices(keys, maximum(position - 1, 0), 0)
-    return order, equal(position, 0) | not_equal(keys, before)
+    order = argsort(keys)
+    return order, run_starts(take_slices(keys, order, 0))

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opweld.ir.dtypes import DType
+from opweld.ir.dtypes import INT64, DType
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
-from opweld.ops.indexing import embeddings, runs, scatters, search, sorting, subscripts
+from opweld.ops.indexing import embeddings, runs, scatters, search, sorting, subscripts, unique
 from opweld.ops.math import scans
 from opweld.ops.math.statistics import norm
 from opweld.ops.primitives import indexing
 from opweld.ops.primitives.pointwise import Operand, cast, where
-from opweld.ops.primitives.sources import iota
+from opweld.ops.primitives.sources import full, iota
 from opweld.ops.primitives.views import narrow, reshape
 from opweld.pytorch.aten.table import Decline, Site, lowers
 
@@ -206,6 +206,27 @@ def _cummin(x: Value, dim: int) -> tuple[Value, Value]:
 def _sort(x: Value, *positional: Any, dim: int = -1, descending: bool = False, **_: Any) -> Any:
     dim, descending = positional or (dim, descending)
     return sorting.sort(x, dim, descending=descending)
+
+
+@lowers("_unique2")
+def _unique(x: Value, in_order: bool, inverse: bool, counts: bool) -> list[Value]:
+    return _asked_for(unique.unique(x), inverse, counts)
+
+
+@lowers("unique_consecutive")
+def _unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -> list[Value]:
+    if dim is not None:
+        raise Decline
+    return _asked_for(unique.unique_consecutive(x), inverse, counts)
+
+
+def _asked_for(found: unique.Unique, inverse: bool, counts: bool) -> list[Value]:
+    nothing = full((0,), 0, INT64)
+    return [
+        found.values,
+        found.inverse if inverse else nothing,
+        found.counts if counts else nothing,
+    ]
 
 
 @lowers("topk")

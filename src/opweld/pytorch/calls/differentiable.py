@@ -75,11 +75,15 @@ class DifferentiableRunnable(Runnable):
         self._changed = [*self.capture.changes, *self.capture.rebound]
         overwritten = {inputs[i].stored for i in self._changed}
         parts = [(x.outputs, y.cuts) for x, y in zip(self._sections, self._plan, strict=True)]
-        partition = Partition(graph, parts, list(self._targets), overwritten, len(self.outputs))
-        self._partition = partition
+        # Weights change only in an optimizer's step, which comes after the backward.
+        weights = {i for i in self.capture.state if inputs[i].requires_grad}
+        changeable = [x.stored for i, x in enumerate(inputs) if i not in weights]
+        self._partition = partition = Partition(
+            graph, parts, list(self._targets), overwritten, len(self.outputs), changeable
+        )
         fresh = (*partition.forward.outputs[: len(self.outputs)], *partition.extra)
         positions = {value: i for i, value in enumerate((*graph.inputs, *fresh))}
-        positions.update({x: i for i, x in enumerate(graph.inputs) if x not in overwritten})
+        positions.update({x: i for i, x in enumerate(graph.inputs) if x not in partition.copied})
         for own_section, saved in zip(self._sections, partition.saved, strict=True):
             own_section.saved = [positions[value] for value in saved]
         # With `create_graph`, the backward starts from the inputs instead of what was saved.

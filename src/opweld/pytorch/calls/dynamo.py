@@ -57,7 +57,13 @@ def _backend(options: Options) -> Callable[..., Any]:
     """One for all models, since Dynamo counts each other back end against a function's limit."""
     for handler in logging.getLogger("torch._dynamo").handlers:
         handler.addFilter(_is_worth_logging)
-    return lambda module, _: Piece(module, options)
+    return lambda module, _: module.forward if _breaks_ties(module) else Piece(module, options)
+
+
+def _breaks_ties(module: GraphModule) -> bool:
+    """Python code between the pieces may act on the order of ties, so that must be PyTorch's."""
+    sorts = ("sort", "argsort", torch.sort, torch.argsort)
+    return any(x.target in sorts and not x.kwargs.get("stable") for x in module.graph.nodes)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -21,10 +21,12 @@ from opweld.pytorch.capture import assertions
 from opweld.pytorch.capture.claims import Claim
 from opweld.pytorch.capture.real_values import RealValues, Unknowable
 from opweld.pytorch.capture.user_lines import refuse
-from opweld.pytorch.guards.watcher import own_line, running_watcher
+from opweld.pytorch.guards.watcher import EagerOnly, own_line, running_watcher
 
 # A loop that only values end is unrolled, up to this many questions.
 _MOST_DECISIONS = 1000
+# Code that reads more numbers than this would get a version, or pieces, for each batch.
+_MOST_NUMBERS = 64
 # An answer that takes so few ops after a draw is tried on so many more draws.
 _FEW_OPS, _SAMPLES = 16, 64
 _RELAYS = (
@@ -50,6 +52,7 @@ class DecidingShapes(private.ShapeEnv):
         self.has_guessed, self._may_guess = False, may_guess
         self.claims: list[Claim] = []
         self._sites: set[Any] = set()
+        self._numbers = 0
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if self.values is None or sym_node.hint is not None:
@@ -98,6 +101,10 @@ class DecidingShapes(private.ShapeEnv):
             refuse(f"the model asks about values over {_MOST_DECISIONS} times; use while_loop")
         if is_truth and (truth := assertions.only_way_on(frame)) is not None:
             return truth
+        self._numbers += not is_truth
+        if self._numbers > _MOST_NUMBERS:
+            message = f"Python reads over {_MOST_NUMBERS} numbers out of tensors; use PyTorch's ops"
+            running_watcher().fail(EagerOnly(message, own_line()))
         is_float = not is_truth and not question.is_integer
         if is_float and (not self._may_guess or values.has_numbers(question.free_symbols)):
             refuse("Python needs a float that only a call has; keep it in a tensor")

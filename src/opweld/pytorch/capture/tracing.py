@@ -25,7 +25,7 @@ from opweld.pytorch.capture.batch_norm import batch_norm
 from opweld.pytorch.capture.decisions import asking_frame
 from opweld.pytorch.capture.gradient_cuts import Copies, GradientCuts
 from opweld.pytorch.capture.operands import Operands
-from opweld.pytorch.capture.sparse_products import SparseInputs
+from opweld.pytorch.capture.sparse_calls import SparseCalls
 from opweld.pytorch.capture.user_lines import refuse, traced_line
 from opweld.pytorch.guards import attributes
 from opweld.pytorch.guards.watcher import Watcher
@@ -76,7 +76,7 @@ class Tracer(TorchFunctionMode):
         self._differentiating = torch.is_grad_enabled()
         self._cuts, self._copies = GradientCuts(copies), copies
         self._gradients = gradients
-        self._sparse = SparseInputs(self.stand_in, watcher.ledger)
+        self._sparse = SparseCalls(self.stand_in, watcher.ledger)
         self._control_flow = control_flow.ControlFlow()
         self._visits: Counter[Any] = Counter()
         # The memory that `as_strided` has read, and whether it did so at an offset of its own.
@@ -140,7 +140,7 @@ class Tracer(TorchFunctionMode):
                 return is_leaf if attribute == "is_leaf" else None
         if name in ("__bool__", "item") and (truth := self._asserted(args[0])) is not None:
             return truth
-        if self._sparse.takes_part(args):
+        if self._sparse.takes_part(func, args):
             return self._sparse.call(func, args, kwargs)
         if "out" not in kwargs:
             func = batch_norm if func is torch.nn.functional.batch_norm else func

@@ -125,6 +125,10 @@ class Actions:
     def operate(self, top: int, symbol: str) -> None:
         left, right, ledger = self.slots[top - 1], self.slots[top], self._ledger
         name = _IN_PLACE.get(symbol, "")
+        is_ratio = symbol in ("/", "/=") and not kinds.is_tensor(right)
+        if is_ratio and type(left) is torch.SymInt and left.node.hint is None:
+            # PyTorch cannot write a check on a ratio of integers.
+            self.slots[top - 1] = torch.sym_float(left)
         if container_base(left) and hasattr(left, name) and not self._is_overridden(left, name):
             if ledger.place_of(left) and not container_base(right) and name != "__imul__":
                 ledger.refuse(f"the model applies {symbol} to a container and an iterator")

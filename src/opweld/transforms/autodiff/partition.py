@@ -1,13 +1,15 @@
 """Splits a differentiated graph into a forward and a backward that run in separate calls."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 
 from opweld.errors import InternalError
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import DataSize, Form, Graph, Type, Value, leaves_in, nodes_behind
-from opweld.ir.sizes import Atom, Size, Symbol
+from opweld.ir.sizes import Atom, Size, Symbol, estimate, product
 from opweld.ops.indexing.row_sparse import rows_of
 from opweld.ops.primitives.sources import full
+from opweld.ops.primitives.views import View
 from opweld.transforms.autodiff.backpropagation import backpropagate
 from opweld.transforms.autodiff.custom_gradient import Incoming
 from opweld.transforms.decomposition import to_prim
@@ -23,7 +25,8 @@ class Partition:
     It keeps the inputs and the results that took loops of their own, such as products and sums.
     Pointwise chains, views and lookups are computed again, which costs less than storing them.
     An input in `overwritten` will not last until the backward, so the forward copies it. Nor
-    will the outputs after the first `returned`, which are written over inputs.
+    will the outputs after the first `returned`, which are written over inputs. The caller may
+    change one in `changeable` meanwhile, unless eager autograd would keep it too.
 
     `forward` gives the graph's outputs, then `extra` values. For each section, `saved` lists the
     inputs and outputs of `forward` that its backward reads. A section is the positions of some
@@ -39,9 +42,11 @@ class Partition:
         targets: Sequence[Value],
         overwritten: Collection[Value] = (),
         returned: int | None = None,
+        changeable: Collection[Value] = (),
     ) -> None:
         self._graph, self._targets, self._sections = graph, targets, sections
         self._primitives = to_prim(graph)
+        self._pulled: dict[Hashable, list[Value | None]] = {}
         outputs = self._primitives.outputs
         by_section = [
             [x for parts in self._gradients(*section) for x in parts] for section in sections
@@ -52,6 +57,12 @@ class Partition:
             if node.inputs and node.op.form not in (Form.VIEW, Form.POINTWISE)
             for value in node.outputs
         }
+        overwritten = set(overwritten)
+        fragile = set(changeable) - overwritten - self._kept_by_eager() if changeable else set()
+        _protect(
+            fragile, _frontier(itertools.chain(*by_section), self._primitives), stored, overwritten
+        )
+        self.copied = overwritten
         available = stored.union(graph.inputs)
         self.saved = []
         for own in by_section:
@@ -94,12 +105,49 @@ class Partition:
             raise InternalError(f"the backward needs {lost}, which the forward did not save")
         return graph, list(map(len, gradients))
 
+    def _kept_by_eager(self) -> set[Value]:
+        """What the ops' own gradient rules read, and what those are views of."""
+        gradients = (g for x in self._sections for g in self._pull(*x) if g is not None)
+        kept = _frontier(gradients, self._graph)
+        for value in kept:
+            kept += value.operands if isinstance(value.op, View) else ()
+        return set(kept)
+
+    def _pull(self, positions: Sequence[int], cuts: Sequence[Value]) -> list[Value | None]:
+        if (key := (*positions, *cuts)) not in self._pulled:
+            outputs = self._graph.outputs
+            seeds = [(outputs[i], Incoming(f"output {i}", outputs[i].type)()) for i in positions]
+            self._pulled[key] = backpropagate(seeds, [*self._targets, *cuts], stops=set(cuts))
+        return self._pulled[key]
+
     def _gradients(self, positions: Sequence[int], cuts: Sequence[Value]) -> list[list[Value]]:
         """In primitives. Nodes are interned, so these share the forward's own nodes."""
-        outputs = self._graph.outputs
-        seeds = [(outputs[i], Incoming(f"output {i}", outputs[i].type)()) for i in positions]
-        gradients = backpropagate(seeds, [*self._targets, *cuts], stops=set(cuts))
+        gradients = self._pull(positions, cuts)
         parts = [() if g is None else rows_of(g) or (g,) for g in gradients]
         present = tuple(x for own in parts for x in own)
         found = iter(to_prim(Graph(self._graph.inputs, present)).outputs)
         return [[next(found) for _ in own] for own in parts]
+
+
+def _frontier(gradients: Iterable[Value], forward: Graph) -> list[Value]:
+    """The values of the forward that the gradients read directly."""
+    made = {*forward.inputs, *(y for node in forward.nodes for y in node.outputs)}
+    read = (x for node in nodes_behind(gradients, made) for x in node.needs)
+    return [x for x in dict.fromkeys(read) if x in made]
+
+
+def _protect(
+    fragile: set[Value], needed: Sequence[Value], stored: set[Value], copied: set[Value]
+) -> None:
+    """Stores each value that would be computed again from fragile inputs, or else copies those."""
+
+    def size(x: Value) -> int:
+        return estimate(product(x.shape)) * x.dtype.itemsize
+
+    for value in sorted(needed, key=lambda x: x.node.serial if x.node else 0) if fragile else ():
+        read = {value, *(x for node in nodes_behind([value], stored) for x in node.needs)}
+        sources = read & fragile - copied
+        if value.node and size(value) <= sum(map(size, sources)):
+            stored.add(value)
+        else:
+            copied |= sources
