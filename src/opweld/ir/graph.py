@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -21,7 +21,7 @@ from opweld.errors import InternalError, InvalidArgument
 from opweld.ir import sizes
 from opweld.ir.dtypes import DType
 from opweld.ir.graph_text import format_graph
-from opweld.ir.interning import Interned, exact
+from opweld.ir.interning import Interned, cached, exact
 from opweld.ir.scalar import Expr, Loop, Write
 from opweld.ir.sizes import Atom, Poly, Shape, Size, Variable
 from opweld.ir.source import current_source
@@ -190,11 +190,15 @@ class Op:
         """What a message calls the op: its `label` attribute, if it has one."""
         return self.attributes.get("label", self.name)
 
-    @cached_property
+    @cached
     def attributes(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in _field_names(self.__class__)}  # type: ignore[arg-type]
 
-    @cached_property
+    @cached
+    def key(self) -> Hashable:
+        return exact((type(self), *self.attributes.values()))
+
+    @cached
     def leaves(self) -> tuple[Atom, ...]:
         """The unknown sizes in the attributes."""
         found = {leaf for size in _polys(tuple(self.attributes.values())) for leaf in size.leaves}
@@ -218,9 +222,9 @@ class Node(Interned):
     def identity(*fields: Any) -> Hashable:
         op, inputs = fields
         # A key that held the inputs would keep a dead graph alive, one layer per collection.
-        return exact((type(op), *op.attributes.values(), *map(id, inputs)))
+        return op.key, *map(id, inputs)
 
-    @cached_property
+    @cached
     def needs(self) -> tuple[Value, ...]:
         """The inputs, and the values that give data-dependent sizes in the attributes."""
         return (*self.inputs, *(x.value for x in self.op.leaves if isinstance(x, DataSize)))
@@ -237,7 +241,7 @@ class Graph:
     outputs: tuple[Value, ...]
     structure: Any = None
 
-    @cached_property
+    @cached
     def nodes(self) -> list[Node]:
         return nodes_behind(self.outputs)
 
@@ -269,7 +273,7 @@ def nodes_behind(values: Iterable[Value], known: Container[Value] = ()) -> list[
             order[value.node] = None
         else:
             stack.append((value, True))
-            stack.extend((needed, False) for needed in reversed(value.node.needs))
+            stack += [(needed, False) for needed in reversed(value.node.needs)]
     return list(order)
 
 
@@ -306,6 +310,11 @@ def run_reference(node: Node, arrays: Sequence[Any], known: Mapping[Atom, int]) 
             if np.shape(result) != tuple(sizes.evaluate(size, known) for size in value.shape):
                 raise InternalError(f"{node.op.name} gave {np.shape(result)} for {value.type}")
         return [np.asarray(result).astype(value.dtype, copy=False) for result, value in pairs]
+
+
+@functools.cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 def _polys(attribute: Any) -> Iterator[Poly]:

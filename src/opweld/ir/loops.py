@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from opweld.ir.graph import DataSize, Node
+from opweld.ir.interning import cached
 from opweld.ir.scalar import (
     COMBINERS,
     Buffer,
@@ -57,13 +57,17 @@ class Nest:
     ordered: bool = False
     prefetches: tuple[Load, ...] = ()
 
-    @cached_property
+    @cached
     def exprs(self) -> list[Expr]:
         """Every expression that the nest evaluates."""
         places = [size for loop in self.loops for size in (loop.start, loop.count)]
         places += [size for store in self.stores for size in store.index]
         indices = [expr for size in places for expr in computed_in(size)]
         return walk([*indices, *(store.value for store in self.stores)])
+
+    @cached
+    def loads(self) -> list[Load]:
+        return [expr for expr in self.exprs if isinstance(expr, Load)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,18 +86,18 @@ class Kernel:
     private: Mapping[Buffer, Size] = field(default_factory=dict)
     scratch: Buffer | None = None
 
-    @cached_property
+    @cached
     def reads(self) -> tuple[Buffer, ...]:
-        loads = (e.buffer for nest in self.nests for e in nest.exprs if isinstance(e, Load))
+        loads = (load.buffer for nest in self.nests for load in nest.loads)
         return tuple(buffer for buffer in dict.fromkeys(loads) if buffer not in self.private)
 
-    @cached_property
+    @cached
     def writes(self) -> tuple[Buffer, ...]:
         stored = dict.fromkeys(store.buffer for nest in self.nests for store in nest.stores)
         shared = [buffer for buffer in stored if buffer not in self.private]
         return (*shared, self.scratch) if self.scratch else tuple(shared)
 
-    @cached_property
+    @cached
     def can_fail(self) -> bool:
         return any(isinstance(expr, Checked) for nest in self.nests for expr in nest.exprs)
 

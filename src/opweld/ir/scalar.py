@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from opweld.errors import Error
 from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, INT64, DType, limits
-from opweld.ir.interning import Interned, exact
+from opweld.ir.interning import Interned, cached, exact
 from opweld.ir.sizes import Atom, Shape, Size, Variable
 from opweld.ir.source import Source
 
 ChangeExpr = Callable[["Expr"], "Expr"]
 ChangeSize = Callable[[Size], Size]
+Parts = tuple[tuple["Expr", ...], tuple[Size, ...]]
+_NOTHING: frozenset[Atom] = frozenset()
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
 
@@ -37,9 +38,13 @@ class Buffer:
             return index[0]
         return sizes.flatten([index[a] for a in self.layout], [self.shape[a] for a in self.layout])
 
-    @property
+    @cached
     def bytes(self) -> Size:
         return sizes.product(self.shape) * self.dtype.itemsize
+
+    @cached
+    def likely_bytes(self) -> int:
+        return sizes.estimate(self.bytes)
 
     def __repr__(self) -> str:
         return self.name
@@ -92,25 +97,22 @@ class Expr(Interned):
         """The same kind of expression with its direct parts changed."""
         return self
 
-    @cached_property
-    def parts(self) -> tuple[tuple[Expr, ...], tuple[Size, ...]]:
+    @property
+    def parts(self) -> Parts:
         """The expressions and the sizes directly inside this one."""
-        exprs: list[Any] = []
-        found: list[Any] = []
-        self.rebuild(lambda e: exprs.append(e) or e, lambda s: found.append(s) or s)  # type: ignore[func-returns-value]
-        return tuple(exprs), tuple(found)
+        return (), ()
 
-    @cached_property
+    @cached
     def children(self) -> tuple[Expr, ...]:
         """The expressions directly inside this one, those within its sizes included."""
         exprs, inner = self.parts
-        return (*exprs, *(expr for size in inner for expr in computed_in(size)))
+        return (*exprs, *[x for size in inner for x in computed_in(size)]) if inner else exprs
 
-    @cached_property
+    @cached
     def leaves(self) -> frozenset[Atom]:
         """The loop variables and symbols that the value depends on."""
         exprs, inner = self.parts
-        return frozenset().union(*(e.leaves for e in exprs), *map(sizes.leaves, inner))
+        return _NOTHING.union(*[e.leaves for e in exprs], *map(sizes.leaves, inner))
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +132,10 @@ class Index(Expr):
     size: Size
     dtype = INT64
 
+    @property
+    def parts(self) -> Parts:
+        return (), (self.size,)
+
     def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
         return Index(size(self.size))
 
@@ -143,9 +149,13 @@ class Load(Expr):
     def dtype(self) -> DType:  # type: ignore[override]
         return self.buffer.dtype
 
-    @cached_property
+    @cached
     def address(self) -> Size:
         return self.buffer.address(self.index)
+
+    @property
+    def parts(self) -> Parts:
+        return (), self.index
 
     def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Load:
         return Load(self.buffer, tuple(map(size, self.index)))
@@ -158,6 +168,10 @@ class Apply(Expr):
     function: str
     operands: tuple[Expr, ...]
     dtype: DType
+
+    @property
+    def parts(self) -> Parts:
+        return self.operands, ()
 
     def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
         return Apply(self.function, tuple(map(expr, self.operands)), self.dtype)
@@ -182,10 +196,14 @@ class Fold(Expr):
     def dtype(self) -> DType:  # type: ignore[override]
         return self.body.dtype
 
-    @cached_property
+    @cached
     def leaves(self) -> frozenset[Atom]:
         inside = frozenset().union(self.body.leaves, *map(sizes.leaves, self.parts[1]))
         return inside - {loop.variable for loop in self.loops} | self.initial.leaves
+
+    @property
+    def parts(self) -> Parts:
+        return (self.body, self.initial), tuple(n for x in self.loops for n in (x.start, x.count))
 
     def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
         loops = tuple(loop.rebuild(size) for loop in self.loops)
@@ -206,6 +224,10 @@ class Checked(Expr):
     def dtype(self) -> DType:  # type: ignore[override]
         return self.value.dtype
 
+    @property
+    def parts(self) -> Parts:
+        return (self.value, self.valid), (self.position, self.bound)
+
     def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
         where = size(self.position), size(self.bound)
         return Checked(expr(self.value), expr(self.valid), *where, self.failure)
@@ -216,8 +238,9 @@ class Computed(Atom):
     """An integer expression inside an address or a loop bound. It is never negative."""
 
     expr: Expr
+    is_opaque = True
 
-    @cached_property
+    @cached
     def leaves(self) -> frozenset[Atom]:
         return self.expr.leaves
 
@@ -267,26 +290,23 @@ def as_size(expr: Expr) -> Size:
     return expr.size if isinstance(expr, Index) else Computed(expr).size
 
 
-def computed_in(size: Size) -> Iterator[Expr]:
-    for atom in size.atoms if isinstance(size, sizes.Poly) else ():
-        if isinstance(atom, Computed):
-            yield atom.expr
-        elif isinstance(atom, sizes.Binary):
-            yield from (*computed_in(atom.left), *computed_in(atom.right))
+def computed_in(size: Size) -> list[Expr]:
+    return [] if isinstance(size, int) else [atom.expr for atom in size.opaque]  # type: ignore[attr-defined]
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every expression under `roots` once, each after its parts."""
     seen: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            seen[expr] = None
-        elif expr not in seen:
-            stack.append((expr, True))
-            stack.extend((child, False) for child in reversed(expr.children))
+    for root in roots:
+        _visit(root, seen)
     return list(seen)
+
+
+def _visit(expr: Expr, seen: dict[Expr, None]) -> None:
+    for child in expr.children:
+        if child not in seen:
+            _visit(child, seen)
+    seen[expr] = None
 
 
 class Rewriter:
@@ -297,26 +317,27 @@ class Rewriter:
     ) -> None:
         self.values, self.rule = values or {}, rule
         self._done: dict[Expr, Expr] = {}
+        self._sizes: dict[Size, Size] = {}
 
     def expr(self, expr: Expr) -> Expr:
         if self.rule is None and expr.leaves.isdisjoint(self.values):
             return expr
-        if expr not in self._done:
-            rebuilt = self._for_body_of(expr)._rebuild(expr)
-            self._done[expr] = self.rule(rebuilt) if self.rule else rebuilt
-        return self._done[expr]
+        if (done := self._done.get(expr)) is None:
+            inner = self._for_body_of(expr) if isinstance(expr, Fold) else self
+            done = expr.rebuild(inner.expr, inner.size)
+            self._done[expr] = done = self.rule(done) if self.rule else done
+        return done
 
     def size(self, size: Size) -> Size:
-        if sizes.leaves(size).isdisjoint(self.values) and not any(computed_in(size)):
+        if isinstance(size, int) or not size.opaque and size.leaves.isdisjoint(self.values):
             return size
-        return sizes.map_atoms(size, self._atom)
+        if (done := self._sizes.get(size)) is None:
+            done = self._sizes[size] = sizes.map_atoms(size, self._atom)
+        return done
 
-    def _rebuild(self, expr: Expr) -> Expr:
-        return expr.rebuild(self.expr, self.size)
-
-    def _for_body_of(self, expr: Expr) -> Rewriter:
+    def _for_body_of(self, expr: Fold) -> Rewriter:
         """A fold's own variables hide outer ones of the same name."""
-        bound = {loop.variable for loop in expr.loops} if isinstance(expr, Fold) else set()
+        bound = {loop.variable for loop in expr.loops}
         if bound.isdisjoint(self.values):
             return self
         return Rewriter({k: v for k, v in self.values.items() if k not in bound}, self.rule)

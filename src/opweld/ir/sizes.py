@@ -7,23 +7,26 @@ index and flattening it again cancels with no rule of its own.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
-from opweld.ir.interning import Interned
+from opweld.ir.interning import Interned, cached
 
 
 class Atom(Interned):
     """A factor that the algebra does not look into. By default it is an unknown of at least 0."""
 
-    @cached_property
+    # Whether it holds something other than sizes.
+    is_opaque = False
+
+    @cached
     def leaves(self) -> frozenset[Atom]:
         """The unknowns that the atom's value depends on."""
         return frozenset((self,))
 
-    @cached_property
+    @cached
     def size(self) -> Poly:
         return Poly({(self,): 1})
 
@@ -47,7 +50,10 @@ class Poly:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self._hash = hash(frozenset(terms.items()))
+
+    @cached
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
 
     def __hash__(self) -> int:
         return self._hash
@@ -56,13 +62,22 @@ class Poly:
         return isinstance(other, Poly) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Poly):
+        if not isinstance(other, (int, Poly)):
             return NotImplemented
-        return _collect([*self.terms.items(), *terms(other).items()]) if other != 0 else self
+        if not other:
+            return self
+        summed = self.terms.copy()
+        for monomial, factor in terms(other).items():
+            summed[monomial] = summed.get(monomial, 0) + factor
+        return _from_terms(summed)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self if other == 1 else _collect((m, f * other) for m, f in self.terms.items())
+            return (
+                self
+                if other == 1
+                else other and Poly({m: f * other for m, f in self.terms.items()})
+            )
         if not isinstance(other, Poly):
             return NotImplemented
         return _collect(
@@ -95,15 +110,24 @@ class Poly:
     def __rmod__(self, other: Size) -> Size:
         return other - self * (other // self)
 
-    @cached_property
+    @cached
     def atoms(self) -> tuple[Atom, ...]:
         return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
 
-    @cached_property
+    @cached
     def leaves(self) -> frozenset[Atom]:
         return frozenset().union(*(atom.leaves for atom in self.atoms))
 
-    @cached_property
+    @cached
+    def opaque(self) -> tuple[Atom, ...]:
+        """The opaque atoms, also those inside other atoms."""
+        found = [atom for atom in self.atoms if atom.is_opaque]
+        for atom in self.atoms:
+            for side in (atom.left, atom.right) if isinstance(atom, Binary) else ():
+                found += side.opaque if isinstance(side, Poly) else ()
+        return tuple(found)
+
+    @cached
     def estimate(self) -> int:
         return _number(self, lambda atom: atom.estimate())
 
@@ -155,12 +179,14 @@ class Binary(Atom):
     left: Size
     right: Size
 
-    @cached_property
+    @cached
     def leaves(self) -> frozenset[Atom]:
         return leaves(self.left) | leaves(self.right)
 
     def rebuild(self, change: Callable[[Size], Size]) -> Size:
-        return _BINARY[self.function](change(self.left), change(self.right))
+        left, right = change(self.left), change(self.right)
+        is_same = left is self.left and right is self.right
+        return self.size if is_same else _BINARY[self.function](left, right)
 
     def bounds(self) -> tuple[Size | None, Size | None]:
         function = _BINARY[self.function]
@@ -195,16 +221,13 @@ def as_atom(size: Size) -> Atom | None:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)  # type: ignore[arg-type]
 
 
 def map_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
     if isinstance(size, int):
         return size
-    changed = {atom: new for atom in size.atoms if (new := change(atom)) != atom.size}
+    changed = {x: new for x in size.atoms if (new := change(x)) is not x.size and new != x.size}
     if not changed:
         return size
     items: list[tuple[Monomial, int]] = []
@@ -212,8 +235,8 @@ def map_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
         if changed.keys().isdisjoint(monomial):
             items.append((monomial, factor))
         else:
-            new = product(changed.get(atom, atom.size) for atom in monomial)
-            items += ((part, factor * scale) for part, scale in terms(new).items())
+            new = product([changed.get(atom, atom.size) for atom in monomial])
+            items += [(part, factor * scale) for part, scale in terms(new).items()]
     return _collect(items)
 
 
@@ -299,8 +322,11 @@ def bounds(size: Size) -> tuple[Size | None, Size | None]:
 def known_at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved. False means only that it could not."""
     gap = b - a
-    if isinstance(gap, int):
-        return gap >= 0
+    return gap >= 0 if isinstance(gap, int) else _is_at_least_zero(gap)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_at_least_zero(gap: Poly) -> bool:
     raised = map_atoms(gap, lambda x: x.size + x.least if isinstance(x, Symbol) else x.size)
     if all(f > 0 and all(map(_never_negative, m)) for m, f in terms(raised).items()):
         return True
@@ -327,6 +353,8 @@ def ceil_divide(a: Size, b: Size) -> Size:
 
 def exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b` if `b` divides `a` whatever the symbols are."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
     quotient, rest = _divide(a, b) if b != 0 else (0, 1)
     return quotient if rest == 0 else None
 
@@ -358,8 +386,13 @@ def _collect(items: Iterable[tuple[Monomial, int]]) -> Size:
     summed: dict[Monomial, int] = {}
     for monomial, factor in items:
         summed[monomial] = summed.get(monomial, 0) + factor
-    kept = {monomial: factor for monomial, factor in summed.items() if factor}
-    return Poly(kept) if any(kept) else kept.get((), 0)
+    return _from_terms(summed)
+
+
+def _from_terms(summed: dict[Monomial, int]) -> Size:
+    if 0 in summed.values():
+        summed = {monomial: factor for monomial, factor in summed.items() if factor}
+    return Poly(summed) if any(summed) else summed.get((), 0)
 
 
 def _never_negative(atom: Atom) -> bool:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from opweld.ir import sizes
 from opweld.ir.graph import Node
+from opweld.ir.interning import cached
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import (
     Apply,
@@ -55,16 +55,16 @@ class Stage:
         for derived in ("exprs", "loads", "reads", "folds", "leaves", "cycles"):
             self.__dict__.pop(derived, None)
 
-    @cached_property
+    @cached
     def exprs(self) -> list[Expr]:
         return walk([self.value, *(expr for size in self.index for expr in computed_in(size))])
 
-    @cached_property
+    @cached
     def loads(self) -> list[Load]:
         found = [expr for expr in self.exprs if isinstance(expr, Load)]
         return [*found, self.target] if self.combine else found
 
-    @cached_property
+    @cached
     def reads(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(load.buffer for load in self.loads))
 
@@ -80,7 +80,7 @@ class Stage:
     def variables(self) -> list[Variable]:
         return [loop.variable for loop in self.loops]
 
-    @cached_property
+    @cached
     def folds(self) -> list[Fold]:
         return [expr for expr in self.exprs if isinstance(expr, Fold)]
 
@@ -92,7 +92,7 @@ class Stage:
     def can_fail(self) -> bool:
         return any(isinstance(expr, Checked) for expr in self.exprs)
 
-    @cached_property
+    @cached
     def lane(self) -> Variable | None:
         """The loop whose points can share a vector, unless a fold inside has the lanes."""
         if not self.loops or any(fold.interleaved for fold in self.folds):
@@ -104,7 +104,7 @@ class Stage:
         scatters = self.combine or self.row_list
         return None if scatters and sizes.stride(self.target.address, last) != 1 else last
 
-    @cached_property
+    @cached
     def leaves(self) -> frozenset[Atom]:
         extents = (*self.buffer.shape, *(loop.count for loop in self.loops), *self.index)
         return self.value.leaves.union(*map(sizes.leaves, extents))
@@ -116,7 +116,7 @@ class Stage:
         outer = sizes.product(loop.count for loop in self.loops)
         return outer * sizes.product(map(_typical_count, inner))
 
-    @cached_property
+    @cached
     def cycles(self) -> Size:
         if self.is_matmul:
             return self.points // 32
@@ -141,7 +141,7 @@ class Stage:
             found[self.variables[-1]] = index[self.panel_axis] * self.buffer.shape[-1] + index[-1]
         return found
 
-    @cached_property
+    @cached
     def axes(self) -> dict[int, list[Variable]]:
         """The buffer's axes that loops cover exactly once, each with those loops' variables."""
         found = {}

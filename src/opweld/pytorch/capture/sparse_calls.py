@@ -83,7 +83,8 @@ class SparseCalls:
 
 def _answer(matrix: Matrix, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_coo, is_csr = matrix.layout == _COO, matrix.layout == _CSR
-    match name, *args, *kwargs.values():
+    question: list[Any] = [name, *args, *kwargs.values()]
+    match question:
         case ["layout"]:
             return matrix.layout
         case ["shape" | "size", *axis]:
