@@ -38,7 +38,7 @@ def each_cache_size(request, monkeypatch):
     host = host_target()
     machine = dataclasses.replace(host.machine, level2_bytes=request.param << 10)
     target = dataclasses.replace(host, machine=machine)
-    monkeypatch.setattr("opweld.runtime.driver.host_target", lambda: target)
+    monkeypatch.setattr("opweld.runtime.backends.host_target", lambda: target)
 
 
 def test_a_layer_norm_and_its_backward_keep_no_activation(each_cache_size):

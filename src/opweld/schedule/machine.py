@@ -7,23 +7,31 @@ from opweld.ir.dtypes import DType
 
 # The number of threads, which is known only at run time.
 THREADS = sizes.symbol("#threads", 1, 1)
-# Less work than this is not worth a task of its own on a CPU, in cycles.
-GRAIN = 12_000
 
 
 @dataclass(frozen=True)
 class Machine:
+    """Rates are for one core and one cycle. The defaults are those of a recent x86 server."""
+
     vector_bytes: int
     registers: int
     level1_bytes: int
     level2_bytes: int
+    level3_bytes: int
     cores: int
+    multiply_adds: float = 2  # of whole vectors
+    bandwidths: tuple[float, float, float] = (24, 12, 7)  # in bytes: levels 2 and 3, and memory
+    launch_cycles: int = 6000  # to start all cores on a kernel, and wait for them
     bfloat16_dot: bool = False
-    grain: int = GRAIN
     # A long reduction is cut into about this many chunks. All CPUs agree on it, and so do all GPUs.
     chunks: int = 64
     # Then a task is one tile, routines stay whole, and the points of a scatter never conflict.
     is_gpu: bool = False
+
+    @property
+    def grain(self) -> int:
+        """Fewer cycles of work than this are not worth a task."""
+        return 2 * self.launch_cycles
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // max(4, dtype.itemsize))

@@ -15,7 +15,7 @@ from opweld.schedule.lower.lowering import Lowering
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import plan_regions
 from opweld.schedule.routines.table import routine_kernels
-from opweld.schedule.stages import Stage, Unit, estimated_bytes
+from opweld.schedule.stages import Stage, Unit
 from opweld.schedule.tile.assembly import build_kernel
 
 
@@ -48,7 +48,7 @@ def _steps(
     machine: Machine,
     refusals: list[str],
 ) -> tuple[Step, ...]:
-    fusion = Fusion(units, given, machine)
+    fusion = Fusion(units, given, results, machine)
     # Updates stay apart for now: once a weight is overwritten, nothing can be recomputed from it.
     fusion.merge_producers(with_updates=False)
     # Whether to recompute depends on the kernels, and which buffers a kernel reads depends on that.
@@ -67,9 +67,9 @@ def _steps(
     exported = shared | results | {b for each in touched for b in each if b not in read}
     steps: list[Step] = []
     for group in groups:
-        first = group.units[0]
-        if isinstance(first, Stage):
-            steps.append(build_kernel(group.stages, fusion.best_cut(group), exported, machine))
+        group.units.sort(key=fusion.position.__getitem__)
+        if isinstance(first := group.units[0], Stage):
+            steps.append(build_kernel(group, exported, machine))
         elif isinstance(first, Call) and first.node.op.form is Form.ROUTINE and not machine.is_gpu:
             steps += routine_kernels(first, machine)
         else:
@@ -82,7 +82,7 @@ def _split_setup(
 ) -> tuple[list[Unit], list[Unit]]:
     """The units that depend only on `fixed` buffers, so need to run once, and the others."""
     known = {leaf for buffer in fixed for leaf in sizes.leaves(buffer.bytes)}
-    largest = 2 * max(map(estimated_bytes, fixed), default=0) + 2**20
+    largest = 2 * max((buffer.likely_bytes for buffer in fixed), default=0) + 2**20
     writers = Counter(buffer for unit in units for buffer in unit.writes)
     pending: dict[Buffer, list[Unit]] = {}
     once: set[Unit] = set()
@@ -90,7 +90,7 @@ def _split_setup(
         settled = all(b in fixed or b in unit.writes for b in unit.reads)
         is_host = isinstance(unit, Call) and unit.node.op.form is Form.HOST
         # A value far larger than its sources is better recomputed than kept.
-        keepable = all(b not in outputs and estimated_bytes(b) <= largest for b in unit.writes)
+        keepable = all(b not in outputs and b.likely_bytes <= largest for b in unit.writes)
         if not settled or is_host or not keepable or not unknown_sizes(unit) <= known:
             continue
         if isinstance(unit, ReadSize):

@@ -1,5 +1,6 @@
 """A stage is one loop nest that fills one buffer: the unit that fusion arranges."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,6 @@ from opweld.ir.graph import Node
 from opweld.ir.interning import cached
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import (
-    Apply,
     Buffer,
     Checked,
     Expr,
@@ -20,12 +20,8 @@ from opweld.ir.scalar import (
     walk,
 )
 from opweld.ir.sizes import Atom, Shape, Size, Variable
-
-# Rough costs in vector instructions. Everything else counts as one.
-_COSTS = {"divide": 4, "sqrt": 5, "quotient": 40, "fmod": 80, "cast": 2}
-_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 18)
-_COSTS |= {"sin": 70, "cos": 70, "power": 200, "atan2": 200}
-_GATHER = 6
+from opweld.schedule import cost
+from opweld.schedule.machine import Machine
 
 
 @dataclass(eq=False)
@@ -52,7 +48,16 @@ class Stage:
 
     def set_value(self, value: Expr, nodes: tuple[Node, ...]) -> None:
         self.value, self.nodes = value, nodes
-        for derived in ("exprs", "loads", "reads", "folds", "leaves", "cycles"):
+        for derived in (
+            "exprs",
+            "loads",
+            "reads",
+            "folds",
+            "leaves",
+            "can_fail",
+            "touched",
+            "_cycles",
+        ):
             self.__dict__.pop(derived, None)
 
     @cached
@@ -72,11 +77,11 @@ class Stage:
     def writes(self) -> tuple[Buffer]:
         return (self.buffer,)
 
-    @property
+    @cached
     def target(self) -> Load:
         return Load(self.buffer, self.index)
 
-    @property
+    @cached
     def variables(self) -> list[Variable]:
         return [loop.variable for loop in self.loops]
 
@@ -84,11 +89,16 @@ class Stage:
     def folds(self) -> list[Fold]:
         return [expr for expr in self.exprs if isinstance(expr, Fold)]
 
-    @property
+    @cached
     def is_matmul(self) -> bool:
         return any(fold.kind == "dot" for fold in self.folds)
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether it has a loop of loaded length."""
+        return any(loop.typical is not None for fold in self.folds for loop in fold.loops)
+
+    @cached
     def can_fail(self) -> bool:
         return any(isinstance(expr, Checked) for expr in self.exprs)
 
@@ -109,7 +119,7 @@ class Stage:
         extents = (*self.buffer.shape, *(loop.count for loop in self.loops), *self.index)
         return self.value.leaves.union(*map(sizes.leaves, extents))
 
-    @property
+    @cached
     def points(self) -> Size:
         """How often the innermost expression is evaluated."""
         inner = {loop.variable: loop for fold in self.folds for loop in fold.loops}.values()
@@ -117,15 +127,34 @@ class Stage:
         return outer * sizes.product(map(_typical_count, inner))
 
     @cached
-    def cycles(self) -> Size:
-        if self.is_matmul:
-            return self.points // 32
-        vectors = self.lane is not None or any(fold.interleaved for fold in self.folds)
-        return self.points * (cost(self.exprs) + len(self.loads) + 2) // (24 if vectors else 3)
+    def counts(self) -> dict[Atom, float]:
+        """The likely length of each loop, from the outside in."""
+        inner = (loop for fold in self.folds for loop in fold.loops)
+        return {loop.variable: max(1, loop.estimate()) for loop in (*self.loops, *inner)}
+
+    @cached
+    def touched(self) -> dict[Load, float]:
+        """The likely bytes of each access. A gather moves only its own rows, each once."""
+        found = {}
+        for access in (self.target, *self.loads):
+            leaves = cost.reach(access.leaves, self.folds)
+            elements = math.prod([n for x, n in self.counts.items() if x in leaves])
+            found[access] = min(elements * access.dtype.itemsize, access.buffer.likely_bytes)
+        return found
+
+    def cycles(self, machine: Machine) -> float:
+        """The likely time of its instructions."""
+        if "_cycles" not in self.__dict__:
+            lanes = [fold.loops[0].variable for fold in self.folds if fold.interleaved]
+            lanes += [self.lane] if self.lane else []
+            self._cycles = cost.loop_cycles(self.exprs, [self.target], self.counts, lanes, machine)
+        return self._cycles
 
     def coordinates(self, index: Shape) -> dict[Variable, Size]:
         """The values of the loop variables that write at `index`, as far as they can be told."""
-        found: dict[Variable, Size] = {}
+        if (found := self._coordinates.get(index)) is not None:
+            return found
+        found = self._coordinates[index] = {}
         for axis, variables in self.axes.items():
             parts = sizes.unflatten(index[axis], [variable.extent for variable in variables])
             found.update(zip(variables, parts, strict=True))
@@ -140,6 +169,10 @@ class Stage:
         if self.panel_axis is not None:
             found[self.variables[-1]] = index[self.panel_axis] * self.buffer.shape[-1] + index[-1]
         return found
+
+    @cached
+    def _coordinates(self) -> dict[Shape, dict[Variable, Size]]:
+        return {}
 
     @cached
     def axes(self) -> dict[int, list[Variable]]:
@@ -166,15 +199,6 @@ def _typical_count(loop: Loop) -> Size:
     return loop.estimate() if varies or loop.typical is not None else loop.count
 
 
-def cost(exprs: Iterable[Expr]) -> int:
-    """The arithmetic in `exprs`, in vector instructions."""
-    return sum(
-        _COSTS.get(e.function, 1) if isinstance(e, Apply) else _GATHER
-        for e in exprs
-        if isinstance(e, Apply) or isinstance(e, Load) and e.children
-    )
-
-
 def reuse_loops(loops: Sequence[Loop], product: Fold) -> list[Loop]:
     """A matmul's rows: the loops along which the operand in the vector lanes stays the same."""
     in_lanes = [x.leaves for x in product.body.children if loops and loops[-1].variable in x.leaves]
@@ -187,7 +211,3 @@ def places(exprs: Iterable[Expr]) -> Iterator[Size]:
     """Every address, position and loop bound that `exprs` evaluate."""
     for expr in exprs:
         yield from [expr.address] if isinstance(expr, Load) else expr.parts[1]
-
-
-def estimated_bytes(buffer: Buffer) -> int:
-    return sizes.estimate(buffer.bytes)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -14,11 +14,27 @@ from opweld.errors import InternalError
 LLVM_LOCK = ffi.lib._lock
 
 
-def generate_objects(texts: Sequence[str], target: Target) -> list[bytes]:
-    """An object file for each module, each made by a thread of its own."""
-    with ThreadPoolExecutor(len(texts)) as pool:
-        others = pool.map(_generate_object, texts[1:], [target] * (len(texts) - 1))
-        return [_generate_object(texts[0], target), *others]
+class CodeGenerator:
+    """Makes an object file of each module, on the cores that the writer of modules leaves idle."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._pool = target, ThreadPoolExecutor(target.machine.cores - 1)
+        self._started: list[tuple[str, Future[bytes]]] = []
+
+    def start(self, text: str) -> None:
+        self._started.append((text, self._pool.submit(_generate_object, text, self._target)))
+
+    def finish(self) -> list[bytes]:
+        """This thread takes the modules that no other has begun, from the last."""
+        own = {
+            job: _generate_object(text, self._target)
+            for text, job in reversed(self._started)
+            if job.cancel()
+        }
+        return [own.get(job) or job.result() for _, job in self._started]
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
 
 def _generate_object(text: str, target: Target) -> bytes:

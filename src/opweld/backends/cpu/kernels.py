@@ -1,23 +1,56 @@
 """Writes one kernel as a function that every thread of a team runs."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from opweld.backends.cpu.expressions import Environment, Evaluator
 from opweld.backends.cpu.nests import emit_nest
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.writer import Function, Register, Scope
 from opweld.ir import sizes
-from opweld.ir.loops import Kernel
+from opweld.ir.loops import Kernel, Nest
 from opweld.ir.scalar import Buffer, Failure
+from opweld.ir.sizes import Variable
 
 # A kernel's one argument points to these words. The counters have a cache line to themselves.
 NEXT_TASK, NEXT_THREAD, FRAME, FIRST_OPERAND = 0, 1, 8, 9
 
 
+# From a nest, and the variables and settled buffers around it, to its function and its operands.
+Share = Callable[[Nest, Sequence[Variable], frozenset[Buffer]], tuple[str, list[Hashable]]]
+
+
+def write_nest(
+    f: Function,
+    nest: Nest,
+    outer: Sequence[Variable],
+    settled: frozenset[Buffer],
+    target: Target,
+    failures: dict[Failure, int],
+) -> tuple[list[Register], list[Hashable]]:
+    """Fills `f`, and returns its parameters after the frame, and what each of them stands for."""
+    given: dict[Hashable, Register] = {}
+
+    def parameter(key: Hashable, element: str = "i64") -> Register:
+        return given.setdefault(key, Register(f"%p{len(given)}", element, 1, f.root))
+
+    frame = Register("%frame", "ptr", 1, f.root)
+    environment = Environment(
+        f, target, lambda x: parameter(x, "ptr"), parameter, failures, frame, settled
+    )
+    environment.variables.update((variable, parameter(variable)) for variable in outer)
+    emit_nest(environment, f.root, nest)
+    f.root.lines.append("ret void")
+    return list(given.values()), list(given)
+
+
 def write_kernel(
-    f: Function, kernel: Kernel, target: Target, failures: dict[Failure, int]
+    f: Function, kernel: Kernel, target: Target, failures: dict[Failure, int], share: Share | None
 ) -> list[Hashable]:
-    """Fills `f`, and returns the buffers and sizes that it expects as operands."""
+    """Fills `f`, and returns the buffers and sizes that it expects as operands.
+
+    With `share`, it calls a function for each nest.
+    """
     arguments = Register("%arguments", "ptr", 1, f.root)
     operands: dict[Hashable, Register] = {}
 
@@ -42,9 +75,20 @@ def write_kernel(
         if counter:
             environment.variables[kernel.tiles[0].variable] = counter
         for nest in kernel.nests:
-            emit_nest(environment, scope, nest)
+            if share:
+                name, needed = share(nest, outer, settled)
+                given = ", ".join(map(str, (environment.frame, *map(pass_on, needed))))
+                scope.lines.append(f"call void @{name}({given})")
+            else:
+                emit_nest(environment, scope, nest)
         return []
 
+    def pass_on(key: Any) -> Register:
+        if key in environment.variables:
+            return environment.variables[key]
+        return pointer(key) if isinstance(key, Buffer) else operand(key)
+
+    outer = [loop.variable for loop in (*kernel.grid, *kernel.tiles)]
     settled = frozenset(kernel.reads) - frozenset(kernel.writes)
     environment = Environment(f, target, pointer, operand, failures, read(FRAME, "ptr"), settled)
     evaluator = Evaluator(environment, f.root)

@@ -1,21 +1,27 @@
-"""Writes a module: one function for each distinct kernel, and one for each run of kernels."""
+"""Writes a module: a function for each distinct kernel or shared nest, and one for each phase."""
 
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Callable, Hashable, Sequence
 
 from opweld.backends.cpu import frame
 from opweld.backends.cpu.expressions import Environment, Evaluator
 from opweld.backends.cpu.frame import FrameLayout
-from opweld.backends.cpu.kernels import FIRST_OPERAND, FRAME, write_kernel
+from opweld.backends.cpu.kernels import FIRST_OPERAND, FRAME, write_kernel, write_nest
 from opweld.backends.cpu.outlines import Outline
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.writer import Function, Register
 from opweld.ir import sizes
-from opweld.ir.loops import Kernel
-from opweld.schedule.machine import GRAIN
+from opweld.ir.loops import Kernel, Nest
+from opweld.ir.scalar import Buffer
+from opweld.ir.sizes import Variable
 
 # Less text than this is not worth a thread, in characters.
 _SHORTEST_MODULE = 60_000
-_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+# A nest of this many cycles hides the cost of a call, and LLVM is slow on more nests than this.
+_HEAVY_NEST, _MOST_NESTS = 4000, 32
+_OURS = re.compile(r"@((?:kernel|nest)\d+)")
+_UNTUNED = "noinline optnone"
+_TUNED = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 _SUPPORT = f"""
 define internal void @fail(ptr %frame, i64 %number, i64 %value, i64 %position, i64 %bound) cold {{
@@ -53,7 +59,7 @@ define internal void @launch(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks
   %threads = load i64, ptr %slot
   %many_threads = icmp sgt i64 %threads, 1
   %many_tasks = icmp sgt i64 %tasks, 1
-  %long = icmp sge i64 %cycles, {2 * GRAIN}
+  %long = icmp sge i64 %cycles, LEAST_FOR_THREADS
   %many = and i1 %many_threads, %many_tasks
   %share = and i1 %many, %long
   br i1 %share, label %team, label %alone
@@ -72,29 +78,29 @@ alone:
 
 
 class Module:
-    def __init__(self, target: Target, layout: FrameLayout) -> None:
-        self.target, self.layout = target, layout
+    """Hands its functions to `compile` a part at a time, so that LLVM can work while it writes."""
+
+    def __init__(self, target: Target, layout: FrameLayout, compile: Callable[[str], None]) -> None:
+        self.target, self.layout, self._compile = target, layout, compile
+        self._support = _SUPPORT.replace("LEAST_FOR_THREADS", str(2 * target.machine.grain))
         self._declarations: dict[str, None] = {}
-        self._kernels: dict[Hashable, tuple[str, list[int]]] = {}
+        # The name of the function for each outline, and its operands' positions there.
+        self._shared: dict[Hashable, tuple[str, list[int]]] = {}
         self._functions: dict[str, str] = {}
+        self._signatures: dict[str, str] = {}
+        self._unsent: list[str] = []
 
-    def texts(self) -> list[str]:
-        """The functions, dealt out to modules of like length, one for each core to compile."""
-        lengths = {name: len(text) for name, text in self._functions.items()}
-        count = min(self.target.machine.cores, sum(lengths.values()) // _SHORTEST_MODULE + 1)
-        parts: list[list[str]] = [[] for _ in range(count)]
-        for name in sorted(lengths, key=lengths.__getitem__, reverse=True):
-            min(parts, key=lambda part: sum(map(lengths.__getitem__, part))).append(name)
-
-        def text(part: list[str]) -> str:
-            others = (f"declare void @{name}(ptr)" for name in lengths if name not in part)
-            own = map(self._functions.__getitem__, part)
-            return "\n\n".join([*self._declarations, *others, _SUPPORT, *own])
-
-        return list(map(text, parts))
+    def flush(self) -> None:
+        own = "\n\n".join(map(self._functions.__getitem__, self._unsent))
+        others = (x for x in dict.fromkeys(_OURS.findall(own)) if x not in self._unsent)
+        declared = (f"declare void @{name}({self._signatures[name]})" for name in others)
+        if own:
+            self._compile("\n\n".join([*self._declarations, *declared, self._support, own]))
+        self._unsent = []
 
     def code_of(self, kernel: Kernel) -> str:
-        return self._functions[self._kernel(kernel)[0]]
+        names = dict.fromkeys(_OURS.findall(self._functions[self._kernel(kernel)[0]]))
+        return "\n\n".join(map(self._functions.__getitem__, names))
 
     def add_phase(self, kernels: Sequence[Kernel]) -> str:
         """A function of the frame that runs `kernels` in order, until a check has failed."""
@@ -124,17 +130,45 @@ class Module:
                 failed = f.binary("icmp ne", read(frame.FAILED), 0)
                 f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
         lines.append("ret void")
-        name = f"phase{len(self._functions)}"
-        self._functions[name] = f.text(f"define void @{name}(ptr %frame) noinline optnone")
-        return name
+        return self._define("phase", f, [base], _UNTUNED)
 
     def _kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
         """The function's name and its operands. Like layers share one function."""
-        outline = Outline(kernel)
-        if (known := self._kernels.get(outline.key)) is None:
-            f, name = Function(self._declarations), f"kernel{len(self._kernels)}"
-            operands = write_kernel(f, kernel, self.target, self.layout.failures)
-            self._functions[name] = f.text(f"define void @{name}(ptr %arguments) {_ATTRIBUTES}")
-            known = self._kernels[outline.key] = name, [outline.positions[x] for x in operands]
-        name, positions = known
-        return name, [outline.parts[at] for at in positions]
+        memory = kernel.scratch, tuple(kernel.private.items())
+        outline = Outline((kernel.grid, kernel.tiles, kernel.nests, memory))
+        if (known := self._shared.get(outline.key)) is None:
+            f, share = Function(self._declarations), self._nest if _calls_nests(kernel) else None
+            operands = write_kernel(f, kernel, self.target, self.layout.failures, share)
+            arguments = Register("%arguments", "ptr", 1, f.root)
+            name = self._define("kernel", f, [arguments], _UNTUNED if share else _TUNED)
+            known = self._shared[outline.key] = name, [outline.positions[x] for x in operands]
+        return known[0], [outline.parts[at] for at in known[1]]
+
+    def _nest(
+        self, nest: Nest, outer: Sequence[Variable], settled: frozenset[Buffer]
+    ) -> tuple[str, list[Hashable]]:
+        """The same for a nest, so that layers share code however they were fused."""
+        outline = Outline((tuple(outer), nest, tuple(x.buffer in settled for x in nest.loads)))
+        if (known := self._shared.get(outline.key)) is None:
+            f = Function(self._declarations)
+            given, operands = write_nest(f, nest, outer, settled, self.target, self.layout.failures)
+            name = self._define("nest", f, [Register("%frame", "ptr", 1, f.root), *given], _TUNED)
+            known = self._shared[outline.key] = name, [outline.positions[x] for x in operands]
+        return known[0], [outline.parts[at] for at in known[1]]
+
+    def _define(self, kind: str, f: Function, parameters: Sequence[Register], traits: str) -> str:
+        name, listed = f"{kind}{len(self._functions)}", ", ".join(map(str, parameters))
+        self._functions[name] = f.text(f"define void @{name}({listed}) {traits}")
+        self._signatures[name] = listed
+        self._unsent.append(name)
+        if sum(len(self._functions[x]) for x in self._unsent) >= _SHORTEST_MODULE:
+            self.flush()
+        return name
+
+
+def _calls_nests(kernel: Kernel) -> bool:
+    """Whether a call for each nest costs nothing beside its work, or the kernel is very long."""
+    count = len(kernel.nests)
+    tiles = sizes.estimate(sizes.product(loop.count for loop in (*kernel.grid, *kernel.tiles)))
+    is_heavy = count > 1 and sizes.estimate(kernel.cycles) > _HEAVY_NEST * count * tiles
+    return is_heavy or count > _MOST_NESTS

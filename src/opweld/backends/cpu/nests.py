@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from opweld.backends import maths
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import evaluate_all, outside_folds, run_folds
-from opweld.backends.cpu.prefetching import LINE_BYTES, prefetch_rows, tail_accesses
+from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
 from opweld.backends.cpu.stepping import fitting_lanes, step_through
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
@@ -21,8 +21,9 @@ from opweld.ir.dtypes import FLOATS
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Atom, Size
+from opweld.schedule.cost import LINE_BYTES, instructions
 from opweld.schedule.machine import Machine
-from opweld.schedule.stages import cost, reuse_loops
+from opweld.schedule.stages import reuse_loops
 
 # This many copies of a body are written instruction by instruction, so that their latencies overlap.
 WOVEN = 4
@@ -147,7 +148,7 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
             if turned := transposed_loads(nest, level.loop, lanes):
                 others = [x for x in outer if x is not level]
                 return [*others, Level(last.loop, lanes), Level(level.loop, 1, lanes)], turned
-        is_chain = isinstance(vectors, int) and 10 < cost(nest.exprs) < 128
+        is_chain = isinstance(vectors, int) and 10 < instructions(nest.exprs) < 128
         copies = min(WOVEN, WOVEN_BYTES // machine.vector_bytes) if is_chain else 1
         return [*outer, Level(last.loop, lanes, copies)], ()
 
@@ -180,7 +181,9 @@ def _mostly_gathers(nest: Nest) -> bool:
         and sizes.stride(x.address, lane) is None
         and not sizes.known_at_most(sizes.product(x.buffer.shape), LARGEST_TABLE)
     ]
-    return bool(gathers) and cost(x for x in nest.exprs if not isinstance(x, Load)) <= len(gathers)
+    return bool(gathers) and instructions(x for x in nest.exprs if not isinstance(x, Load)) <= len(
+        gathers
+    )
 
 
 def _stack(loops: Sequence[Loop], height: int) -> list[Level]:

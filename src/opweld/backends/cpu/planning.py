@@ -1,12 +1,13 @@
 """Turns a program into a plan: lays out the frame, and generates the code of its phases."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opweld.backends.contract import Compilation, Job
 from opweld.backends.cpu.frame import FrameLayout
-from opweld.backends.cpu.jit import generate_objects
+from opweld.backends.cpu.jit import CodeGenerator
 from opweld.backends.cpu.module import Module
 from opweld.backends.cpu.plan import HostCall, Phase, Plan
 from opweld.backends.cpu.target import Target
@@ -19,7 +20,7 @@ from opweld.schedule.memory import capacity, slot_bytes
 
 
 class Planner:
-    """Making one writes the LLVM `module`, and `plan` compiles it."""
+    """Making one writes the LLVM `module` and compiles it, and `plan` gives the outcome."""
 
     def __init__(self, job: Job, compilation: Compilation, target: Target) -> None:
         self._job, self._compilation = job, compilation
@@ -44,18 +45,20 @@ class Planner:
         self._kept = set(program.kept)
         self._results = {program.outputs[at]: at for at in compilation.results}
         self._last_use: dict[int, Phase] = {}
-        self.module = Module(target, layout)
-        self._setup = self._split(program.setup, is_setup=True)
-        self._phases = self._split(program.steps)
+        with contextlib.closing(CodeGenerator(target)) as generator:
+            self.module = Module(target, layout, generator.start)
+            self._setup = self._split(program.setup, is_setup=True)
+            self._phases = self._split(program.steps)
+            self.module.flush()
+            self._code = generator.finish()
         for number, phase in self._last_use.items():
             if phase is not self._phases[-1]:
                 phase.frees.append(layout.words[program.regions[number][0][0]])
 
     def plan(self) -> Plan:
         program, words = self._compilation.program, self.layout.words
-        code = generate_objects(self.module.texts(), self.module.target)
         return Plan(
-            code=code,
+            code=self._code,
             constants={words[buffer]: array for buffer, array in program.constants.items()},
             frame_length=self.layout.length,
             input_count=len(program.inputs),

@@ -9,10 +9,11 @@ from opweld.ir import sizes
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter, walk
 from opweld.ir.sizes import Size, Variable
+from opweld.schedule.cost import LINE_BYTES
 from opweld.schedule.machine import Machine
 
 # How many rows ahead to fetch, and the most of each row.
-LOOKAHEAD, LINE_BYTES, MOST_LINES = 24, 64, 8
+LOOKAHEAD, MOST_LINES = 24, 8
 # A product of this many terms lasts as long as a fetch from memory.
 LONG_PRODUCT = 32
 

@@ -1,5 +1,6 @@
 """The CPU that code is made for."""
 
+import dataclasses
 import functools
 import os
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from opweld.errors import InvalidArgument
 from opweld.schedule.machine import Machine
 
 WIDTH_VARIABLE = "OPWELD_VECTOR_BITS"
+# These CPUs take their widest vectors in two halves.
+_UNIT_BITS = {"znver1": 128, "znver4": 256}
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def host_target() -> Target:
 def _target(most_bits: int, cores: int) -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name = llvm.get_host_cpu_name()
+    name = host = llvm.get_host_cpu_name()
     features = {feature for feature, present in llvm.get_host_cpu_features().items() if present}
     is_x86 = "sse2" in features
     if is_x86 and most_bits < 512:
@@ -41,8 +44,11 @@ def _target(most_bits: int, cores: int) -> Target:
     bits = 512 if "avx512vl" in features else 256 if "avx2" in features else 128
     registers = 16 if is_x86 and bits < 512 else 32
     has_dot = "avx512bf16" in features
-    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
-    machine = Machine(min(bits, most_bits) // 8, registers, *caches, cores, has_dot)
+    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10), _cache_bytes(3, 8 << 20)
+    width = min(bits, most_bits)
+    machine = Machine(width // 8, registers, *caches, cores, bfloat16_dot=has_dot)
+    if width > _UNIT_BITS.get(host, width):
+        machine = dataclasses.replace(machine, multiply_adds=1, bandwidths=(16, 10, 5))
     return Target(name, frozenset(features), machine)
 
 

@@ -14,15 +14,18 @@ from opweld.transforms.rewriting import rewrite
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
 
-# One description serves every card, so the order of a sum does not depend on which it is. A kernel
-# wants four tasks for each of `cores`, and the first level of cache is a program's registers.
+# One description serves every card, so the order of a sum does not depend on which it is. A core is
+# one of the Triton programs that run at once, and the first level of cache is its registers.
 MACHINE = Machine(
     vector_bytes=64,
     registers=16,
     level1_bytes=2**15,
-    level2_bytes=2**18,
-    cores=64,
-    grain=1000,
+    level2_bytes=2**16,
+    level3_bytes=2**25,
+    cores=512,
+    multiply_adds=2,
+    bandwidths=(32, 8, 3),
+    launch_cycles=4000,
     chunks=512,
     is_gpu=True,
 )

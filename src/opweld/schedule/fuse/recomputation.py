@@ -9,16 +9,14 @@ from collections.abc import Collection
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer, Expr, Load, Rewriter
-from opweld.schedule.fuse.fusion import Fusion, Group
+from opweld.schedule import cost
+from opweld.schedule.cost import instructions
+from opweld.schedule.fuse.fusion import Fusion
+from opweld.schedule.fuse.groups import Group
 from opweld.schedule.reshaping import own_stride
-from opweld.schedule.stages import Stage, Unit, cost, estimated_bytes
+from opweld.schedule.stages import Stage, Unit
 
-# Costs for each element, in bytes fetched from memory.
-INSTRUCTION = 0.16
-STORE = 1.5
-# The most instructions worth repeating inside a kernel, to save a row in each level of cache.
-# The second level also costs by the 64-byte line, of which a narrow vector pays only its share.
-LEVEL1_OPS, LEVEL2_OPS, LINE_OPS = 2, 8, 18
+# A stage that is inlined has at most this many instructions, which bounds the size of the code.
 LONGEST = 96
 
 
@@ -66,7 +64,7 @@ class Recomputation:
         for group, users in by_group.items():
             if self._pays_outside(whole, home, group, stores):
                 self._inline(whole, users, group)
-        if self._is_private(stage.buffer, home) and cost(whole.exprs) <= LONGEST:
+        if self._is_private(stage.buffer, home) and instructions(whole.exprs) <= LONGEST:
             self.inner[stage.buffer] = whole
 
     def _inline(self, stage: Stage, users: list[Unit], group: Group) -> None:
@@ -79,7 +77,8 @@ class Recomputation:
             self.producer[b] for b in stage.reads if b in fusion.inputs & self.producer.keys()
         ]
         is_away = group is not self.producer[stage.buffer]
-        if any(group.follows(update) or is_away and group is update for update in updates):
+        follows = fusion.ordering.follows
+        if any(is_away if group is update else follows(group, update) for update in updates):
             return
         if updates and any(user.buffer in fusion.inputs for user in stages):
             return
@@ -88,7 +87,10 @@ class Recomputation:
             return
         changed = [_with_inlined(user, [stage]) for user in stages]
         for user, new in zip(stages, changed, strict=True):
-            if _irregular_loads(new) > _irregular_loads(user) or cost(new.exprs) > 2 * LONGEST:
+            if (
+                _irregular_loads(new) > _irregular_loads(user)
+                or instructions(new.exprs) > 2 * LONGEST
+            ):
                 return
         for user, new in zip(stages, changed, strict=True):
             user.set_value(new.value, new.nodes)
@@ -96,38 +98,48 @@ class Recomputation:
                 del self.readers[stage.buffer][user]
             for buffer in stage.reads:
                 self.readers[buffer][user] = None
+                group.reads.setdefault(buffer, (buffer.likely_bytes, 1))
         for update in updates:
-            fusion.require_order(group, update)
+            if update is not group:
+                fusion.ordering.link(group, update)
 
     def _is_private(self, buffer: Buffer, home: Group) -> bool:
         is_own = self.producer.get(buffer) is home and buffer not in self.pinned
         return is_own and all(self.fusion.group_of[x] is home for x in self.readers[buffer])
 
     def _pays_inside(self, stage: Stage) -> bool:
-        cut = self.fusion.best_cut(self.fusion.group_of[stage])
+        """Whether its instructions take less time than a store and a load in the tile."""
+        machine, (cut, _) = self.fusion.machine, self.fusion.group_of[stage].best
         rows = sizes.estimate(cut.chunk) if cut.whole_chunks and cut.chunk else 1
-        tile_bytes = estimated_bytes(stage.buffer) * rows // max(1, sizes.estimate(cut.extent))
-        machine = self.fusion.machine
-        if tile_bytes <= machine.level1_bytes // 2:
-            return cost(stage.exprs) <= LEVEL1_OPS
-        return cost(stage.exprs) <= LEVEL2_OPS + LINE_OPS * machine.vector_bytes // 64
+        footprint = 4 * stage.buffer.likely_bytes * rows / max(1, sizes.estimate(cut.extent))
+        moved = (1 + cost.STORE_FACTOR) * machine.vector_bytes
+        stored = cost.issue(2, machine) + cost.traffic(moved, footprint, machine)
+        return cost.issue(instructions(stage.exprs), machine) <= stored
 
     def _pays_outside(self, stage: Stage, home: Group, group: Group, stores: float) -> bool:
-        size, count = estimated_bytes(stage.buffer), sizes.estimate(stage.points)
-        fetched = {b: min(estimated_bytes(b), count * b.dtype.itemsize) for b in stage.reads}
-        work, is_cached = cost(stage.exprs), isinstance(stage.buffer.bytes, int) and size < 2**16
-        if work > (LEVEL1_OPS if is_cached else LONGEST):
+        """Whether another kernel computes it in less time than its share of storing and loading."""
+        machine, size, work = (
+            self.fusion.machine,
+            stage.buffer.likely_bytes,
+            instructions(stage.exprs),
+        )
+        count = sizes.estimate(stage.points)
+        fetched = {b: min(b.likely_bytes, count * b.dtype.itemsize) for b in stage.reads}
+        if work > LONGEST:
             return False
+        if isinstance(stage.points, int) and size <= 2 * machine.level1_bytes:
+            return work <= 2
         # A value far larger than all that it is made of, like a graph's messages, is never kept.
         if 4 * sum(fetched.values()) < size and stage.loads:
             return True
-        already = {buffer for unit in group.units for buffer in unit.reads}
-        traffic = sum(
-            amount * (1 + STORE * self._is_private(buffer, home))
+        moved = sum(
+            amount * (1 + cost.STORE_FACTOR * self._is_private(buffer, home))
             for buffer, amount in fetched.items()
-            if buffer not in already
+            if buffer not in group.reads
         )
-        return traffic + INSTRUCTION * work * count < size * (1 + STORE * stores)
+        saved = cost.between_kernels(size * (1 + cost.STORE_FACTOR * stores) - moved, size, machine)
+        added = cost.issue(work * count / machine.lanes(stage.buffer.dtype), machine)
+        return (1 - cost.OVERLAP) * added < saved
 
 
 def _share_read(stage: Stage, users: list[Unit]) -> float:
@@ -143,7 +155,8 @@ def _can_move(stage: Stage) -> bool:
 
 
 def _with_inlined(user: Stage, stages: list[Stage]) -> Stage:
-    sources = {stage.buffer: stage for stage in stages}
+    if not (sources := {stage.buffer: stage for stage in stages}):
+        return user
 
     def replace(expr: Expr) -> Expr:
         if isinstance(expr, Load) and (source := sources.get(expr.buffer)):
@@ -151,7 +164,7 @@ def _with_inlined(user: Stage, stages: list[Stage]) -> Stage:
         return expr
 
     nodes = dict.fromkeys(node for stage in (*sources.values(), user) for node in stage.nodes)
-    value = Rewriter(rule=replace).expr(user.value) if sources else user.value
+    value = Rewriter(rule=replace).expr(user.value)
     return dataclasses.replace(user, value=value, nodes=tuple(nodes))
 
 

@@ -4,72 +4,44 @@ A kernel gives each thread whole rows. Stages can share a kernel if each of them
 row that it is working on from what the others write.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Fold, Load
 from opweld.ir.sizes import Size, Variable
+from opweld.schedule.cost import Demand
 from opweld.schedule.machine import Machine
-from opweld.schedule.reshaping import join, own_stride, step_length
-from opweld.schedule.stages import Stage, estimated_bytes, places, reuse_loops
+from opweld.schedule.reshaping import join
+from opweld.schedule.stages import Stage, places, reuse_loops
 
-# Fewer rows than this do not pay for streaming a matmul's other operand.
-MATMUL_ROWS = 24
-# A tile takes at least this much of each piece of memory that it touches. Pieces shorter than a
-# stream are slow to fetch, because the hardware cannot prefetch them. Both are in bytes.
-PIECE, STREAM = 256, 1024
+Access = tuple[Stage, Stage, Load]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Cut:
     """One way to cut a set of stages into `extent` rows.
 
     Each stage's row is the flattened value of its `variables`. Blocks of rows may not cross a
     multiple of `period`. A stage with partial results makes each task one `chunk`, and if they are
-    read in the same kernel, `whole_chunks` forbids tiles within it. A matmul needs tiles of
-    `matmul_rows`. Of the `cycles` of work, `lane_cycles` have their vectors along the rows, so want
-    tiles that are `width` rows high. A row takes at most `row_bytes` of any one buffer, in pieces
-    of at least `piece_bytes`. Every tile reads the whole of a buffer of `shared_bytes`.
+    read in the same kernel, `whole_chunks` forbids tiles within it. Each row gives some matmul no
+    more than `matmul_rows` rows of its own. Vectors that run along the rows are `width` wide.
     """
 
     extent: Size
-    variables: Mapping[Stage, tuple[Variable, ...]]
+    variables: dict[Stage, tuple[Variable, ...]]
     period: Size | None = None
     chunk: Size | None = None
     whole_chunks: bool = False
     matmul_rows: int = 0
-    cycles: int = 0
-    lane_cycles: int = 0
     width: int = 1
     # Whether the addresses follow the row number without dividing it.
     is_flat: bool = True
     # Whether a GPU's rows have loops of loaded length. They wait on memory, so a chunk of them, one
     # after another, would be slow.
     is_ragged: bool = False
-    row_bytes: int = 0
-    piece_bytes: int = STREAM
-    shared_bytes: int = 0
-
-    @property
-    def alignment(self) -> int:
-        """Part-filled vectors are fine for a small share of the work, such as statistics."""
-        return self.width if 64 * self.lane_cycles > self.cycles else 1
-
-    @property
-    def least_tile(self) -> int:
-        return max(self.alignment, self.matmul_rows, -(-PIECE // self.piece_bytes))
-
-    def fits(self, machine: Machine) -> bool:
-        """Whether a tile stays in cache from one stage to the next."""
-        rows = sizes.estimate(self.chunk) if self.whole_chunks and self.chunk else self.least_tile
-        return rows * self.row_bytes <= machine.level2_bytes // 2
-
-    def is_choppy(self, machine: Machine) -> bool:
-        """Whether every stage would fetch its tile from memory again, in short pieces."""
-        return self.least_tile * self.piece_bytes < STREAM and not self.fits(machine)
+    demand: Demand = field(default_factory=Demand)
 
     def row(self, stage: Stage, at: Mapping[Variable, Size] | None = None) -> Size:
         variables = self.variables[stage]
@@ -78,7 +50,7 @@ class Cut:
 
     def by_chunk(self, stage: Stage) -> bool:
         """Whether the stage's rows are the terms of its fold."""
-        return any(v not in stage.variables for v in self.variables[stage])
+        return stage.chunk is not None and self.variables[stage][:1] == _term(stage)
 
 
 def whole(stages: Iterable[Stage]) -> Cut:
@@ -86,76 +58,48 @@ def whole(stages: Iterable[Stage]) -> Cut:
     return Cut(1, dict.fromkeys(stages, ()))
 
 
-def cuts_of(stage: Stage, machine: Machine) -> list[Cut]:
-    return [_with_footprint(cut, stage, machine) for cut in _legal_cuts(stage, machine)]
-
-
-def _with_footprint(cut: Cut, stage: Stage, machine: Machine) -> Cut:
-    rows, count = cut.variables[stage], max(1, sizes.estimate(cut.extent))
-    moving = [x for x in (stage.target, *stage.loads) if not x.leaves.isdisjoint(rows)]
-    loops = [*stage.loops, *(loop for fold in stage.folds for loop in fold.loops)]
-    largest = max((estimated_bytes(access.buffer) for access in moving), default=0)
-    pieces = [STREAM]
-    for access in moving if not stage.is_matmul and not machine.is_gpu else ():
-        step = own_stride(access.address, rows[-1])
-        if step and estimated_bytes(access.buffer) > max(machine.level1_bytes, largest // 4):
-            others = (x.variable for x in loops if x.variable not in rows)
-            if any(step_length(access.address, x) > abs(sizes.estimate(step)) for x in others):
-                pieces.append(max(1, abs(sizes.estimate(step))) * access.dtype.itemsize)
-    shared = max((estimated_bytes(x.buffer) for x in stage.loads if x not in moving), default=0)
-    return dataclasses.replace(
-        cut, row_bytes=largest // count, piece_bytes=min(pieces), shared_bytes=shared
-    )
-
-
-def _legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
+def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
     """Every run of adjacent loops can be the rows, as long as no two rows write one element."""
-    cycles = sizes.estimate(stage.cycles) + 1
     if stage.chunk is not None:
         assert isinstance(stage.value, Fold)
-        term, lanes = stage.value.loops[0].variable, stage.value.interleaved
-        inner = sizes.product(loop.count for loop in stage.value.loops[1:])
-        rows = _rows_for_reuse(inner) if stage.is_matmul else 0
-        yield Cut(term.extent, {stage: (term,)}, None, stage.chunk, lanes, rows, cycles)
+        inner = _likely(loop.count for loop in stage.value.loops[1:]) * stage.is_matmul
+        term, lanes = _term(stage), stage.value.interleaved
+        yield Cut(term[0].extent, {stage: term}, None, stage.chunk, lanes, inner)
     # A GPU needs so many tasks that it also takes chunks as rows.
     loops = stage.loops[stage.chunk is not None and not machine.is_gpu :]
     reused = reuse_loops(loops, stage.folds[-1]) if stage.is_matmul else []
-    distinct = {v for variables in stage.axes.values() for v in variables}
-    found = [*places(stage.exprs), stage.target.address]
+    found = [*places(stage.exprs), stage.target.address] if len(loops) > 1 else []
     joinable = [join(a, b, found) is not None for a, b in itertools.pairwise(loops)]
+    is_ragged = machine.is_gpu and stage.is_ragged
+    may_conflict = stage.combine and not machine.is_gpu
     for first, last in itertools.combinations_with_replacement(range(len(loops)), 2):
         variables = tuple(loop.variable for loop in loops[first : last + 1])
-        if stage.combine and not machine.is_gpu and not distinct.issuperset(variables):
+        if may_conflict and not all(v in itertools.chain(*stage.axes.values()) for v in variables):
             continue
-        cut = Cut(sizes.product(v.extent for v in variables), {stage: variables}, cycles=cycles)
-        if machine.is_gpu and any(x.typical is not None for f in stage.folds for x in f.loops):
-            cut = dataclasses.replace(cut, is_ragged=True)
-        is_flat = all(joinable[first:last])
+        cut = Cut(sizes.product(v.extent for v in variables), {stage: variables})
+        cut.is_flat, cut.is_ragged = all(joinable[first:last]), is_ragged
         if variables[-1] is stage.lane:
-            is_narrow = first > 0 or stage.folds
-            width = machine.panel(stage.buffer.dtype) if is_narrow else 1
-            if is_flat:
-                yield dataclasses.replace(cut, lane_cycles=cycles, width=width)
+            if not cut.is_flat:
+                continue
+            cut.width = machine.panel(stage.buffer.dtype) if first > 0 or stage.folds else 1
         elif loops[last] in reused:
-            inner = sizes.product(loop.count for loop in loops[last + 1 :] if loop in reused)
+            cut.matmul_rows = _likely(x.count for x in loops[last + 1 :] if x in reused)
             # The rows of one register tile must be evenly spaced in memory.
-            period = None if is_flat or loops[last] != reused[-1] else variables[-1].extent
-            rows = _rows_for_reuse(inner)
-            yield dataclasses.replace(cut, period=period, matmul_rows=rows, is_flat=is_flat)
-        else:
-            yield dataclasses.replace(cut, is_flat=is_flat)
+            if not cut.is_flat and loops[last] == reused[-1]:
+                cut.period = variables[-1].extent
+        yield cut
 
 
-def _rows_for_reuse(in_each_row: Size) -> int:
-    return -(-MATMUL_ROWS // max(1, sizes.estimate(in_each_row)))
+def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
+    """Both cuts as one, given each writer, reader and load that connects their stages.
 
-
-def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cut | None:
-    """Both cuts as one, given each writer, reader and load that connects their stages."""
-    periods = {cut.period for cut in (a, b)} - {None}
-    chunks = {cut.chunk for cut in (a, b)} - {None}
+    Its `variables` are left empty, because most such cuts are only priced.
+    """
+    if a.extent != b.extent:
+        return None
+    periods, chunks = {a.period, b.period} - {None}, {a.chunk, b.chunk} - {None}
     is_ragged = a.is_ragged or b.is_ragged
-    if a.extent != b.extent or len(periods) + len(chunks) > 1 or is_ragged and chunks:
+    if len(periods) + len(chunks) > 1 or is_ragged and chunks:
         return None
     whole_chunks = a.whole_chunks or b.whole_chunks
     for writer, reader, load in accesses:
@@ -172,17 +116,24 @@ def combine(a: Cut, b: Cut, accesses: Iterable[tuple[Stage, Stage, Load]]) -> Cu
             return None
     return Cut(
         a.extent,
-        {**a.variables, **b.variables},
+        {},
         next(iter(periods), None),
         next(iter(chunks), None),
         whole_chunks,
-        max(a.matmul_rows, b.matmul_rows),
-        a.cycles + b.cycles,
-        sum(cut.lane_cycles for cut in (a, b) if cut.width > 1),
+        min(a.matmul_rows, b.matmul_rows) or a.matmul_rows or b.matmul_rows,
         max(a.width, b.width),
         a.is_flat and b.is_flat,
         is_ragged,
-        max(a.row_bytes, b.row_bytes),
-        min(a.piece_bytes, b.piece_bytes),
-        max(a.shared_bytes, b.shared_bytes),
+        a.demand.beside(b.demand),
     )
+
+
+def _term(stage: Stage) -> tuple[Variable, ...]:
+    """The variable that runs over one chunk of a stage with partial results."""
+    value = stage.value
+    assert isinstance(value, Fold)
+    return (value.loops[0].variable,)
+
+
+def _likely(counts: Iterable[Size]) -> int:
+    return max(1, sizes.estimate(sizes.product(counts)))

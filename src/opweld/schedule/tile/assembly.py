@@ -9,6 +9,8 @@ and hand values on in registers.
 """
 
 import dataclasses
+import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
@@ -17,7 +19,8 @@ from opweld.ir.dtypes import INT64
 from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
 from opweld.ir.sizes import Shape, Size, Variable
-from opweld.schedule.fuse.rows import Cut
+from opweld.schedule.fuse.groups import Group
+from opweld.schedule.fuse.rows import Cut, whole
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import private_memory
 from opweld.schedule.reshaping import Values, join
@@ -27,24 +30,38 @@ from opweld.schedule.tile.streaming import prefetch_later_tile
 from opweld.schedule.tile.tiling import Tiling, choose_tiling
 
 
-def build_kernel(
-    stages: Sequence[Stage], cut: Cut, exported: Collection[Buffer], machine: Machine
-) -> Kernel:
-    """`exported` are the buffers that something outside these stages reads or writes."""
-    tiling = choose_tiling(stages, cut, machine)
+def build_kernel(group: Group, exported: Collection[Buffer], machine: Machine) -> Kernel:
+    """`exported` are the buffers that something outside the group reads or writes."""
+    # Scatters can share a loop once all their bases are in place.
+    bases = {stage.buffer for stage in group.stages if stage.combine}
+    stages = sorted(
+        group.stages,
+        key=lambda x: x.buffer not in bases or not group.writes.keys().isdisjoint(x.reads),
+    )
+    cut, height = (group.best[0], group.best[1].height) if group.cuts else (whole(stages), 1)
+    cycles = _cycles(group, machine)
+    tiling = choose_tiling(stages, cut, height, sizes.estimate(cycles), machine)
     shrunk = _shrink(stages, cut, tiling, exported)
     nests = [_join_loops(_nest(stage, cut, tiling, shrunk), machine) for stage in stages]
     nests = prefetch_later_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
 
     small = {local for local, _ in shrunk.values()}
     uses = [
-        [b for b in (*_loaded(nest), *(store.buffer for store in nest.stores)) if b in small]
+        [x.buffer for x in (*nest.loads, *(s.target for s in nest.stores)) if x.buffer in small]
         for nest in nests
     ]
     private, scratch = private_memory(uses, sizes.product(loop.count for loop in tiling.grid))
     nodes = tuple(dict.fromkeys(node for stage in stages for node in stage.nodes))
-    cycles = sum(stage.cycles for stage in stages)
     return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch)
+
+
+def _cycles(group: Group, machine: Machine) -> Size:
+    """One core's time, as a formula that grows with the run-time sizes."""
+    scale, per_size = 1 + group.outside / max(1, group.work), defaultdict[Size, float](float)
+    for stage in group.stages:
+        per_size[stage.points] += stage.cycles(machine) * scale
+    parts = (n * math.ceil(256 * x / max(1, sizes.estimate(n))) for n, x in per_size.items())
+    return sum(parts) // 256
 
 
 # For a buffer, its one-tile version, and the index there for an index and a row of the tile.
@@ -155,7 +172,3 @@ def _join_loops(nest: Nest, machine: Machine) -> Nest:
     store = change({loop.variable: name.size for loop, name in zip(loops, names, strict=True)})
     renamed = (Loop(name, x.start, x.count) for x, name in zip(loops, names, strict=True))
     return Nest(tuple(renamed), (store,), nest.lanes)
-
-
-def _loaded(nest: Nest) -> list[Buffer]:
-    return [expr.buffer for expr in nest.exprs if isinstance(expr, Load)]

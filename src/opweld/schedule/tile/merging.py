@@ -1,38 +1,47 @@
 """Merges the nests of one kernel that have the same loops."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from opweld.ir.loops import Nest, Store
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter
-from opweld.schedule.stages import cost
+from opweld.schedule.cost import instructions
 
 # Past this many instructions a nest runs out of registers. A matmul's tail is copied many times.
 LARGEST, LARGEST_TAIL = 160, 64
+# A nest tries this many others.
+_WINDOW = 8
 
 
 def merge_nests(nests: Sequence[Nest], exported: Collection[Buffer]) -> list[Nest]:
     """Each nest has one store. It joins the first nest that it may, and shares data with."""
     merged: list[Nest] = []
+    # For each buffer, the places of the nests that read it, and of the last that writes it.
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    writer: dict[Buffer, int] = {}
     for nest in nests:
-        reads, writes = _reads(nest), _writes(nest)
-        conflicts = [
-            at
-            for at, other in enumerate(merged)
-            if not _writes(other).isdisjoint(reads | writes) or not writes.isdisjoint(_reads(other))
-        ]
-        for at in range(max(conflicts, default=0), len(merged)):
-            related = at in conflicts or not reads.isdisjoint(_reads(merged[at]))
-            if related and (both := _merge(merged[at], nest)):
+        reads, (store,) = _reads(nest), nest.stores
+        conflicts = [writer[b] for b in (*reads, store.buffer) if b in writer]
+        conflicts += readers[store.buffer]
+        first = max(conflicts, default=0)
+        related = {*conflicts, *(at for b in reads for at in readers[b][-_WINDOW:])}
+        for at in sorted(at for at in related if at >= first)[:_WINDOW]:
+            if both := _merge(merged[at], nest):
                 merged[at] = both
                 break
         else:
+            at = len(merged)
             merged.append(nest)
+        writer[store.buffer] = at
+        for buffer in reads:
+            readers[buffer] += [at] * (at not in readers[buffer][-1:])
 
-    live, kept = set(exported), []
+    live: set[Buffer] = set()
+    kept = []
     for nest in reversed(merged):
-        stores = tuple(s for s in nest.stores if s.buffer in live)
+        stores = tuple(s for s in nest.stores if s.buffer in live or s.buffer in exported)
         if stores:
-            kept.append(Nest(nest.loops, stores, nest.lanes))
+            kept.append(nest if stores == nest.stores else Nest(nest.loops, stores, nest.lanes))
             live |= _reads(kept[-1])
     return kept[::-1]
 
@@ -41,14 +50,14 @@ def _merge(first: Nest, second: Nest) -> Nest | None:
     (store,) = second.stores
     if first.loops != second.loops or first.loops and first.lanes != second.lanes:
         return None
-    if any(s.combine for s in (*first.stores, store)):
-        return None
+    if store.combine or first.stores[0].combine:
+        return _merge_scatters(first, second)
     # Within a nest, a buffer that is stored may be touched only at the element being stored.
     ready = {(s.buffer, s.target.address): s.value for s in first.stores}
     written = _writes(first)
-    if any(x.buffer in written and (x.buffer, x.address) not in ready for x in _loads(second)):
+    if any(x.buffer in written and (x.buffer, x.address) not in ready for x in second.loads):
         return None
-    if any(x.buffer is store.buffer and x.address != store.target.address for x in _loads(first)):
+    if any(x.buffer is store.buffer and x.address != store.target.address for x in first.loads):
         return None
 
     def forward(expr: Expr) -> Expr:
@@ -58,17 +67,27 @@ def _merge(first: Nest, second: Nest) -> Nest | None:
     both = Nest(first.loops, (*first.stores, joined), first.lanes)
     folds = [expr for expr in both.exprs if isinstance(expr, Fold) and expr.loops]
     products = sum(fold.kind == "dot" for fold in folds)
-    if products and len(folds) > 1 or cost(both.exprs) > (LARGEST_TAIL if products else LARGEST):
+    if (
+        products
+        and len(folds) > 1
+        or instructions(both.exprs) > (LARGEST_TAIL if products else LARGEST)
+    ):
         return None
     return both
 
 
-def _loads(nest: Nest) -> list[Load]:
-    return [expr for expr in nest.exprs if isinstance(expr, Load)]
+def _merge_scatters(first: Nest, second: Nest) -> Nest | None:
+    """Independent scatters go through their index together."""
+    both = Nest(first.loops, (*first.stores, *second.stores), first.lanes)
+    are_apart = _writes(first).isdisjoint(_reads(second)) and _writes(second).isdisjoint(
+        _reads(first)
+    )
+    is_short = instructions(both.exprs) <= LARGEST
+    return both if are_apart and is_short and all(store.combine for store in both.stores) else None
 
 
 def _reads(nest: Nest) -> set[Buffer]:
-    return {load.buffer for load in _loads(nest)} | {s.buffer for s in nest.stores if s.combine}
+    return {load.buffer for load in nest.loads} | {s.buffer for s in nest.stores if s.combine}
 
 
 def _writes(nest: Nest) -> set[Buffer]:

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from opweld.ir import sizes
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Buffer, Fold, Load
+from opweld.schedule.cost import instructions
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.machine import Machine
-from opweld.schedule.stages import Stage, cost, estimated_bytes
+from opweld.schedule.stages import Stage
 from opweld.schedule.tile.tiling import Tiling
 
 # A row that is asked for late in one tile would not arrive before the next tile needs it.
@@ -40,7 +41,8 @@ def prefetch_later_tile(
         ]
         if hosts:
             at = max(
-                hosts, key=lambda at: cost(result[at].exprs) / (1 + len(result[at].prefetches))
+                hosts,
+                key=lambda at: instructions(result[at].exprs) / (1 + len(result[at].prefetches)),
             )
             loops = result[at].loops
             point = sizes.flatten(
@@ -63,7 +65,7 @@ def _streams(
     streams = {}
     for access, stage in accesses:
         width = sizes.exact_quotient(sizes.product(access.buffer.shape), cut.extent)
-        is_large = estimated_bytes(access.buffer) > 4 * machine.level2_bytes
+        is_large = access.buffer.likely_bytes > 4 * machine.level2_bytes
         if width and is_large and access.address // width == cut.row(stage):
             streams[access.buffer] = width
     return streams

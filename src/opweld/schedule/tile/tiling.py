@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opweld.ir import sizes
-from opweld.ir.scalar import Buffer, Loop
+from opweld.ir.scalar import Loop
 from opweld.ir.sizes import Size, Variable
+from opweld.schedule.fuse.profit import alignment
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.machine import Machine
-from opweld.schedule.stages import Stage, estimated_bytes
+from opweld.schedule.stages import Stage
 
 # The points in a GPU's tile: fewer where that gives every multiprocessor some tasks.
 FEWEST_POINTS, MOST_POINTS = 512, 2048
@@ -26,20 +27,21 @@ class Tiling:
     block: Size
 
 
-def choose_tiling(stages: Sequence[Stage], cut: Cut, machine: Machine) -> Tiling:
+def choose_tiling(
+    stages: Sequence[Stage], cut: Cut, wanted: int, cycles: int, machine: Machine
+) -> Tiling:
+    """`wanted` is the height that the cost model chose, and `cycles` the work in all rows."""
     period = cut.extent if cut.period is None else cut.period
-    height: Size = _tile_height(stages, cut, machine)
+    height: Size
     if machine.is_gpu:
         height, length = _block_of_rows(stages, cut, machine)
     elif cut.chunk is not None:
         length = cut.chunk
-        height = length if cut.whole_chunks else _fit(sizes.estimate(height), length, 1)
+        height = length if cut.whole_chunks else _fit(wanted, length, 1)
     else:
-        height = _fit(sizes.estimate(height), period, cut.alignment)
-        rows = max(1, sizes.estimate(cut.extent))
-        cycles = max(1, sizes.estimate(sum(stage.cycles for stage in stages)))
+        height, rows = _fit(wanted, period, alignment(cut)), max(1, sizes.estimate(cut.extent))
         # Long tasks keep the prefetchers running; many of them even out the threads.
-        per_task = max(machine.grain * rows // cycles, rows // (16 * machine.cores))
+        per_task = max(machine.grain * rows // max(1, cycles), rows // (16 * machine.cores))
         length = height * max(1, per_task // sizes.estimate(height))
         length = period if sizes.known_at_most(period, length) else length
 
@@ -60,42 +62,23 @@ def _counter(name: str, count: Size) -> tuple[tuple[Loop, ...], Size]:
     return ((), 0) if count == 1 else ((Loop.over(variable),), variable.size)
 
 
-def _tile_height(stages: Sequence[Stage], cut: Cut, machine: Machine) -> int:
-    rows = max(1, sizes.estimate(cut.extent))
-    if cut.matmul_rows:
-        share = rows // (2 * machine.cores) if isinstance(cut.extent, int) else rows
-        # A tile may outgrow the cache only to save passes over a still larger operand.
-        room = max(machine.level2_bytes, cut.shared_bytes) // 2 // max(1, cut.row_bytes)
-        return min(6 * cut.matmul_rows, max(2 * cut.matmul_rows, min(share, room)))
-    moving: dict[Buffer, int] = {}
-    for stage in stages:
-        for access in (stage.target, *stage.loads):
-            if not access.leaves.isdisjoint(cut.variables[stage]):
-                touched = estimated_bytes(access.buffer)
-                if access.children:  # a gather moves its own rows, however large the table is
-                    touched = min(touched, sizes.estimate(stage.points) * access.dtype.itemsize)
-                moving[access.buffer] = max(touched, moving.get(access.buffer, 0))
-    row_bytes = max(1, sum(moving.values()) // rows)
-    return max(cut.least_tile, min(4096, machine.level1_bytes // row_bytes))
-
-
 def _block_of_rows(stages: Sequence[Stage], cut: Cut, machine: Machine) -> tuple[Size, Size]:
     """A GPU's tile and task. The tile is a power of two of rows, which registers can hold."""
     rows = max(1, sizes.estimate(cut.extent))
     width = max(1, max(sizes.estimate(stage.points) for stage in stages) // rows)
     height = (FEWEST_POINTS if cut.is_ragged else MOST_POINTS) // width
     if cut.chunk is None:
-        height = min(height, max(rows // (8 * machine.cores), FEWEST_POINTS // width))
-    height = 1 << max(height, cut.alignment).bit_length() - 1
+        height = min(height, max(rows // machine.cores, FEWEST_POINTS // width))
+    height = 1 << max(height, alignment(cut)).bit_length() - 1
     whole = cut.extent if cut.chunk is None else cut.chunk
     if cut.whole_chunks or sizes.known_at_most(whole, height):
         return sizes.maximum(whole, 1), sizes.maximum(whole, 1)
     return height, height if cut.chunk is None else cut.chunk
 
 
-def _fit(height: int, extent: Size, alignment: int) -> int:
+def _fit(height: int, extent: Size, least: int) -> int:
     """A height near the wanted one that leaves no ragged tile, if there is one."""
-    unit = max(alignment, 16 if height >= 16 else 1)
+    unit = max(least, 16 if height >= 16 else 1)
     height = max(unit, height // unit * unit)
     if not isinstance(extent, int):
         return height

@@ -1,0 +1,215 @@
+"""The one model of time, in cycles of a described machine. It steers speed, and never a result.
+
+    kernel = (instructions + traffic) × the busiest core's share + launch
+
+Instructions are counted in whole vectors, so empty lanes cost. Traffic is priced by the level of
+cache that holds what is touched between two uses of a byte.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from opweld.ir import sizes
+from opweld.ir.scalar import Apply, Expr, Fold, Load
+from opweld.ir.sizes import Atom
+from opweld.schedule.machine import Machine
+
+LINE_BYTES = 64
+# The vector instructions in each function. Every other counts as one.
+_INSTRUCTIONS = {"divide": 4, "sqrt": 5, "quotient": 40, "fmod": 80, "cast": 2}
+_INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 18)
+_INSTRUCTIONS |= {"sin": 70, "cos": 70, "power": 200, "atan2": 200}
+# The instructions in a load whose address is loaded, and in summing the lanes of a vector.
+_INDIRECT, _ACROSS_LANES = 6, 16
+# The cycles to enter a nest or a loop of loaded length, and to wait for a jump in memory.
+_ENTRY, _JUMP = 25, 80
+# A store first fetches its line.
+STORE_FACTOR = 1.5
+# This share of the shorter of instructions and traffic is hidden behind the longer.
+OVERLAP = 0.5
+
+
+def function_instructions(name: str) -> int:
+    return _INSTRUCTIONS.get(name, 1)
+
+
+def instructions(exprs: Iterable[Expr]) -> int:
+    """The arithmetic in `exprs`, in vector instructions."""
+    total = 0
+    for expr in exprs:
+        if isinstance(expr, Apply):
+            total += _INSTRUCTIONS.get(expr.function, 1)
+        elif isinstance(expr, Load) and expr.children:
+            total += _INDIRECT
+    return total
+
+
+def issue(count: float, machine: Machine) -> float:
+    """The time of so many vector instructions. They have other units beside the multipliers."""
+    return count / (1.25 * machine.multiply_adds)
+
+
+def traffic(count: float, footprint: float, machine: Machine) -> float:
+    """The time to fetch `count` bytes, of which a core touches `footprint` before the same again."""
+    total = before = 0.0
+    levels = machine.level1_bytes, machine.level2_bytes, machine.level3_bytes / machine.cores
+    for level, rate in zip(levels, machine.bandwidths, strict=True):
+        if footprint > level:
+            total += (1 - level / footprint) * (1 / rate - before)
+        before = 1 / rate
+    return count * total
+
+
+def between_kernels(count: float, size: float, machine: Machine) -> float:
+    """The time to fetch `count` bytes of a buffer of `size`, with a few others like it about."""
+    return traffic(count, max(4 * size / machine.cores, 2 * machine.level1_bytes), machine)
+
+
+def kernel_cycles(work: float, tasks: float, machine: Machine, *, may_grow: bool = False) -> float:
+    """The time from a kernel's start to its end. If its sizes `may_grow`, only their share counts."""
+    # Cores claim tasks, and even like ones end a little apart.
+    share = min(1, (math.ceil(tasks / machine.cores) + 0.1) / tasks)
+    if may_grow:
+        return work * share
+    if machine.is_gpu or tasks > 1 and work >= 2 * machine.grain:
+        return work * share + machine.launch_cycles
+    return work + 2 * _ENTRY
+
+
+def reach(leaves: frozenset[Atom], folds: Sequence[Fold]) -> frozenset[Atom]:
+    """`leaves`, and what the bounds of the folds' loops among them depend on. Inner folds come first."""
+    for fold in folds:
+        for loop in reversed(fold.loops):
+            if loop.variable in leaves:
+                leaves = leaves | sizes.leaves(loop.start)
+    return leaves
+
+
+def loop_cycles(
+    exprs: Sequence[Expr],
+    targets: Iterable[Load],
+    counts: Mapping[Atom, float],
+    lanes: Collection[Atom],
+    machine: Machine,
+) -> float:
+    """The time of a nest's instructions. `counts` has its loops from the outside in, then its folds'.
+
+    Each expression runs in the outermost loop that it can be in, and on vectors along `lanes`.
+    """
+    folds = [expr for expr in exprs if isinstance(expr, Fold)]
+    terms = {x.variable for fold in folds if fold.kind == "dot" for x in fold.loops}
+    own = {loop.variable for fold in folds for loop in fold.loops}
+    outer, width = [x for x in counts if x not in own], max(1, machine.vector_bytes // 4)
+    known: dict[frozenset[Atom], tuple[float, Atom | None]] = {}
+
+    def runs(leaves: frozenset[Atom]) -> tuple[float, Atom | None]:
+        if leaves not in known:
+            inside = own & reach(leaves, folds)
+            depth = max((at + 1 for at, x in enumerate(outer) if x in leaves), default=0)
+            loops = (*outer, *inside) if inside else outer[:depth]
+            lane = next((x for x in loops if x in lanes and x in leaves), None)
+            trips = (counts[x] if x not in lanes else math.ceil(counts[x] / width) for x in loops)
+            known[leaves] = math.prod(trips), lane
+        return known[leaves]
+
+    count = cycles = 0.0
+    for expr in (*exprs, *targets):
+        if isinstance(expr, Fold):
+            trips, lane = runs(expr.leaves.union(loop.variable for loop in expr.loops))
+            if expr.kind == "dot":
+                cycles += trips * max(4, expr.dtype.itemsize) / 4 / (0.9 * machine.multiply_adds)
+                continue
+            is_ragged = any(loop.typical is not None for loop in expr.loops)
+            count += (
+                trips * (1 if lane else 3) + runs(expr.leaves)[0] * _ACROSS_LANES * expr.interleaved
+            )
+            cycles += is_ragged * _ENTRY * runs(expr.leaves.difference(lanes))[0] / len(folds)
+        elif isinstance(expr, Apply | Load) and terms.isdisjoint(expr.leaves):
+            trips, lane = runs(expr.leaves)
+            if isinstance(expr, Apply):
+                each = _INSTRUCTIONS.get(expr.function, 1) * max(1, expr.dtype.itemsize // 4)
+                count += trips * (each if lane else each / 2)
+            elif lane and sizes.stride(expr.address, lane) not in (0, 1):
+                cycles += trips * min(width, counts[lane])
+            else:
+                count += trips * (0.5 if lane else 0.25)
+    return issue(count, machine) + cycles
+
+
+class Demand(NamedTuple):
+    """What stages ask of the machine when they run tile by tile. Bytes are for all rows together.
+
+    Of the `cycles` of instructions, `lane_cycles` have their vectors along the rows. A matmul takes
+    `refills` over again with each tile, to bring its panels into the first cache. The stages move `moved` bytes along with the rows, at most `widest` of one buffer. Those in `pieces` do not
+    follow each other in memory from row to row. Every tile reads all of `shared`.
+    """
+
+    cycles: float = 0
+    lane_cycles: float = 0
+    refills: float = 0
+    moved: float = 0
+    widest: float = 0
+    pieces: float = 0
+    shared: float = 0
+    stages: int = 0
+
+    def beside(self, other: "Demand") -> "Demand":
+        return Demand(
+            self.cycles + other.cycles,
+            self.lane_cycles + other.lane_cycles,
+            self.refills + other.refills,
+            self.moved + other.moved,
+            max(self.widest, other.widest),
+            self.pieces + other.pieces,
+            self.shared + other.shared,
+            self.stages + other.stages,
+        )
+
+    @property
+    def live(self) -> float:
+        """The bytes that are in use at one time, if all rows were one tile."""
+        return min(self.moved, 6 * self.widest)
+
+
+def tiled_cycles(
+    demand: Demand, rows: int, height: int, width: int, reused: float, machine: Machine
+) -> float:
+    """One core's time, without the first fetch of each buffer. `reused` bytes are touched again."""
+    tiles, footprint = max(1, rows / height), demand.live * height / rows
+    cycles = demand.cycles + demand.lane_cycles * (-(-height // width) * width / height - 1)
+    cycles += tiles * (demand.stages * _ENTRY + demand.refills) + traffic(reused, footprint, machine)
+    cycles += traffic(max(0, tiles - 1) * demand.shared, demand.shared + footprint, machine)
+    if demand.pieces:
+        is_cached = footprint <= machine.level2_bytes and reused < demand.moved
+        cycles += demand.pieces / height * _JUMP * (1 - is_cached * reused / demand.moved)
+    return cycles
+
+
+class GraphCosts(NamedTuple):
+    """The same model for graph passes, which know shapes but no loops yet."""
+
+    machine: Machine
+
+    def product(self, rows: int, terms: int, columns: int) -> float:
+        vectors = math.ceil(4 * columns / self.machine.vector_bytes)
+        return rows * terms * vectors / self.machine.multiply_adds
+
+    def transpose(self, elements: int) -> float:
+        moved = (1 + STORE_FACTOR) * 4 * elements
+        return elements / 2 + between_kernels(moved, 4 * elements, self.machine)
+
+    def compute_row(self, functions: Iterable[tuple[str, int]]) -> float:
+        """For each pointwise function, with the elements that it has in a row."""
+        lanes = max(1, self.machine.vector_bytes // 4)
+        count = sum(function_instructions(name) * math.ceil(n / lanes) for name, n in functions)
+        return issue(count, self.machine)
+
+    def fetch_row(self, row_bytes: int, rows: int) -> float:
+        """For one row at a random place among so many."""
+        return traffic(max(row_bytes, LINE_BYTES), row_bytes * rows, self.machine) + issue(
+            _INDIRECT, self.machine
+        )
+
+    def store_row(self, row_bytes: int, rows: int) -> float:
+        return between_kernels(STORE_FACTOR * row_bytes, row_bytes * rows, self.machine)

@@ -1,0 +1,81 @@
+"""Prices a cut: what its stages demand, the tile that suits them best, and the time that results."""
+
+import math
+from typing import NamedTuple
+
+from opweld.ir import sizes
+from opweld.schedule import cost
+from opweld.schedule.cost import Demand
+from opweld.schedule.fuse.rows import Cut
+from opweld.schedule.machine import Machine
+from opweld.schedule.reshaping import own_stride, step_length
+from opweld.schedule.stages import Stage
+
+# The heights that are tried for a matmul's tile. Past the last, its other operand costs nothing.
+_MATMUL_HEIGHTS = 16, 32, 64, 96, 144
+
+
+class Price(NamedTuple):
+    cycles: float
+    height: int
+
+
+def demand_of(stage: Stage, cut: Cut, machine: Machine) -> Demand:
+    rows, counts = cut.variables[stage], stage.counts
+    moved = widest = pieces = shared = 0.0
+    once = {*rows, *stage.variables[: stage.chunk is not None]}
+    for access, count in stage.touched.items():
+        leaves = cost.reach(access.leaves, stage.folds)
+        # How many rows on end use the same elements.
+        last = max((at for at, x in enumerate(rows) if x in leaves), default=-1)
+        if last < 0 or math.prod(counts[x] for x in rows[last + 1 :]) > _MATMUL_HEIGHTS[1]:
+            elements = math.prod([n for x, n in counts.items() if x in leaves and x not in once])
+            shared += min(count, elements * access.dtype.itemsize)
+            continue
+        moved, widest = moved + count, max(widest, count)
+        if count > machine.level1_bytes and not (stage.is_matmul or machine.is_gpu):
+            step = abs(sizes.estimate(own_stride(access.address, rows[-1]) or 0))
+            others = (x for x in stage.counts if x in leaves and x not in rows)
+            if step and any(step_length(access.address, x) > step for x in others):  # type: ignore[arg-type]
+                pieces += count / (step * access.dtype.itemsize)
+    cycles = stage.cycles(machine)
+    # The first register tile that meets a panel waits about as long as two more rows would take.
+    refills = 2 * cycles / (max(1, sizes.estimate(cut.extent)) * cut.matmul_rows) if cut.matmul_rows else 0
+    return Demand(cycles, cycles * (cut.width > 1), refills, moved, widest, pieces, shared, 1)
+
+
+def alignment(cut: Cut) -> int:
+    """Part-filled vectors are fine for a small share of the work, such as statistics."""
+    return cut.width if 64 * cut.demand.lane_cycles > cut.demand.cycles else 1
+
+
+def price(cut: Cut, outside: float, reused: float, may_grow: bool, machine: Machine) -> Price:
+    """`outside` is the time to fetch and store what other kernels see. `reused` bytes stay inside."""
+    rows = max(1, sizes.estimate(cut.extent))
+    chunk = None if cut.chunk is None else max(1, min(rows, sizes.estimate(cut.chunk)))
+    best = None
+    for height in [chunk] if chunk and cut.whole_chunks else _heights(cut, chunk or rows, machine):
+        work = outside + cost.tiled_cycles(cut.demand, rows, height, cut.width, reused, machine)
+        # A size that varies may well be larger than the one that was seen.
+        tasks = rows / (chunk or height) * (1 if isinstance(cut.extent, int) else 4)
+        cycles = cost.kernel_cycles(work, math.ceil(tasks), machine, may_grow=may_grow)
+        if best is None or cycles < best.cycles:
+            best = Price(cycles, height)
+    assert best
+    return best
+
+
+def _heights(cut: Cut, most: int, machine: Machine) -> list[int]:
+    """Tiles that fill a level of cache, or that feed a matmul, or that give every core some."""
+    rows = max(1, sizes.estimate(cut.extent))
+    if cut.matmul_rows:
+        heights = [-(-height // cut.matmul_rows) for height in _MATMUL_HEIGHTS]
+    else:
+        row_bytes = max(1, cut.demand.live / rows)
+        filled = int(machine.level1_bytes / row_bytes), int(machine.level2_bytes / 2 / row_bytes)
+        heights = [*filled, math.isqrt(filled[0] * filled[1])]
+        heights.append(min(filled[0], rows // (4 * machine.cores)))
+    unit = alignment(cut)
+    if not isinstance(cut.extent, int):
+        most = max(most, *heights[:2])
+    return sorted({min(most, max(unit, height // unit * unit)) for height in heights})
