@@ -1,5 +1,9 @@
 import pytest
 
+from opweld.schedule import pipeline
+
+pipeline.verifies = True
+
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):

@@ -85,7 +85,7 @@ def test_a_layer_shows_its_backward_and_its_fallbacks():
 
 def test_the_table(profile):
     lines = str(profile).splitlines()
-    assert lines[0].split()[:4] == ["Kernel", "Time", "Share", "Bytes"]
+    assert lines[0].split()[:5] == ["Kernel", "Time", "Predicted", "Share", "Bytes"]
     assert sum(line.count("%") == 3 for line in lines) == len(profile.kernels)
     assert "test_profile.py:" in str(profile) and "GB/s" in str(profile)
 

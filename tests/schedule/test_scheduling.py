@@ -13,6 +13,7 @@ from opweld import ops, testing
 from opweld.backends.cpu.target import host_target
 from opweld.ops.primitives.indexing import ScatterReduce, along_axis, check_index
 from opweld.runtime.driver import Driver
+from opweld.schedule.cost import GraphCosts
 from opweld.transforms.pipeline import prepare_loops
 
 
@@ -180,12 +181,20 @@ def test_a_product_that_is_returned_transposed_is_never_copied(shapes):
 
     inputs = arrays(*shapes)
     graph = opweld.trace(turned, *inputs)
-    assert prepare_loops(graph, None).outputs[0].op.name == "matmul"
+    assert (
+        prepare_loops(graph, GraphCosts(host_target().machine), None, False).outputs[0].op.name
+        == "matmul"
+    )
     plain = opweld.build(opweld.trace(ops.matmul, *inputs))(*inputs)
     np.testing.assert_array_equal(opweld.build(graph)(*inputs), plain.swapaxes(-1, -2))
 
     both = opweld.trace(lambda a, b: (turned(a, b), a @ b), *inputs)
-    assert prepare_loops(both, None).op_names().count("matmul") == 1
+    assert (
+        prepare_loops(both, GraphCosts(host_target().machine), None, False)
+        .op_names()
+        .count("matmul")
+        == 1
+    )
 
 
 def test_a_total_over_many_short_rows_leaves_the_tiles_small():

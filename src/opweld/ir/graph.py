@@ -12,6 +12,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
@@ -216,18 +217,17 @@ class Node(Interned):
     def __init__(self, op: Op, inputs: tuple[Value, ...]) -> None:
         self.op, self.inputs, self.source = op, inputs, current_source()
         types = as_tuple(op.infer(*(value.type for value in inputs)))
-        self.outputs = tuple(Value(type, self) for type in types)
+        self.outputs = tuple([Value(type, self) for type in types])
+        # The inputs, and the values that give data-dependent sizes in the attributes.
+        self.needs = (*inputs, *[x.value for x in op.leaves if isinstance(x, DataSize)])
+        # The lists of rules that are known to leave it as it is.
+        self.passed: tuple[object, ...] = ()
 
     @staticmethod
     def identity(*fields: Any) -> Hashable:
         op, inputs = fields
         # A key that held the inputs would keep a dead graph alive, one layer per collection.
         return op.key, *map(id, inputs)
-
-    @cached
-    def needs(self) -> tuple[Value, ...]:
-        """The inputs, and the values that give data-dependent sizes in the attributes."""
-        return (*self.inputs, *(x.value for x in self.op.leaves if isinstance(x, DataSize)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -251,7 +251,8 @@ class Graph:
 
     def with_new(self, new: Mapping[Value, Value]) -> Graph:
         """The graph with each output replaced by its entry in `new`, if it has one."""
-        return Graph(self.inputs, tuple(new.get(y, y) for y in self.outputs), self.structure)
+        outputs = tuple(new.get(y, y) for y in self.outputs)
+        return self if outputs == self.outputs else Graph(self.inputs, outputs, self.structure)
 
     def op_names(self) -> list[str]:
         """The name of each node's op, in order."""
@@ -264,16 +265,14 @@ class Graph:
 def nodes_behind(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
     """The nodes that compute `values` from inputs and `known` ones, each after those it needs."""
     order: dict[Node, None] = {}
-    stack = [(value, False) for value in reversed(list(values))]
+    stack: list[Value | Node] = [*values]
+    stack.reverse()
     while stack:
-        value, expanded = stack.pop()
-        if value.node is None or value.node in order or value in known:
-            continue
-        if expanded:
-            order[value.node] = None
-        else:
-            stack.append((value, True))
-            stack += [(needed, False) for needed in reversed(value.node.needs)]
+        if type(top := stack.pop()) is Node:
+            order[top] = None
+        elif (node := top.node) is not None and node not in order and top not in known:  # type: ignore[union-attr]
+            stack.append(node)
+            stack += node.needs[::-1]
     return list(order)
 
 
@@ -282,12 +281,18 @@ def leaves_in(values: Iterable[Value]) -> set[Atom]:
     return {leaf for value in values for leaf in value.type.leaves}
 
 
-_loop_numbers = itertools.count()
+_loop_numbers: ContextVar[Iterator[int]] = ContextVar("loop_numbers")
+
+
+def restart_loop_names() -> None:
+    """Loops need distinct names only within a stage. Like stages then have the very same indices."""
+    _loop_numbers.set(itertools.count())
 
 
 def loops_over(shape: Sequence[Size]) -> tuple[tuple[Loop, ...], Shape]:
     """New loops over `shape`, and the index that they make. An axis of size 1 needs no loop."""
-    variables = [None if n == 1 else Variable(f"v{next(_loop_numbers)}", n) for n in shape]
+    numbers = _loop_numbers.get()
+    variables = [None if n == 1 else Variable(f"v{next(numbers)}", n) for n in shape]
     loops = tuple(Loop.over(variable) for variable in variables if variable)
     return loops, tuple(variable.size if variable else 0 for variable in variables)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,9 +35,7 @@ class Buffer:
 
     def address(self, index: Shape) -> Size:
         """The offset of an element, counted in elements. An index of one number is an offset."""
-        if len(index) == 1:
-            return index[0]
-        return sizes.flatten([index[a] for a in self.layout], [self.shape[a] for a in self.layout])
+        return index[0] if len(index) == 1 else _offset(index, self.shape, self.layout)
 
     @cached
     def bytes(self) -> Size:
@@ -48,6 +47,11 @@ class Buffer:
 
     def __repr__(self) -> str:
         return self.name
+
+
+@functools.lru_cache(maxsize=1024)
+def _offset(index: Shape, shape: Shape, layout: tuple[int, ...]) -> Size:
+    return sizes.flatten([index[axis] for axis in layout], [shape[axis] for axis in layout])
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Poly:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Poly) and self.terms == other.terms
+        return self is other or isinstance(other, Poly) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, (int, Poly)):
@@ -275,21 +275,28 @@ def _number(size: Size, value_of: Callable[[Atom], int]) -> int:
     return total
 
 
-def to_text(size: Size, name_of: Callable[[Atom], str]) -> str:
-    """An expression in Python, which calls the functions of `ON_NUMBERS`."""
+def to_text(size: Size, name_of: Callable[[Atom], str], *, in_order: bool = False) -> str:
+    """An expression in Python, which calls the functions of `ON_NUMBERS`.
+
+    With `in_order`, its terms are sorted, so the text does not depend on how it was computed.
+    """
 
     def factor_text(atom: Atom) -> str:
         if not isinstance(atom, Binary):
             return name_of(atom)
-        return f"{atom.function}({to_text(atom.left, name_of)}, {to_text(atom.right, name_of)})"
+        left, right = (to_text(x, name_of, in_order=in_order) for x in (atom.left, atom.right))
+        return f"{atom.function}({left}, {right})"
 
-    parts = (
-        "*".join([str(factor)] * (factor != 1 or not monomial) + sorted(map(factor_text, monomial)))
-        for monomial, factor in terms(size).items()
+    parts = [(sorted(map(factor_text, atoms)), factor) for atoms, factor in terms(size).items()]
+    if in_order:
+        parts.sort(key=lambda part: (part[1] < 0, not part[0], -abs(part[1]), part[0]))
+    texts = (
+        "*".join([str(factor)] * (factor != 1 or not names) + names) for names, factor in parts
     )
-    return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ") or "0"
+    return " + ".join(texts).replace("+ -1*", "- ").replace("+ -", "- ") or "0"
 
 
+@functools.lru_cache(maxsize=1024)
 def stride(size: Size, variable: Atom) -> Size | None:
     """How far `size` moves for one step of `variable`, or None if not by a fixed amount."""
     steps = []

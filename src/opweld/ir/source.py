@@ -1,10 +1,8 @@
 """The user's line behind a node, for errors and reports."""
 
-import contextlib
 import linecache
 import os
 import sys
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
@@ -32,14 +30,17 @@ class Source:
 _pinned: ContextVar[tuple[Source | None] | None] = ContextVar("source", default=None)
 
 
-@contextlib.contextmanager
-def at_source(source: Source | None) -> Iterator[None]:
+class at_source:
     """Credits the nodes made and the errors raised inside to `source`."""
-    token = _pinned.set((source,))
-    try:
-        yield
-    finally:
-        _pinned.reset(token)
+
+    def __init__(self, source: Source | None) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        self._token = _pinned.set((self._source,))
+
+    def __exit__(self, *_: object) -> None:
+        _pinned.reset(self._token)
 
 
 def is_ours(file: str) -> bool:

@@ -1,7 +1,8 @@
 """Optimizers that torch.optim lacks. `training_model` fuses them, and `step` works without it."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from opweld.errors import InvalidArgument, Unsupported
+from opweld.ir.graph import Graph, Type, Value
+from opweld.pytorch.dtypes import from_torch, to_torch
+from opweld.training import update_rules as rules
 from opweld.training.optimizer import validate_settings
+from opweld.training.update_rules import UpdateRule
+from opweld.transforms.decomposition import to_prim
 
 __all__ = ["LAMB", "RowWiseAdagrad"]
 
@@ -42,23 +48,7 @@ class LAMB(torch.optim.Optimizer):
     def _update(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         if grad.is_sparse:
             raise Unsupported("LAMB cannot take a sparse gradient; use sparse=False")
-        state, (beta1, beta2) = self.state[weight], group["betas"]
-        if not state:
-            state["step"] = torch.zeros(())
-            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in range(2))
-        step, wide = float(state["step"].add_(1)), _widened(weight)
-        mean = _widened(state["exp_avg"]).lerp(grad, 1 - beta1)
-        square = _widened(state["exp_avg_sq"]).lerp(grad * grad, 1 - beta2)
-        state["exp_avg"].copy_(mean)
-        state["exp_avg_sq"].copy_(square)
-        if group["bias_correction"]:
-            mean, square = mean / (1 - beta1**step), square / (1 - beta2**step)
-        direction = mean / (square.sqrt() + group["eps"])
-        if group["weight_decay"]:
-            direction += group["weight_decay"] * wide
-        length, reach = wide.norm().clamp(max=group["max_weight_norm"]), direction.norm()
-        trust = torch.where((length > 0) & (reach > 0), length / reach, 1)
-        weight.copy_(wide - group["lr"] * trust * direction)
+        _apply(rules.Lamb, weight, grad, self.state[weight], group)
 
 
 class RowWiseAdagrad(torch.optim.Optimizer):
@@ -86,24 +76,58 @@ class RowWiseAdagrad(torch.optim.Optimizer):
     def _update(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         if grad.is_sparse and group["weight_decay"]:
             raise InvalidArgument("a sparse gradient needs weight_decay=0")
-        state = self.state[weight]
-        if not state:
-            state["step"] = torch.zeros(())
-            state["sum"] = weight.new_full(weight.shape[:1], group["initial_accumulator_value"])
-        rows: Any = ...
-        if grad.is_sparse:
-            grad = grad.coalesce()
-            rows, grad = grad.indices()[0], grad.values()
-        grad = -grad if group["maximize"] else grad
-        if group["weight_decay"]:
-            grad = grad + group["weight_decay"] * weight
-        squares = grad.square().flatten(1).mean(1) if grad.ndim > 1 else grad.square()
-        total = state["sum"][rows] + squares
-        spread = total.sqrt().reshape(total.shape + (1,) * (grad.ndim - total.ndim)) + group["eps"]
-        lr = group["lr"] / (1 + float(state["step"]) * group["lr_decay"])
-        weight[rows] = (weight[rows] - lr * grad / spread).to(weight.dtype)
-        state["sum"][rows] = total.to(state["sum"].dtype)
-        state["step"] += 1
+        _apply(rules.RowWiseAdagrad, weight, grad, self.state[weight], group)
+
+
+@torch.compiler.disable
+def _apply(kind: type[UpdateRule], weight: Tensor, grad: Tensor, state: Any, group: Any) -> None:
+    """PyTorch runs the very rule that a compiled step has, on the rows of a sparse gradient."""
+    rule, numbers = kind.read(group)
+    for name in () if state else rule.state:
+        shape, first = rule.state_shape(name, weight.shape), rule.first_state(name, group)
+        state[name] = torch.zeros(()) if name == "step" else weight.new_full(shape, first)  # type: ignore[arg-type]
+    rows: Any = ...
+    if grad.is_sparse:
+        grad = grad.coalesce()
+        rows, grad = grad.indices()[0], grad.values()
+    olds = [weight, *(state[name] for name in rule.state)]
+    places = [rows if x.ndim else ... for x in olds]
+    given = [grad, *(_widened(x[at]).to(grad.device) for x, at in zip(olds, places, strict=True))]
+    given += torch.tensor(numbers, dtype=torch.float64, device=grad.device)
+    graph = _rule_graph(rule, tuple(Type(tuple(x.shape), from_torch(x.dtype)) for x in given))
+    for old, at, new in zip(olds, places, _run(graph, given), strict=True):
+        old[at] = new.to(old)
+
+
+@functools.lru_cache(256)
+def _rule_graph(rule: UpdateRule, types: tuple[Type, ...]) -> Graph:
+    grad, weight, *rest = inputs = tuple(map(Value, types))
+    named = dict(zip((*rule.state, *rule.hyperparameters), rest, strict=True))
+    new, state = rule.apply(weight, grad, named, named)
+    return to_prim(Graph(inputs, (new, *(state[name] for name in rule.state))))
+
+
+def _run(graph: Graph, given: Sequence[Tensor]) -> list[Tensor]:
+    found = dict(zip(graph.inputs, given, strict=True))
+    for node in graph.nodes:
+        (y,), op, operands = node.outputs, node.op.attributes, [found[x] for x in node.inputs]
+        shape: Any = y.shape
+        match node.op.name:
+            case "full":
+                found[y] = given[0].new_full((), op["value"], dtype=to_torch(y.dtype)).expand(shape)
+            case "cast":
+                found[y] = operands[0].to(to_torch(y.dtype))
+            case "reduce":
+                found[y] = operands[0].sum(op["axes"], keepdim=True)
+            case "reshape" | "broadcast" as view:
+                found[y] = (Tensor.reshape if view == "reshape" else Tensor.expand)(
+                    operands[0], shape
+                )
+            case name:
+                found[y] = getattr(torch, {"power": "pow", "equal": "eq"}.get(name, name))(
+                    *operands
+                )
+    return [found[y] for y in graph.outputs]
 
 
 def _step_each(

@@ -10,9 +10,10 @@ from opweld.backends.contract import Allocate, Backend, Compilation, Executable,
 from opweld.backends.cpu import plan
 from opweld.backends.cpu.backend import CpuBackend
 from opweld.backends.cpu.executable import CpuExecutable
-from opweld.errors import Unsupported
+from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Graph
 from opweld.ir.graph_verifier import verify
+from opweld.ir.loop_text import format_program
 from opweld.ir.loops import Program
 from opweld.ir.sizes import Symbol
 from opweld.ir.source import current_source
@@ -26,6 +27,7 @@ from opweld.transforms.log import RewriteLog
 from opweld.transforms.norm_folding import fold_batch_norms
 from opweld.transforms.pipeline import optimize
 
+STAGES = "captured", "optimized", "loops"
 # Takes a driver and the first three arguments of its `run`, and gives the results.
 StandIn = Callable[["Driver", Sequence[int], tuple[int, ...], Allocate | None], list[Any]]
 _stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
@@ -38,7 +40,7 @@ def compile_job(job: Job, backend: Backend) -> Compilation:
         optimized = optimize(primitives, log)
         lowest = backend.prepare_loops(optimized, job)
         verify(lowest, primitive=True, given=job.symbols)
-        program = schedule(lowest, job.updates, job.constants, backend.machine)
+        program = schedule(lowest, job.updates, job.constants, backend.machine, job.scratch_limit)
     results = {at: y.type for at, y in enumerate(lowest.outputs) if at not in job.updates}
     return Compilation(optimized, tuple(log), program, results)
 
@@ -47,7 +49,7 @@ class Driver:
     """Compiles a graph for a device, and runs it on raw memory. `Job` explains the settings.
 
     The code comes from the cache if it is there. Then the compiler's passes run only when
-    `compilation`, `graph` or `program` is asked for.
+    `compilation` is asked for.
     """
 
     def __init__(
@@ -70,10 +72,13 @@ class Driver:
     def compilation(self) -> Compilation:
         return compile_job(self.job, self.backend)
 
-    @property
-    def graph(self) -> Graph:
-        """The optimized graph."""
-        return self.compilation.optimized
+    def show(self, stage: str, captured: Callable[[], Graph]) -> Any:
+        """What `.graph(stage)` gives users: a graph, or for "loops" a text."""
+        if stage not in STAGES:
+            raise InvalidArgument(f'graph needs "captured", "optimized" or "loops", got {stage!r}')
+        if stage == "loops":
+            return format_program(self.program)
+        return captured() if stage == "captured" else self.compilation.optimized
 
     @property
     def program(self) -> Program:

@@ -97,6 +97,10 @@ class CompiledGraph(GraphFunction):
         """The kernels, rewrites and memory of the version for sizes other than 0."""
         return join_reports([self._versions[frozenset()].report()], len(self._versions))
 
+    def graph(self, stage: str = "optimized") -> Any:
+        """The graph as "captured" or "optimized", or its "loops" as text."""
+        return self._versions[frozenset()].show(stage, lambda: self._graph)
+
     def profile(self, *arguments: Any) -> Profile:
         """Times each kernel of a call with these arguments."""
         emptied = (" and ".join(sorted(map(str, empty))) for empty in self._versions if empty)

@@ -1,6 +1,6 @@
 """The one model of time, in cycles of a described machine. It steers speed, and never a result.
 
-    kernel = (instructions + traffic) × the busiest core's share + launch
+    kernel = (instructions + traffic - their overlap) × the busiest core's share + launch
 
 Instructions are counted in whole vectors, so empty lanes cost. Traffic is priced by the level of
 cache that holds what is touched between two uses of a byte.
@@ -23,7 +23,11 @@ _INSTRUCTIONS |= {"sin": 70, "cos": 70, "power": 200, "atan2": 200}
 # The instructions in a load whose address is loaded, and in summing the lanes of a vector.
 _INDIRECT, _ACROSS_LANES = 6, 16
 # The cycles to enter a nest or a loop of loaded length, and to wait for a jump in memory.
-_ENTRY, _JUMP = 25, 80
+ENTRY, _JUMP = 25, 80
+# The cycles in which a point that depends on the one before can follow it.
+IN_ORDER = 3
+# A register tile keeps the multipliers this busy.
+PRODUCT_RATE = 0.9
 # A store first fetches its line.
 STORE_FACTOR = 1.5
 # This share of the shorter of instructions and traffic is hidden behind the longer.
@@ -74,7 +78,7 @@ def kernel_cycles(work: float, tasks: float, machine: Machine, *, may_grow: bool
         return work * share
     if machine.is_gpu or tasks > 1 and work >= 2 * machine.grain:
         return work * share + machine.launch_cycles
-    return work + 2 * _ENTRY
+    return work + 2 * ENTRY
 
 
 def reach(leaves: frozenset[Atom], folds: Sequence[Fold]) -> frozenset[Atom]:
@@ -118,19 +122,26 @@ def loop_cycles(
         if isinstance(expr, Fold):
             trips, lane = runs(expr.leaves.union(loop.variable for loop in expr.loops))
             if expr.kind == "dot":
-                cycles += trips * max(4, expr.dtype.itemsize) / 4 / (0.9 * machine.multiply_adds)
+                cycles += (
+                    trips * max(4, expr.dtype.itemsize) / 4 / (PRODUCT_RATE * machine.multiply_adds)
+                )
                 continue
             is_ragged = any(loop.typical is not None for loop in expr.loops)
             count += (
                 trips * (1 if lane else 3) + runs(expr.leaves)[0] * _ACROSS_LANES * expr.interleaved
             )
-            cycles += is_ragged * _ENTRY * runs(expr.leaves.difference(lanes))[0] / len(folds)
-        elif isinstance(expr, Apply | Load) and terms.isdisjoint(expr.leaves):
+            cycles += is_ragged * ENTRY * runs(expr.leaves.difference(lanes))[0] / len(folds)
+        elif isinstance(expr, Apply | Load):
             trips, lane = runs(expr.leaves)
+            is_gather = (
+                isinstance(expr, Load) and lane and sizes.stride(expr.address, lane) not in (0, 1)
+            )
+            if not is_gather and not terms.isdisjoint(expr.leaves):
+                continue  # A register tile hides its operands' loads.
             if isinstance(expr, Apply):
                 each = _INSTRUCTIONS.get(expr.function, 1) * max(1, expr.dtype.itemsize // 4)
                 count += trips * (each if lane else each / 2)
-            elif lane and sizes.stride(expr.address, lane) not in (0, 1):
+            elif lane and is_gather:
                 cycles += trips * min(width, counts[lane])
             else:
                 count += trips * (0.5 if lane else 0.25)
@@ -178,7 +189,7 @@ def tiled_cycles(
     """One core's time, without the first fetch of each buffer. `reused` bytes are touched again."""
     tiles, footprint = max(1, rows / height), demand.live * height / rows
     cycles = demand.cycles + demand.lane_cycles * (-(-height // width) * width / height - 1)
-    cycles += tiles * (demand.stages * _ENTRY + demand.refills) + traffic(reused, footprint, machine)
+    cycles += tiles * (demand.stages * ENTRY + demand.refills) + traffic(reused, footprint, machine)
     cycles += traffic(max(0, tiles - 1) * demand.shared, demand.shared + footprint, machine)
     if demand.pieces:
         is_cached = footprint <= machine.level2_bytes and reused < demand.moved

@@ -5,25 +5,35 @@ from collections.abc import Collection, Mapping, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.graph import Form, Graph
-from opweld.ir.loops import Call, Program, ReadSize, Step
+from opweld.ir.loop_verifier import verify_nest, verify_program
+from opweld.ir.loops import Call, Nest, Program, ReadSize, Step, Store
 from opweld.ir.scalar import Buffer
 from opweld.schedule.fuse.dependencies import needed, unknown_sizes
 from opweld.schedule.fuse.fusion import Fusion
 from opweld.schedule.fuse.recomputation import Recomputation
 from opweld.schedule.lower.copies import elide_copies
 from opweld.schedule.lower.lowering import Lowering
+from opweld.schedule.lower.packing import Packer
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import plan_regions
 from opweld.schedule.routines.table import routine_kernels
 from opweld.schedule.stages import Stage, Unit
 from opweld.schedule.tile.assembly import build_kernel
 
+# The tests turn this on, and then each pass's outcome is verified.
+verifies = False
+
 
 def schedule(
-    graph: Graph, updates: Mapping[int, int], constants: Collection[int], machine: Machine
+    graph: Graph,
+    updates: Mapping[int, int],
+    constants: Collection[int],
+    machine: Machine,
+    scratch_limit: int | None,
 ) -> Program:
-    lowered = Lowering(graph, updates, machine)
+    lowered = Lowering(graph, updates, Packer(machine, scratch_limit))
     given = {*lowered.inputs, *lowered.constants}
+    _verify(lowered.units)
     units, outputs = elide_copies(lowered.units, given, lowered.outputs)
     fixed = {*lowered.constants, *(lowered.inputs[at] for at in constants)}
     once, always = _split_setup(needed(units, outputs), fixed, outputs)
@@ -36,9 +46,20 @@ def schedule(
 
     owned = {*given, *outputs, *kept}
     regions = (*plan_regions(setup, owned), *plan_regions(steps, owned))
-    return Program(
+    program = Program(
         lowered.inputs, outputs, lowered.constants, setup, steps, regions, kept, tuple(refusals)
     )
+    if verifies:
+        verify_program(program)
+    return program
+
+
+def _verify(units: Sequence[Unit]) -> None:
+    for x in units if verifies else ():
+        if isinstance(x, Stage):
+            verify_nest(
+                Nest(x.loops, (Store(x.buffer, x.index, x.value, x.combine),), bool(x.lane))
+            )
 
 
 def _steps(
@@ -54,6 +75,7 @@ def _steps(
     # Whether to recompute depends on the kernels, and which buffers a kernel reads depends on that.
     Recomputation(fusion, results).run()
     fusion.reset(needed(units, results))
+    _verify(fusion.units)
     fusion.merge_producers(with_updates=True)
     fusion.merge_siblings()
     fusion.merge_small()
@@ -69,7 +91,7 @@ def _steps(
     for group in groups:
         group.units.sort(key=fusion.position.__getitem__)
         if isinstance(first := group.units[0], Stage):
-            steps.append(build_kernel(group, exported, machine))
+            steps.append(build_kernel(group, exported, fusion.pricing))
         elif isinstance(first, Call) and first.node.op.form is Form.ROUTINE and not machine.is_gpu:
             steps += routine_kernels(first, machine)
         else:
@@ -86,11 +108,12 @@ def _split_setup(
     writers = Counter(buffer for unit in units for buffer in unit.writes)
     pending: dict[Buffer, list[Unit]] = {}
     once: set[Unit] = set()
+    results = set(outputs)
     for unit in units:
         settled = all(b in fixed or b in unit.writes for b in unit.reads)
         is_host = isinstance(unit, Call) and unit.node.op.form is Form.HOST
         # A value far larger than its sources is better recomputed than kept.
-        keepable = all(b not in outputs and b.likely_bytes <= largest for b in unit.writes)
+        keepable = all(b not in results and b.likely_bytes <= largest for b in unit.writes)
         if not settled or is_host or not keepable or not unknown_sizes(unit) <= known:
             continue
         if isinstance(unit, ReadSize):

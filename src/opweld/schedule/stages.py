@@ -1,7 +1,7 @@
 """A stage is one loop nest that fills one buffer: the unit that fusion arranges."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from opweld.ir import sizes
@@ -9,6 +9,7 @@ from opweld.ir.graph import Node
 from opweld.ir.interning import cached
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import (
+    Apply,
     Buffer,
     Checked,
     Expr,
@@ -48,16 +49,7 @@ class Stage:
 
     def set_value(self, value: Expr, nodes: tuple[Node, ...]) -> None:
         self.value, self.nodes = value, nodes
-        for derived in (
-            "exprs",
-            "loads",
-            "reads",
-            "folds",
-            "leaves",
-            "can_fail",
-            "touched",
-            "_cycles",
-        ):
+        for derived in ["exprs", "loads", "reads", "folds", "leaves", "touched", "outline"]:
             self.__dict__.pop(derived, None)
 
     @cached
@@ -98,7 +90,7 @@ class Stage:
         """Whether it has a loop of loaded length."""
         return any(loop.typical is not None for fold in self.folds for loop in fold.loops)
 
-    @cached
+    @property
     def can_fail(self) -> bool:
         return any(isinstance(expr, Checked) for expr in self.exprs)
 
@@ -142,13 +134,17 @@ class Stage:
             found[access] = min(elements * access.dtype.itemsize, access.buffer.likely_bytes)
         return found
 
+    @cached
+    def outline(self) -> Hashable:
+        """Equal for stages that differ only in their buffers, as those of repeated layers do."""
+        parts = tuple([_outline_of(expr) for expr in (*self.exprs, self.target)])
+        return self.loops, parts, self.combine, self.chunk, self.row_list, self.panel_axis
+
     def cycles(self, machine: Machine) -> float:
         """The likely time of its instructions."""
-        if "_cycles" not in self.__dict__:
-            lanes = [fold.loops[0].variable for fold in self.folds if fold.interleaved]
-            lanes += [self.lane] if self.lane else []
-            self._cycles = cost.loop_cycles(self.exprs, [self.target], self.counts, lanes, machine)
-        return self._cycles
+        lanes = [fold.loops[0].variable for fold in self.folds if fold.interleaved]
+        lanes += [self.lane] if self.lane else []
+        return cost.loop_cycles(self.exprs, [self.target], self.counts, lanes, machine)
 
     def coordinates(self, index: Shape) -> dict[Variable, Size]:
         """The values of the loop variables that write at `index`, as far as they can be told."""
@@ -192,6 +188,14 @@ class Stage:
 
 
 Unit = Stage | Call | ReadSize
+
+
+def _outline_of(expr: Expr) -> Hashable:
+    if isinstance(expr, Load):
+        return expr.index, expr.buffer.shape, expr.buffer.layout, expr.buffer.dtype
+    if isinstance(expr, Fold):
+        return expr.kind, expr.loops, expr.interleaved, expr.dtype, expr.leaves
+    return (expr.function, expr.dtype, expr.leaves) if isinstance(expr, Apply) else expr.parts[1]
 
 
 def _typical_count(loop: Loop) -> Size:

@@ -115,6 +115,23 @@ def profile(
             measured.save(html)
 
 
+@app.command(epilog="Example: `opweld show model.opweld --stage loops`")
+def show(
+    step_file: StepFile,
+    inputs: InputFiles = None,
+    stage: Annotated[str, typer.Option(help="captured, optimized or loops.")] = "loops",
+) -> None:
+    """Print a saved step's graph or loops. Inputs choose the version, and a .pt2 file needs them."""
+    with _plain_errors():
+        if inputs or _is_exported(step_file):
+            step, arrays = _open(step_file, inputs or [])
+            with _working("Compiling"):
+                step(**arrays)
+        else:
+            step = load(step_file)
+        typer.echo(step.graph(stage))
+
+
 @app.command()
 def info() -> None:
     """Show the CPU's features, the threads, the back ends and the cache."""

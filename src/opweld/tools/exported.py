@@ -84,6 +84,9 @@ class ExportedStep:
         result = self._step(**self._tensors(arrays))
         return map_nested(lambda x: to_numpy(torch.as_tensor(x)), result)
 
+    def graph(self, stage: str) -> Any:
+        return self._step.graph(stage)
+
     def profile(self, /, **arrays: np.ndarray) -> Profile:
         return dataclasses.replace(self._step.profile(**self._tensors(arrays)), title=self._title)
 

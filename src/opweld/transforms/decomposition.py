@@ -19,4 +19,4 @@ def to_prim(
         wanted = node.op.name not in keep and (only is None or node.op.name in only)
         return decompose(node) if wanted else None
 
-    return rewrite(graph, chosen)
+    return graph if all(node.op.form for node in graph.nodes) else rewrite(graph, chosen)

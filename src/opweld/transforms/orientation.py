@@ -2,21 +2,24 @@
 
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Node, Value
-from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
+from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.views import Transpose, swap_axes
+from opweld.transforms.costs import Costs
 from opweld.transforms.rewriting import rewrite_nodes
 
 
-def turn_products(graph: Graph) -> Graph:
-    """Transposes the operands instead of an output, if they are smaller. The bits stay the same."""
+def turn_products(graph: Graph, costs: Costs) -> Graph:
+    """Transposes the operands instead of an output, if that is faster. The bits stay the same."""
     uses = graph.uses()
     chosen = {
-        y.node for y in graph.outputs if y.node and _pays_to_turn(y) and uses[y.operands[0]] == 1
+        y.node
+        for y in graph.outputs
+        if y.node and _pays_to_turn(y, costs) and uses[y.operands[0]] == 1
     }
     return rewrite_nodes(graph, chosen, _turned) if chosen else graph
 
 
-def _pays_to_turn(result: Value) -> bool:
+def _pays_to_turn(result: Value, costs: Costs) -> bool:
     if not isinstance(result.op, Transpose):
         return False
     (product,) = result.operands
@@ -24,7 +27,10 @@ def _pays_to_turn(result: Value) -> bool:
         return False
     rows, columns = map(sizes.estimate, product.shape[-2:])
     terms = sizes.estimate(product.operands[0].shape[-1])
-    return rows >= SHORTEST_MATRIX_AXIS and terms * (rows + columns) < rows * columns
+    as_written = costs.product(rows, terms, columns) + costs.transpose(rows * columns)
+    return (
+        costs.product(columns, terms, rows) + costs.transpose(terms * (rows + columns)) < as_written
+    )
 
 
 def _turned(transpose: Node) -> Value:

@@ -1,6 +1,7 @@
 """The order of the graph passes."""
 
 from opweld.ir.graph import Graph
+from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.indexing.rewrites import rewrite_indexing
 from opweld.transforms.indexing.scatter_groups import group_scatters
@@ -20,7 +21,9 @@ def optimize(graph: Graph, log: RewriteLog) -> Graph:
     return group_scatters(simplify(rewrite_indexing(graph, log)), log)
 
 
-def prepare_loops(graph: Graph, scratch_limit: int | None, bfloat16_dot: bool = False) -> Graph:
+def prepare_loops(
+    graph: Graph, costs: Costs, scratch_limit: int | None, bfloat16_dot: bool
+) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    graph = sort_scatters(split_totals(turn_products(to_prim(graph))), scratch_limit)
+    graph = sort_scatters(split_totals(turn_products(to_prim(graph), costs)), costs, scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)

@@ -22,28 +22,42 @@ def replay(
 
     The first of `rules` that applies replaces each node, and what it returns is rewritten too.
     """
-    new = dict(given or {})
-
-    def visit(values: Sequence[Value], known_sizes: Mapping[Atom, Size]) -> tuple[Value, ...]:
-        for old in nodes_behind(values, new):
-            with at_source(old.source):
-                node = remake(old, new, known_sizes)
-                results = node.outputs
-                if node.outputs[0] in new and node is not old:
-                    results = tuple(new.get(x, x) for x in node.outputs)
-                elif (better := _first_match(rules, node)) is not None:
-                    results = visit(better, {})
-            for before, after in zip(old.outputs, results, strict=True):
-                new.setdefault(before, after)
-                if rules:
-                    new.setdefault(after, after)
-        return tuple(new.get(value, value) for value in values)
-
-    return visit(tuple(outputs), sizes or {})
+    return _replay(tuple(outputs), None, dict(given or {}), rules, sizes or {}, False)
 
 
-def rewrite(graph: Graph, *rules: Rule) -> Graph:
-    return Graph(graph.inputs, replay(graph.outputs, rules=rules), graph.structure)
+def rewrite(graph: Graph, *rules: Rule, are_pure: bool = False) -> Graph:
+    """Rules that `are_pure` look at nothing but the node, so each is shown to them only once."""
+    outputs = _replay(graph.outputs, graph.nodes, {}, rules, {}, are_pure)
+    return graph if outputs == graph.outputs else Graph(graph.inputs, outputs, graph.structure)
+
+
+def _replay(
+    values: Sequence[Value],
+    nodes: Sequence[Node] | None,
+    new: dict[Value, Value],
+    rules: Sequence[Rule],
+    sizes: Mapping[Atom, Size],
+    are_pure: bool,
+) -> tuple[Value, ...]:
+    for old in nodes_behind(values, new) if nodes is None else nodes:
+        if rules in old.passed and all(new.get(x, x) is x for x in old.needs):
+            for value in old.outputs:
+                new.setdefault(value, value)
+            continue
+        with at_source(old.source):
+            node = remake(old, new, sizes)
+            results = node.outputs
+            if results[0] in new and node is not old:
+                results = tuple(new.get(x, x) for x in results)
+            elif (better := _first_match(rules, node)) is not None:
+                results = _replay(better, None, new, rules, {}, are_pure)
+            elif are_pure:
+                node.passed += (rules,)
+        for before, after in zip(old.outputs, results, strict=True):
+            new.setdefault(before, after)
+            if rules:
+                new.setdefault(after, after)
+    return tuple(new.get(value, value) for value in values)
 
 
 def rewrite_nodes(
@@ -61,12 +75,14 @@ def rewrite_nodes(
 
 def remake(node: Node, new: Mapping[Value, Value], sizes: Mapping[Atom, Size]) -> Node:
     """The node's op on the new versions of its inputs and sizes."""
-    op, inputs = moved_op(node, new, sizes), tuple(new.get(x, x) for x in node.inputs)
+    op, inputs = moved_op(node, new, sizes), tuple([new.get(x, x) for x in node.inputs])
     return node if op is node.op and inputs == node.inputs else Node(op, inputs)
 
 
 def moved_op(node: Node, new: Mapping[Value, Value], sizes: Mapping[Atom, Size]) -> Op:
     """The node's op, with its data-dependent sizes taken from the new values."""
+    if not node.op.leaves:
+        return node.op
     moved: dict[Atom, Size] = {
         leaf: as_size(new[leaf.value], leaf.typical)
         for leaf in node.op.leaves

@@ -16,9 +16,8 @@ from opweld.transforms.rewriting import rewrite
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(
-        graph, _ask_op, _fold_fills, _drop_identity, _compute_before_broadcast, _add_pieces
-    )
+    rules = _ask_op, _fold_fills, _drop_identity, _compute_before_broadcast, _add_pieces
+    return rewrite(graph, *rules, are_pure=True)
 
 
 def _ask_op(node: Node) -> Value | Sequence[Value] | None:
@@ -28,10 +27,10 @@ def _ask_op(node: Node) -> Value | Sequence[Value] | None:
 
 
 def _fold_fills(node: Node) -> Value | None:
+    if not isinstance(node.op, (Pointwise, Cast)):
+        return None
     numbers = [filled_with(x) for x in node.inputs]
-    if not isinstance(node.op, Pointwise | Cast) or any(
-        isinstance(n, Poly | None) for n in numbers
-    ):
+    if any(n is None or isinstance(n, Poly) for n in numbers):
         return None
     arrays = (np.asarray(n).astype(x.dtype) for n, x in zip(numbers, node.inputs, strict=True))
     with np.errstate(all="ignore"):

@@ -21,7 +21,9 @@ from torch_geometric.nn import (
 from torch_geometric.utils import to_torch_csr_tensor
 
 import opweld
+from opweld.backends.cpu.target import host_target
 from opweld.ops.primitives.reductions import Reduce
+from opweld.schedule.cost import GraphCosts
 from opweld.transforms.pipeline import prepare_loops
 
 
@@ -111,7 +113,7 @@ def test_a_sum_over_all_edges_joins_the_loop_of_their_destination():
     data = Data(torch.randn(200, 4), torch.randint(200, (2, 3000)), y=torch.randint(3, (200,)))
     data.mask = data.y > 0
     step = assert_trains_like_eager(Masked(GATv2Conv(4, 8, heads=2)), sgd, [(data,)] * 2)
-    lowest = prepare_loops(step.graph("optimized"), None)
+    lowest = prepare_loops(step.graph("optimized"), GraphCosts(host_target().machine), None, False)
     sums = [node.inputs[0] for node in lowest.nodes if node.op == Reduce("sum", (0,))]
     assert (200, 2, 8) in [x.shape for x in sums]
     assert all(x.shape[0] == 200 for x in sums if x.shape[1:] == (2, 8))

@@ -1,12 +1,13 @@
 """The CPU back end, as the driver sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opweld.backends.contract import Compilation, Job
 from opweld.backends.cpu.executable import CpuExecutable
 from opweld.backends.cpu.planning import Planner
 from opweld.backends.cpu.target import Target
 from opweld.ir.graph import Graph
+from opweld.schedule.cost import GraphCosts
 from opweld.schedule.machine import Machine
 from opweld.transforms import pipeline
 from opweld.transforms.decomposition import to_prim
@@ -24,7 +25,9 @@ class CpuBackend:
         return to_prim(graph)
 
     def prepare_loops(self, graph: Graph, job: Job) -> Graph:
-        return pipeline.prepare_loops(graph, job.scratch_limit, self.machine.bfloat16_dot)
+        # The graph does not depend on the number of threads.
+        costs = GraphCosts(replace(self.machine, cores=1))
+        return pipeline.prepare_loops(graph, costs, job.scratch_limit, self.machine.bfloat16_dot)
 
     def load(self, job: Job, compilation: Compilation) -> CpuExecutable:
         return CpuExecutable(Planner(job, compilation, self.target).plan(), self.target)

@@ -89,6 +89,7 @@ class Module:
         self._functions: dict[str, str] = {}
         self._signatures: dict[str, str] = {}
         self._unsent: list[str] = []
+        self._names: dict[Kernel, str] = {}
 
     def flush(self) -> None:
         own = "\n\n".join(map(self._functions.__getitem__, self._unsent))
@@ -99,7 +100,7 @@ class Module:
         self._unsent = []
 
     def code_of(self, kernel: Kernel) -> str:
-        names = dict.fromkeys(_OURS.findall(self._functions[self._kernel(kernel)[0]]))
+        names = dict.fromkeys(_OURS.findall(self._functions[self._names[kernel]]))
         return "\n\n".join(map(self._functions.__getitem__, names))
 
     def add_phase(self, kernels: Sequence[Kernel]) -> str:
@@ -119,6 +120,7 @@ class Module:
         evaluator = Evaluator(Environment(f, self.target, size, size, {}, base), f.root)
         lines.append(f"store {base}, {f.offset(arguments, 'i64', FRAME)}")
         for kernel, (name, operands) in zip(kernels, written, strict=True):
+            self._names[kernel] = name
             lines.append(f"store <2 x i64> zeroinitializer, {arguments}")
             for at, key in enumerate(operands, FIRST_OPERAND):
                 place = f.emit(f.root, f"getelementptr i64, {arguments}, i64 {at}", "ptr")
@@ -134,15 +136,20 @@ class Module:
 
     def _kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
         """The function's name and its operands. Like layers share one function."""
+        if len(kernel.nests) > _MOST_NESTS:
+            return self._write_kernel(kernel)
         memory = kernel.scratch, tuple(kernel.private.items())
         outline = Outline((kernel.grid, kernel.tiles, kernel.nests, memory))
         if (known := self._shared.get(outline.key)) is None:
-            f, share = Function(self._declarations), self._nest if _calls_nests(kernel) else None
-            operands = write_kernel(f, kernel, self.target, self.layout.failures, share)
-            arguments = Register("%arguments", "ptr", 1, f.root)
-            name = self._define("kernel", f, [arguments], _UNTUNED if share else _TUNED)
+            name, operands = self._write_kernel(kernel)
             known = self._shared[outline.key] = name, [outline.positions[x] for x in operands]
         return known[0], [outline.parts[at] for at in known[1]]
+
+    def _write_kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
+        f, share = Function(self._declarations), self._nest if _calls_nests(kernel) else None
+        operands = write_kernel(f, kernel, self.target, self.layout.failures, share)
+        arguments = Register("%arguments", "ptr", 1, f.root)
+        return self._define("kernel", f, [arguments], _UNTUNED if share else _TUNED), operands
 
     def _nest(
         self, nest: Nest, outer: Sequence[Variable], settled: frozenset[Buffer]

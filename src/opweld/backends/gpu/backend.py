@@ -8,6 +8,7 @@ from opweld.backends.gpu.executable import GpuExecutable
 from opweld.backends.gpu.library_ops import hand_over_product, keep_whole
 from opweld.backends.gpu.scatters import parallelize_scatters
 from opweld.ir.graph import Graph
+from opweld.schedule.cost import GraphCosts
 from opweld.schedule.machine import Machine
 from opweld.transforms.decomposition import decompose, to_prim
 from opweld.transforms.rewriting import rewrite
@@ -43,7 +44,9 @@ class GpuBackend:
 
     def prepare_loops(self, graph: Graph, job: Job) -> Graph:
         # Simplifying may turn one op into a scatter or a product, so it also comes first.
-        graph = parallelize_scatters(simplify(split_totals(to_prim(graph))), job.updates)
+        graph = parallelize_scatters(
+            simplify(split_totals(to_prim(graph))), GraphCosts(MACHINE), job.updates
+        )
         return rewrite(simplify(graph), hand_over_product)
 
     def load(self, job: Job, compilation: Compilation) -> GpuExecutable:

@@ -13,6 +13,7 @@ from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take, along_a
 from opweld.ops.primitives.pointwise import cast
 from opweld.ops.primitives.sources import iota
 from opweld.ops.primitives.views import inverse_order, reshape, transpose
+from opweld.transforms.costs import Costs
 from opweld.transforms.indexing.edge_order import as_int32
 from opweld.transforms.indexing.segments import sort_scatters
 from opweld.transforms.rewriting import rewrite_nodes
@@ -29,7 +30,7 @@ class LastEqual(Op):
         return Type(keys.shape, INT32)
 
 
-def parallelize_scatters(graph: Graph, updates: Mapping[int, int]) -> Graph:
+def parallelize_scatters(graph: Graph, costs: Costs, updates: Mapping[int, int]) -> Graph:
     graph = rewrite_nodes(graph, {x for x in graph.nodes if _may_collide(x)}, _by_rows)
     in_place = {
         y.node
@@ -41,7 +42,7 @@ def parallelize_scatters(graph: Graph, updates: Mapping[int, int]) -> Graph:
         for node in graph.nodes
         if _may_collide(node) and (node in in_place or node.op.attributes["kind"] == "set")
     }
-    return sort_scatters(rewrite_nodes(graph, direct, _agreeing), None, for_gpu=True)
+    return sort_scatters(rewrite_nodes(graph, direct, _agreeing), costs, None, for_gpu=True)
 
 
 def _may_collide(node: Node) -> bool:

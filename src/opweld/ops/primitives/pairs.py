@@ -33,6 +33,7 @@ class Pair(Op):
 class PairedMatmul(Op):
     """[..., m, k] times [..., k, n] in float32, where each element is a `Pair` of terms."""
 
+    memory_share: float | None = None
     name = "matmul"
     form = Form.STORED
 

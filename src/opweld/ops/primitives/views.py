@@ -238,6 +238,8 @@ def normalize_axis(op: str, axis: int, ndim: int) -> int:
 
 
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    if len(distinct := set(shapes) - {()}) <= 1:
+        return next(iter(distinct), ())
     result = []
     for column in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         grown = {size for size in column if size != 1}
@@ -255,6 +257,8 @@ def _view(op: View, x: Value) -> Value:
 
 def broadcast_to(x: Value, shape: Sequence[Size]) -> Value:
     """Repeats `x` to `shape` by NumPy's rule."""
+    if x.shape == shape:
+        return x
     return _view(Broadcast(tuple(shape)), reshape(x, (1,) * (len(shape) - x.ndim) + x.shape))
 
 

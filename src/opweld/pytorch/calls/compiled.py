@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from opweld.errors import InvalidArgument
-from opweld.ir.graph import Graph
 from opweld.options import Options
 from opweld.pytorch.calls import saving
 from opweld.pytorch.calls.dispatch import Dispatcher
@@ -44,16 +43,14 @@ class CompiledModel(Dispatcher):
     def __reduce__(self) -> Any:
         raise TypeError("a compiled model cannot be copied or pickled; do that to the model itself")
 
-    def graph(self, stage: str = "optimized") -> Graph:
-        """The graph of the version that ran last, as "captured" or "optimized"."""
-        if stage not in ("captured", "optimized"):
-            raise InvalidArgument(f'graph needs "captured" or "optimized", got {stage!r}')
+    def graph(self, stage: str = "optimized") -> Any:
+        """The version that ran last: its graph as "captured" or "optimized", or its "loops" as text."""
         if self._latest is None:
             raise InvalidArgument(
                 "graph needs a model that has been called once, and compiled whole"
             )
         runnable = self._latest.runnable
-        return runnable.capture.graph() if stage == "captured" else runnable.launcher.driver.graph
+        return runnable.launcher.driver.show(stage, runnable.capture.graph)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel of a call with these arguments. No weight or other state changes."""

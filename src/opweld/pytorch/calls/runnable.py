@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from opweld.errors import Unsupported
 from opweld.ir.graph import Graph
-from opweld.ir.source import current_source
+from opweld.ir.source import at_source, current_source
 from opweld.options import Options
 from opweld.pytorch.calls.launch import Launcher, draw_seed
 from opweld.pytorch.calls.overlaps import OverlapCheck
@@ -47,7 +47,8 @@ class Runnable:
         self.inputs = [x.stored for x in inputs]
         # Whether Python has its own part of the call's changes to make, after the compiled code's.
         self.has_effects = bool(self.copied_back or capture.has_effects)
-        self.extend(tensors)
+        with at_source(current_source()):
+            self.extend(tensors)
 
         declared = (i for i, tensor in enumerate(tensors) if is_constant(tensor) or i in frozen)
         fixed = [i for i in declared if i not in changes and i not in self.writes]

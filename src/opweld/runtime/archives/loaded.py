@@ -11,7 +11,7 @@ import numpy as np
 
 from opweld.backends.cpu.addresses import aligned_bytes
 from opweld.errors import InvalidArgument
-from opweld.ir.graph import Graph, reject
+from opweld.ir.graph import reject
 from opweld.ir.source import current_source
 from opweld.ir.spec import Spec, map_nested, spec_of
 from opweld.process.forks import new_lock
@@ -75,11 +75,9 @@ class LoadedStep:
         """The kernels, rewrites and memory of the version that ran last."""
         return join_reports([self._driver(self._latest).report()], len(self._compiled))
 
-    def graph(self, stage: str = "optimized") -> Graph:
-        """The graph of the version that ran last, as "captured" or "optimized"."""
-        if stage not in ("captured", "optimized"):
-            reject("graph", '"captured" or "optimized"', repr(stage))
-        return self._latest.graph if stage == "captured" else self._driver(self._latest).graph
+    def graph(self, stage: str = "optimized") -> Any:
+        """The version that ran last: its graph as "captured" or "optimized", or its "loops" as text."""
+        return self._driver(self._latest).show(stage, lambda: self._latest.graph)
 
     def __repr__(self) -> str:
         return f"<{self.kind} step ({self._takes(self._contents.versions[-1])})>"

@@ -1,6 +1,7 @@
 """Runs drivers under a clock, on copies of whatever they would change."""
 
 import contextlib
+import dataclasses
 import functools
 import statistics
 import time
@@ -35,7 +36,9 @@ from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.driver import Driver, runs_replaced_by
 from opweld.runtime.profiling.records import DrawnOp, KernelProfile
 from opweld.runtime.profiling.results import Profile
-from opweld.runtime.profiling.work import count_work
+from opweld.schedule.cost import PRODUCT_RATE, STORE_FACTOR
+from opweld.schedule.machine import Machine
+from opweld.schedule.prediction import predict
 from opweld.transforms.log import Rewrite
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 100, 0.5
@@ -138,6 +141,8 @@ class _Session:
         program, (bandwidth, peak) = driver.program, self.limits
         pairs = enumerate(zip(program.inputs, driver.job.graph.inputs, strict=True))
         names = {buffer: x.name or f"input {at}" for at, (buffer, x) in pairs}
+        machine, hertz = _as_measured(driver.backend.machine, self.threads)
+        predictions = predict(program.steps, known, machine)
         writers: dict[Buffer, list[int]] = defaultdict(list)
         steps = (step for step in program.steps if isinstance(step, Kernel | Call))
         for step, took in zip(steps, seconds, strict=True):
@@ -146,14 +151,14 @@ class _Session:
                 nodes, main = step.nodes, main_sources(step.nodes)
                 name = f"{main[0].module} {main[0].place}".strip() if main else report.name
                 about = name, _summary(step, report), report.sources
-                (moved, flops), code = count_work(step, known), planner.module.code_of(step)
+                (cycles, moved, flops), code = predictions[step], planner.module.code_of(step)
             else:
                 node, nodes, main = step.node, (step.node,), main_sources([step.node])
                 kind = "fallback" if isinstance(node.op, Opaque) else "python"
                 about = kind, node.op.title, (node.source,) if node.source else ()
-                touched = (*step.reads, *step.writes)
+                touched, cycles = (*step.reads, *step.writes), 0
                 moved, flops, code = sum(sizes.evaluate(x.bytes, known) for x in touched), 0, ""
-            work = took, moved, flops, moved / took / bandwidth, flops / took / peak
+            work = took, cycles / hertz, moved, flops, moved / took / bandwidth, flops / took / peak
             inputs = tuple(names[buffer] for buffer in step.reads if buffer in names)
             after = tuple(sorted({at for buffer in step.reads for at in writers[buffer]}))
             for buffer in step.writes:
@@ -186,6 +191,18 @@ def _drawn(nodes: Sequence[Node]) -> tuple[DrawnOp, ...]:
             operands, reaches[node] = tuple(sorted(reaches[node])), {len(ops)}
             ops.append(DrawnOp(op_name(node), str(node.outputs[0].type), node.source, operands))
     return tuple(ops)
+
+
+def _as_measured(machine: Machine, threads: int) -> tuple[Machine, float]:
+    """The description with this machine's own bandwidth, and the clock rate that its peak implies."""
+    bandwidth, peak = machine_limits(threads)
+    hertz = peak / (threads * 2 * machine.lanes(FLOAT32) * PRODUCT_RATE * machine.multiply_adds)
+    # The measured pass reads and writes each byte, which the model takes as one store.
+    memory = STORE_FACTOR * bandwidth / 2 / threads / hertz
+    *caches, _ = (max(rate, memory) for rate in machine.bandwidths)
+    return dataclasses.replace(
+        machine, cores=threads, bandwidths=(caches[0], caches[1], memory)
+    ), hertz
 
 
 @functools.cache

@@ -107,6 +107,7 @@ def _kernel_table(profile: Measurements, codes: dict[str, int]) -> Markup:
             "tr",
             tag("td", name),
             meter(duration(kernel.seconds), kernel.seconds / profile.seconds, "time"),
+            tag("td", duration(kernel.predicted_seconds) if kernel.code else ""),
             meter(quantity(kernel.bytes, "B"), kernel.bandwidth_share, "memory"),
             meter(quantity(kernel.flops), kernel.peak_share, "compute"),
             tag("td", kernel.summary),
@@ -114,7 +115,15 @@ def _kernel_table(profile: Measurements, codes: dict[str, int]) -> Markup:
             id=f"step{position}",
         )
 
-    names = "Kernel", "Time, of all", "Bytes, of bandwidth", "FLOPs, of peak", "Ops", "Your lines"
+    names = (
+        "Kernel",
+        "Time, of all",
+        "Predicted",
+        "Bytes, of bandwidth",
+        "FLOPs, of peak",
+        "Ops",
+        "Your lines",
+    )
     head = tag("thead", tag("tr", (tag("th", name) for name in names)))
     return tag("table", head, tag("tbody", (row(*pair) for pair in enumerate(profile.kernels))))
 

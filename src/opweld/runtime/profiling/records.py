@@ -19,7 +19,7 @@ class DrawnOp:
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """One kernel, or one op that PyTorch runs, which has no `code` and no count of `flops`.
+    """One kernel, or one op that PyTorch runs, which has no `code`, `flops` or `predicted_seconds`.
 
     Its `name` has the module and the line of its first main op, and `modules` the module of each.
     The shares compare its rates with this machine's bandwidth and peak. It reads the named
@@ -30,6 +30,7 @@ class KernelProfile:
     summary: str
     sources: tuple[Source, ...]
     seconds: float
+    predicted_seconds: float
     bytes: int
     flops: int
     bandwidth_share: float

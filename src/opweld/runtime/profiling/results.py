@@ -44,13 +44,18 @@ class Profile(Measurements):
             f"{duration(self.seconds)} in {len(self.kernels)} kernels; threads: {self.threads}, "
             f"bandwidth: {quantity(self.bandwidth, 'B/s')}, peak: {quantity(self.peak, 'FLOP/s')}"
         )
-        names = "Time", "Share", "Bytes", "Of bandwidth", "FLOPs", "Of peak"
+        names = "Time", "Predicted", "Share", "Bytes", "Of bandwidth", "FLOPs", "Of peak"
         numbers = [Column(name, justify="right", no_wrap=True) for name in names]
         columns = [Column("Kernel", overflow="fold"), *numbers, Column("Ops"), Column("Where")]
         table = Table(*columns, caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
         for kernel in self.kernels:
             cells = (
-                *(kernel.name, duration(kernel.seconds), share(kernel.seconds / self.seconds)),
+                *(
+                    kernel.name,
+                    duration(kernel.seconds),
+                    duration(kernel.predicted_seconds) if kernel.code else "",
+                ),
+                share(kernel.seconds / self.seconds),
                 *(quantity(kernel.bytes, "B"), share(kernel.bandwidth_share)),
                 *(quantity(kernel.flops), share(kernel.peak_share)),
                 *(kernel.summary, short_places(kernel.sources)),
@@ -60,4 +65,4 @@ class Profile(Measurements):
         return table
 
     def __repr__(self) -> str:
-        return plain_text(self, width=130)
+        return plain_text(self, width=140)

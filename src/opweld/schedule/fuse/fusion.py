@@ -15,7 +15,7 @@ from opweld.ir.scalar import Buffer
 from opweld.schedule.fuse.dependencies import Dependency, dependencies
 from opweld.schedule.fuse.groups import Group, Sharing
 from opweld.schedule.fuse.ordering import Ordering
-from opweld.schedule.fuse.profit import price
+from opweld.schedule.fuse.profit import Pricing
 from opweld.schedule.fuse.rows import Access, Cut, combine
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage, Unit
@@ -32,7 +32,8 @@ class Fusion:
     ) -> None:
         self.inputs, self.results, self.machine = inputs, inputs | results, machine
         self.refusals: list[str] = []
-        self.group_of = {unit: Group(unit, machine) for unit in units}
+        self.pricing = Pricing(machine)
+        self.group_of = {unit: Group(unit, self.pricing) for unit in units}
         for number, group in enumerate(self.group_of.values()):
             group.rank = number
         self.reset(units)
@@ -176,7 +177,7 @@ class Fusion:
         )
         outside = max(0, large.outside + small.outside - sharing.saved)
         reused = large.reused + small.reused + sharing.reused
-        times = {x: price(x, outside, reused, may_grow, self.machine).cycles for x, _, _ in cuts}
+        times = {x: self.pricing.price(x, outside, reused, may_grow).cycles for x, _, _ in cuts}
         if min(times.values()) > _BENEFIT_OF_DOUBT * (large.best[1].cycles + small.best[1].cycles):
             return "one kernel would be slower than two"
         taken = set()

@@ -9,9 +9,8 @@ from opweld.ir import sizes
 from opweld.ir.scalar import Buffer
 from opweld.schedule import cost
 from opweld.schedule.fuse.ordering import Ranked
-from opweld.schedule.fuse.profit import Price, alignment, demand_of, price
-from opweld.schedule.fuse.rows import Cut, legal_cuts, whole
-from opweld.schedule.machine import Machine
+from opweld.schedule.fuse.profit import Price, Pricing, alignment
+from opweld.schedule.fuse.rows import Cut, whole
 from opweld.schedule.stages import Stage, Unit
 
 
@@ -28,15 +27,11 @@ class Group(Ranked):
     `outside` is the time that it spends on what other kernels see. Its `units` are in no order.
     """
 
-    def __init__(self, unit: Unit, machine: Machine) -> None:
+    def __init__(self, unit: Unit, pricing: Pricing) -> None:
         super().__init__()
-        self.units, self.machine = [unit], machine
-        self.cuts: list[Cut] = []
+        self.units, self._pricing, self._fetch = [unit], pricing, pricing.fetch
         self.is_stage = isinstance(unit, Stage)
-        if isinstance(unit, Stage):
-            self.cuts = list(legal_cuts(unit, machine))
-            for cut in self.cuts:
-                cut.demand = demand_of(unit, cut, machine)
+        self.cuts = pricing.cuts(unit) if isinstance(unit, Stage) else []
         self.count_memory({}, set())
 
     def count_memory(self, readers: Mapping[Buffer, int], results: set[Buffer]) -> None:
@@ -47,7 +42,7 @@ class Group(Ranked):
         self.may_grow = False
         self._best: tuple[Cut, Price] | None = None
         for stage in self.stages:
-            self.work += stage.cycles(self.machine)
+            self.work += self._pricing.cycles(stage)
             self.may_grow |= not isinstance(stage.points, int)
             self.writes[stage.buffer] = stage.touched[stage.target]
             own = dict.fromkeys(stage.reads, 0.0)
@@ -75,17 +70,17 @@ class Group(Ranked):
     def best(self) -> tuple[Cut, Price]:
         """The cut that takes the least time. Of like ones, that with the simplest and finest rows."""
         if self._best is None:
-            priced = [(x, self.price(x, self.may_grow)) for x in self.cuts]
+            priced = [
+                (x, self._pricing.price(x, self.outside, self.reused, self.may_grow))
+                for x in self.cuts
+            ]
             if not priced:
-                cycles = cost.kernel_cycles(self.work + self.outside, 1, self.machine)
+                cycles = cost.kernel_cycles(self.work + self.outside, 1, self._pricing.machine)
                 priced = [(whole([]), Price(cycles, 1))]
             least = min(found.cycles for _, found in priced)
             like = (pair for pair in priced if pair[1].cycles <= 1.02 * least)
             self._best = max(like, key=lambda pair: _preference(pair[0]))
         return self._best
-
-    def price(self, cut: Cut, may_grow: bool) -> Price:
-        return price(cut, self.outside, self.reused, may_grow, self.machine)
 
     def sharing(self, small: Group, readers: Mapping[Buffer, int], results: set[Buffer]) -> Sharing:
         saved = reused = 0.0
@@ -116,9 +111,6 @@ class Group(Ranked):
         for buffer, (count, users) in small.reads.items():
             before, others = self.reads.get(buffer, (0, 0))
             self.reads[buffer] = max(before, count), users + others
-
-    def _fetch(self, count: float, buffer: Buffer) -> float:
-        return cost.between_kernels(count, buffer.likely_bytes, self.machine)
 
 
 def _preference(cut: Cut) -> tuple[int, bool, bool, int]:

@@ -1,12 +1,15 @@
 """Prices a cut: what its stages demand, the tile that suits them best, and the time that results."""
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from opweld.ir import sizes
+from opweld.ir.scalar import Buffer
+from opweld.ir.sizes import Variable
 from opweld.schedule import cost
 from opweld.schedule.cost import Demand
-from opweld.schedule.fuse.rows import Cut
+from opweld.schedule.fuse.rows import Cut, legal_cuts
 from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import own_stride, step_length
 from opweld.schedule.stages import Stage
@@ -20,7 +23,46 @@ class Price(NamedTuple):
     height: int
 
 
-def demand_of(stage: Stage, cut: Cut, machine: Machine) -> Demand:
+class Pricing:
+    """Remembers what it works out, so that the stages of repeated layers are analysed once."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._cycles: dict[Hashable, float] = {}
+        self._cuts: dict[Hashable, list[tuple[Cut, tuple[Variable, ...]]]] = {}
+        self._prices: dict[Hashable, Price] = {}
+        self._fetches: dict[int, float] = {}
+
+    def cycles(self, stage: Stage) -> float:
+        if (found := self._cycles.get(stage.outline)) is None:
+            found = self._cycles[stage.outline] = stage.cycles(self.machine)
+        return found
+
+    def cuts(self, stage: Stage) -> list[Cut]:
+        if (known := self._cuts.get(stage.outline)) is None:
+            known = [(cut, cut.variables[stage]) for cut in legal_cuts(stage, self.machine)]
+            for cut, _ in known:
+                cut.demand = _demand_of(stage, cut, self.cycles(stage), self.machine)
+            self._cuts[stage.outline] = known
+        return [Cut(**{**vars(cut), "variables": {stage: rows}}) for cut, rows in known]
+
+    def price(self, cut: Cut, outside: float, reused: float, may_grow: bool) -> Price:
+        """`outside` is the time on what other kernels see, and `reused` the bytes that stay inside."""
+        rows = cut.extent, cut.chunk, cut.whole_chunks, cut.matmul_rows, cut.width
+        if (
+            found := self._prices.get(key := (rows, cut.demand, outside, reused, may_grow))
+        ) is None:
+            found = self._prices[key] = _price(cut, outside, reused, may_grow, self.machine)
+        return found
+
+    def fetch(self, count: float, buffer: Buffer) -> float:
+        """The time to get so many bytes of a buffer from another kernel."""
+        if (rate := self._fetches.get(size := buffer.likely_bytes)) is None:
+            rate = self._fetches[size] = cost.between_kernels(1, size, self.machine)
+        return count * rate
+
+
+def _demand_of(stage: Stage, cut: Cut, cycles: float, machine: Machine) -> Demand:
     rows, counts = cut.variables[stage], stage.counts
     moved = widest = pieces = shared = 0.0
     once = {*rows, *stage.variables[: stage.chunk is not None]}
@@ -38,9 +80,12 @@ def demand_of(stage: Stage, cut: Cut, machine: Machine) -> Demand:
             others = (x for x in stage.counts if x in leaves and x not in rows)
             if step and any(step_length(access.address, x) > step for x in others):  # type: ignore[arg-type]
                 pieces += count / (step * access.dtype.itemsize)
-    cycles = stage.cycles(machine)
     # The first register tile that meets a panel waits about as long as two more rows would take.
-    refills = 2 * cycles / (max(1, sizes.estimate(cut.extent)) * cut.matmul_rows) if cut.matmul_rows else 0
+    refills = (
+        2 * cycles / (max(1, sizes.estimate(cut.extent)) * cut.matmul_rows)
+        if cut.matmul_rows
+        else 0
+    )
     return Demand(cycles, cycles * (cut.width > 1), refills, moved, widest, pieces, shared, 1)
 
 
@@ -49,8 +94,7 @@ def alignment(cut: Cut) -> int:
     return cut.width if 64 * cut.demand.lane_cycles > cut.demand.cycles else 1
 
 
-def price(cut: Cut, outside: float, reused: float, may_grow: bool, machine: Machine) -> Price:
-    """`outside` is the time to fetch and store what other kernels see. `reused` bytes stay inside."""
+def _price(cut: Cut, outside: float, reused: float, may_grow: bool, machine: Machine) -> Price:
     rows = max(1, sizes.estimate(cut.extent))
     chunk = None if cut.chunk is None else max(1, min(rows, sizes.estimate(cut.chunk)))
     best = None

@@ -74,7 +74,7 @@ class Recomputation:
             return
         # An input that the step overwrites can be read only until then.
         updates = [
-            self.producer[b] for b in stage.reads if b in fusion.inputs & self.producer.keys()
+            self.producer[b] for b in stage.reads if b in fusion.inputs and b in self.producer
         ]
         is_away = group is not self.producer[stage.buffer]
         follows = fusion.ordering.follows

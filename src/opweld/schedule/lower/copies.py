@@ -21,7 +21,7 @@ def elide_copies(
     writers = Counter(buffer for unit in units for buffer in unit.writes)
     addressed = {buffer for unit in units if isinstance(unit, Stage) for buffer in unit.reads}
     source_of: dict[Buffer, Buffer] = {}
-    taken = set(given)
+    taken, results = set(given), set(outputs)
     kept: list[Unit] = []
     for unit in units:
         if not isinstance(unit, Stage):
@@ -32,7 +32,7 @@ def elide_copies(
         source, copy = _source(unit), unit.buffer
         if source is None or writers[copy] > 1 or copy in addressed or copy in given:
             kept.append(unit)
-        elif copy not in outputs:
+        elif copy not in results:
             source_of[copy] = source
         elif source in taken or any(isinstance(x, DataSize) for x in sizes.leaves(source.bytes)):
             kept.append(unit)

@@ -10,7 +10,17 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from opweld.ir.graph import DataSize, Form, Graph, Node, Reader, Value, loops_over, nodes_behind
+from opweld.ir.graph import (
+    DataSize,
+    Form,
+    Graph,
+    Node,
+    Reader,
+    Value,
+    loops_over,
+    nodes_behind,
+    restart_loop_names,
+)
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, as_size, walk
 from opweld.ir.sizes import Shape
@@ -18,7 +28,6 @@ from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.primitives.sources import Constant
 from opweld.schedule.lower.packing import Packer
 from opweld.schedule.lower.sum_order import fold_stages
-from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import find_split, layout_from, memory_order, order_by
 from opweld.schedule.stages import Stage, Unit, places
 
@@ -29,8 +38,8 @@ LONGEST_CHAIN = 48
 class Lowering:
     """`units` compute the graph, each after those that it reads."""
 
-    def __init__(self, graph: Graph, updates: Mapping[int, int], machine: Machine) -> None:
-        self._packer = Packer(machine)
+    def __init__(self, graph: Graph, updates: Mapping[int, int], packer: Packer) -> None:
+        self._packer = packer
         self.units: list[Unit] = []
         self.constants: dict[Buffer, np.ndarray] = {}
         self._stored: dict[Value, Buffer] = {}
@@ -88,6 +97,7 @@ class Lowering:
 
     def _store(self, node: Node) -> Buffer:
         buffer, nodes = self._buffer_like(node.outputs[0]), (*self._inlined(node.inputs), node)
+        restart_loop_names()
         writes = node.op.writes(node, *self._readers(node))
         if isinstance(writes[0].value, Fold):
             self.units += fold_stages(buffer, writes[0], nodes, self._packer)
@@ -100,6 +110,7 @@ class Lowering:
     def _copy(self, value: Value, buffer: Buffer | None = None) -> Buffer:
         """A row-major buffer that holds `value`. `elide_copies` later drops a needless one."""
         buffer = buffer or self._buffer_like(value)
+        restart_loop_names()
         loops, index = loops_over(value.shape)
         if 0 not in value.shape:
             write = Write(loops, index, self._element(value, index))
@@ -120,8 +131,12 @@ class Lowering:
             row = self._element(index, (write.loops[0].variable.size, *[0] * (index.ndim - 1)))
             place = (as_size(row), *write.index[1:])
             return Stage(buffer, write.loops, place, write.value, (value.node,), row_list=listed)
+        finished = self._stored.get(value) if value.node else None
+        if finished is None or finished.layout != buffer.layout:
+            finished = self._copy(value)
+        restart_loop_names()
         loops, at = loops_over(value.shape)
-        return _plain_stage(buffer, Write(loops, at, Load(self._copy(value), at)), ())
+        return _plain_stage(buffer, Write(loops, at, Load(finished, at)), ())
 
     def _row_list(self, scatter: Value) -> Buffer | None:
         """The buffer that lists a scatter's rows one after another, if it knows them distinct."""
@@ -163,7 +178,7 @@ def _choose_stored(graph: Graph) -> set[Value]:
         for position, x in enumerate(node.needs):
             is_size = position >= len(node.inputs)
             again = is_size or op.rereads(node, position)
-            for path, before in sorted(own, key=lambda use: not use[1])[:2]:
+            for path, before in own if len(own) < 3 else sorted(own, key=lambda x: not x[1])[:2]:
                 path = path if op.form is Form.POINTWISE else (hash(path), node, position)
                 uses[x].add((path, again or before))
             depth[x] = max(depth[x], depth[value] + 1)

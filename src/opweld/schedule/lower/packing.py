@@ -1,4 +1,4 @@
-"""Copies an operand that is read many times into the order in which it is read."""
+"""Chooses a stage's lane axis, and copies what it reads many times into the order of reading."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Shape, Variable
+from opweld.schedule import cost
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage
 
@@ -18,16 +19,32 @@ FAR_APART = 1024
 class Packer:
     """Packs each operand once, however many stages use it."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, scratch_limit: int | None = None) -> None:
+        self.machine, self._limit = machine, scratch_limit
         self._buffers: dict[tuple[Expr, Shape], Buffer] = {}
         self._new: list[Stage] = []
 
     def pack(self, stage: Stage) -> list[Stage]:
         """The stage, after a stage for each of its operands that pays to be packed."""
-        self._new, value = [], stage.value
-        if not stage.lane or stage.combine or self.machine.is_gpu and not stage.is_matmul:
+        if not stage.lane or stage.combine or self.machine.is_gpu:
             return [stage]
+        lanes = self.machine.lanes(stage.buffer.dtype)
+        is_narrow = sizes.known_at_most(stage.lane.extent, lanes - 1)
+        if stage.folds and is_narrow and len(stage.loops) > 1 + (stage.chunk is not None):
+            *outer, rows, columns = stage.loops
+            turned = dataclasses.replace(stage, loops=(*outer, columns, rows))
+            stage = min([stage, turned] if turned.lane else [stage], key=self._cycles)
+        return self._packed(stage)
+
+    def _cycles(self, stage: Stage) -> float:
+        """The time that it would take with its last loop in the lanes, copies included."""
+        *copies, packed = Packer(self.machine, self._limit)._packed(stage)
+        moved = sum(x.buffer.likely_bytes for x in copies) * (1 + cost.STORE_FACTOR)
+        work = sum(x.cycles(self.machine) for x in (*copies, packed))
+        return work + cost.between_kernels(moved, moved, self.machine)
+
+    def _packed(self, stage: Stage) -> list[Stage]:
+        self._new, value = [], stage.value
         if isinstance(value, Fold) and value.kind == "dot":
             body = value.body.rebuild(lambda x: self._factor(x, stage), lambda size: size)
             value = Fold(value.kind, value.loops, body, value.initial, False)
@@ -73,7 +90,7 @@ class Packer:
         pays = 0 < REUSE * count <= sizes.estimate(stage.points)
         return self._dense(load, stage, own) if pays else load
 
-    def _dense(self, operand: Expr, stage: Stage, variables: Sequence[Variable]) -> Load:
+    def _dense(self, operand: Expr, stage: Stage, variables: Sequence[Variable]) -> Expr:
         shape, index = zip(*((v.extent, v.size) for v in variables), strict=True)
         return self._copy(operand, stage, variables, shape, index, None)
 
@@ -85,7 +102,12 @@ class Packer:
         shape: Shape,
         index: Shape,
         panel_axis: int | None,
-    ) -> Load:
+    ) -> Expr:
+        """The operand as it is, if the copy would be over the op's share of the scratch limit."""
+        share = stage.nodes and stage.nodes[-1].op.attributes.get("memory_share") or 1
+        count = sizes.estimate(sizes.product(shape)) * operand.dtype.itemsize
+        if self._limit is not None and count > share * self._limit:
+            return operand
         anonymous = {v: Variable(f"p{at}", v.extent).size for at, v in enumerate(variables)}
         key = Rewriter(anonymous).expr(operand), shape
         if key not in self._buffers:
@@ -119,8 +141,6 @@ def _needs_turning(
     """Whether a matmul's left operand is stored transposed, and is read for several panels."""
     assert stage.lane and isinstance(stage.value, Fold)
     if not isinstance(operand, Load) or not stage.value.loops:
-        return False
-    if machine.is_gpu and stage.chunk is not None:
         return False
     step = sizes.stride(operand.address, variables[-1]) or 0
     count = sizes.estimate(sizes.product(v.extent for v in variables))

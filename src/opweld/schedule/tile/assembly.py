@@ -20,6 +20,7 @@ from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
 from opweld.ir.sizes import Shape, Size, Variable
 from opweld.schedule.fuse.groups import Group
+from opweld.schedule.fuse.profit import Pricing
 from opweld.schedule.fuse.rows import Cut, whole
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import private_memory
@@ -30,7 +31,7 @@ from opweld.schedule.tile.streaming import prefetch_later_tile
 from opweld.schedule.tile.tiling import Tiling, choose_tiling
 
 
-def build_kernel(group: Group, exported: Collection[Buffer], machine: Machine) -> Kernel:
+def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -> Kernel:
     """`exported` are the buffers that something outside the group reads or writes."""
     # Scatters can share a loop once all their bases are in place.
     bases = {stage.buffer for stage in group.stages if stage.combine}
@@ -39,10 +40,10 @@ def build_kernel(group: Group, exported: Collection[Buffer], machine: Machine) -
         key=lambda x: x.buffer not in bases or not group.writes.keys().isdisjoint(x.reads),
     )
     cut, height = (group.best[0], group.best[1].height) if group.cuts else (whole(stages), 1)
-    cycles = _cycles(group, machine)
+    cycles, machine = _cycles(group, pricing), pricing.machine
     tiling = choose_tiling(stages, cut, height, sizes.estimate(cycles), machine)
     shrunk = _shrink(stages, cut, tiling, exported)
-    nests = [_join_loops(_nest(stage, cut, tiling, shrunk), machine) for stage in stages]
+    nests = [_nest(stage, cut, tiling, shrunk, machine) for stage in stages]
     nests = prefetch_later_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
 
     small = {local for local, _ in shrunk.values()}
@@ -55,11 +56,11 @@ def build_kernel(group: Group, exported: Collection[Buffer], machine: Machine) -
     return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch)
 
 
-def _cycles(group: Group, machine: Machine) -> Size:
+def _cycles(group: Group, pricing: Pricing) -> Size:
     """One core's time, as a formula that grows with the run-time sizes."""
     scale, per_size = 1 + group.outside / max(1, group.work), defaultdict[Size, float](float)
     for stage in group.stages:
-        per_size[stage.points] += stage.cycles(machine) * scale
+        per_size[stage.points] += pricing.cycles(stage) * scale
     parts = (n * math.ceil(256 * x / max(1, sizes.estimate(n))) for n, x in per_size.items())
     return sum(parts) // 256
 
@@ -109,13 +110,20 @@ def _at_row(axes: list[int], others: Size, given: Shape, last: Size) -> Shape:
     return tuple(changed.get(axis, size) for axis, size in enumerate(given))
 
 
-def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk) -> Nest:
+def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk, machine: Machine) -> Nest:
     """The stage, restricted to the rows of one tile, with offsets for indices."""
-    rows, variables = tiling.rows, cut.variables[stage]
+    rows, variables, by_chunk = tiling.rows, cut.variables[stage], cut.by_chunk(stage)
     row_loops = [] if rows.count == 1 else [rows]
-    row = rows.start if rows.count == 1 else rows.variable.size
+    loops: list[Loop] = []
+    for loop in stage.loops[by_chunk:]:
+        if loop.variable not in variables:
+            loops.append(loop)
+        elif loop.variable is variables[-1]:
+            loops += row_loops
+    named, values = _named_by_depth(loops)
+    row = rows.start if rows.count == 1 else values.get(rows.variable, rows.variable.size)
     position = sizes.unflatten(tiling.base + row, [v.extent for v in variables])
-    values: Values = dict(zip(variables, position, strict=True))
+    values.update(zip(variables, position, strict=True))
 
     def localize(expr: Expr) -> Expr:
         if not isinstance(expr, Load):
@@ -125,12 +133,11 @@ def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk) -> Nest:
         local, place = shrunk[expr.buffer]
         return Load(local, (local.address(place(expr.index, row - rows.start)),))
 
-    if cut.by_chunk(stage):
+    if by_chunk:
         fold = stage.value
         assert isinstance(fold, Fold)
         change = Rewriter({**values, stage.variables[0]: tiling.block}, localize)
-        loops, initial = list(stage.loops[1:]), fold.initial
-        target = change.expr(stage.target)
+        target, initial = change.expr(stage.target), fold.initial
         for tile in tiling.tiles:
             # Each tile takes up the chunk's sum where the one before left it.
             is_first = apply("equal", Index(tile.variable.size), Const(0, INT64))
@@ -139,36 +146,39 @@ def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk) -> Nest:
         value: Expr = Fold(fold.kind, inner, change.expr(fold.body), initial, fold.interleaved)
     else:
         change = Rewriter(values, localize)
-        target, value, loops = change.expr(stage.target), change.expr(stage.value), []
-        for loop in stage.loops:
-            if loop.variable not in variables:
-                loops.append(loop)
-            elif loop.variable is variables[-1]:
-                loops += row_loops
+        target, value = change.expr(stage.target), change.expr(stage.value)
     assert isinstance(target, Load)
     lanes = stage.lane is not None and (stage.lane not in variables or bool(row_loops))
-    return Nest(tuple(loops), (Store(target.buffer, target.index, value, stage.combine),), lanes)
+    nest = Nest(named, (Store(target.buffer, target.index, value, stage.combine),), lanes)
+    return _join_loops(nest, loops.index(rows) if rows in loops else None, machine)
 
 
-def _join_loops(nest: Nest, machine: Machine) -> Nest:
-    """Joins loops where that fills vectors, and names each loop by its depth."""
+def _named_by_depth(loops: Sequence[Loop]) -> tuple[tuple[Loop, ...], Values]:
+    """Nests with like loops then have the very same, and can merge."""
+    names = {x: Variable(f"i{at}", x.variable.extent) for at, x in enumerate(loops)}
+    renamed = tuple([Loop(name, x.start, x.count) for x, name in names.items()])
+    return renamed, {x.variable: name.size for x, name in names.items()}
+
+
+def _join_loops(nest: Nest, rows_at: int | None, machine: Machine) -> Nest:
+    """Joins loops where that fills vectors. `rows_at` is the position of the loop over rows."""
     loops, (store,) = list(nest.loops), nest.stores
 
     def change(values: Values) -> Store:
         new = Rewriter(values)
         index = tuple(map(new.size, store.index))
-        return dataclasses.replace(store, index=index, value=new.expr(store.value))
+        return Store(store.buffer, index, new.expr(store.value), store.combine)
 
     for at in reversed(range(1, len(loops))):
         outer, inner = loops[at - 1 : at + 1]
         lanes = machine.lanes(store.buffer.dtype)
         is_ragged = isinstance(inner.count, int) and inner.count % lanes and inner.count < 4 * lanes
-        if outer.variable.name != "row" or is_ragged and nest.lanes:
+        if at - 1 != rows_at or is_ragged and nest.lanes:
             found = places(scalar.walk([store.value, store.target]))
             if joined := join(outer, inner, found):
                 loops[at - 1 : at + 1] = [joined[0]]
                 store = change(joined[1])
-    names = [Variable(f"i{at}", loop.variable.extent) for at, loop in enumerate(loops)]
-    store = change({loop.variable: name.size for loop, name in zip(loops, names, strict=True)})
-    renamed = (Loop(name, x.start, x.count) for x, name in zip(loops, names, strict=True))
-    return Nest(tuple(renamed), (store,), nest.lanes)
+    if len(loops) == len(nest.loops):
+        return nest
+    named, values = _named_by_depth(loops)
+    return Nest(named, (change(values),), nest.lanes)

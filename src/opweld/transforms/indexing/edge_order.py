@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from opweld.errors import Unsupported
 from opweld.ir import sizes
-from opweld.ir.dtypes import INT32, INT64
+from opweld.ir.dtypes import FLOATS, INT32, INT64
 from opweld.ir.graph import Form, Value
 from opweld.ir.sizes import Size
 from opweld.ir.source import at_source, current_source
@@ -18,19 +18,19 @@ from opweld.ops.primitives.pointwise import cast
 from opweld.ops.primitives.reductions import Reduce
 from opweld.ops.primitives.sources import Full, full, iota, zeros_like
 from opweld.ops.primitives.views import Broadcast, Reshape, Transpose, reshape
+from opweld.transforms.costs import Costs
 
 MOST_EDGES = 2**31 - 2**16
-# A row this narrow that takes more steps to compute, like an attention weight, is computed in one
-# order and fetched from there for the others.
-NARROW_ROW, FEW_STEPS = 16, 4
-# So is a row of any width that takes more steps than this.
-MANY_STEPS = 16
+# A row for each edge is the largest thing that a step can keep, so keeping it must clearly pay.
+_MEMORY_PREMIUM = 1.5
 
 
 class EdgeOrders:
-    def __init__(self) -> None:
+    """A row that is dear to compute is computed in one order, its home, and fetched for others."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
         self._moved: dict[tuple[Value, int, Value], Value] = {}
-        self._steps: dict[tuple[Value, int], int] = {}
         self._homes: dict[tuple[Value, int], Value] = {}
 
     def reorder(self, value: Value, axis: int, order: Value) -> Value:
@@ -51,11 +51,9 @@ class EdgeOrders:
             if sizes.product(index.shape) == index.shape[axis]:
                 sorted_index = Take(0)(as_int32(index, table.shape[axis]), order)
                 return op(table, reshape(sorted_index, index.shape))
-        if op.form is not Form.VIEW and self._count_steps(value, axis) > FEW_STEPS:
-            row = sizes.product(n for a, n in enumerate(value.shape) if a != axis)
+        if op.form is not Form.VIEW and self._is_dear(value, axis):
             home = self._homes[value, axis] = self._find_home(value, axis, order)
-            is_narrow = sizes.known_at_most(row, NARROW_ROW - 1)
-            if home is not order and (is_narrow or _count_wide_steps(value, axis) > MANY_STEPS):
+            if home is not order:
                 places = ScatterReduce("set", 0)(
                     zeros_like(home), home, cast(iota(*home.shape), INT32)
                 )
@@ -63,13 +61,26 @@ class EdgeOrders:
         pairs = zip(value.operands, inner, strict=True)
         return op(*(x if at is None else self.reorder(x, at, order) for x, at in pairs))
 
-    def _count_steps(self, value: Value, axis: int) -> int:
-        if (value, axis) not in self._steps:
-            parts = _edge_operands(value, axis)
-            own = FEW_STEPS if isinstance(value.op, Reduce) else isinstance(value.op, Take)
-            own = own or value.op is not None and value.op.form is Form.POINTWISE
-            self._steps[value, axis] = bool(parts) * own + sum(self._count_steps(*x) for x in parts)
-        return self._steps[value, axis]
+    def _is_dear(self, value: Value, axis: int) -> bool:
+        """Whether computing a row again takes longer than storing it and fetching it."""
+        costs, edges, functions = self._costs, sizes.estimate(value.shape[axis]), []
+        again = 0.0
+        for part, at in edge_parts(value, axis):
+            operands = _edge_operands(part, at)
+            if part.op is not None and part.op.form is Form.POINTWISE and operands:
+                functions.append((part.op.name, _row_length(part, at)))
+            elif isinstance(part.op, Reduce) and operands:
+                functions.append(("add", 2 * _row_length(*operands[0])))
+            elif isinstance(part.op, Take) and part.op.axis == at:
+                rows = sizes.estimate(part.operands[0].shape[at])
+                again += costs.fetch_row(_row_length(part, at) * part.dtype.itemsize, rows)
+            elif (
+                not operands and part.dtype in FLOATS and not isinstance(part.op, Full | Broadcast)
+            ):
+                again += costs.fetch_row(_row_length(part, at) * part.dtype.itemsize, edges)
+        row_bytes = _row_length(value, axis) * value.dtype.itemsize
+        kept = costs.store_row(row_bytes, edges) + costs.fetch_row(row_bytes, edges)
+        return again + costs.compute_row(functions) > _MEMORY_PREMIUM * kept
 
     def _find_home(self, value: Value, axis: int, default: Value) -> Value:
         """The order in which the value, or else something that it is made of, is computed."""
@@ -86,9 +97,8 @@ def edge_parts(value: Value, axis: int) -> Iterator[tuple[Value, int]]:
             yield part
 
 
-def _count_wide_steps(value: Value, axis: int) -> int:
-    parts = (x for x, _ in edge_parts(value, axis) if x.shape == value.shape)
-    return sum(x.op is not None and x.op.form is Form.POINTWISE for x in parts)
+def _row_length(value: Value, axis: int) -> int:
+    return sizes.estimate(sizes.product(n for a, n in enumerate(value.shape) if a != axis))
 
 
 def as_int32(index: Value, extent: Size) -> Value:

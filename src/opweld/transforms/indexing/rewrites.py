@@ -17,6 +17,8 @@ from opweld.transforms.rewriting import remake, rewrite
 def rewrite_indexing(graph: Graph, log: RewriteLog) -> Graph:
     """Leaves each index in its smallest form, and as one value for all the ops that use it."""
     graph = _spread_memory_shares(graph)
+    if not any(isinstance(node.op, Take | ScatterReduce | Check) for node in graph.nodes):
+        return graph
     graph = rewrite(graph, partial(_remove_expansion, log))
     graph = _share_checks(graph)
     return rewrite(graph, partial(move_matmul_off_edges, log))

@@ -18,6 +18,7 @@ from opweld.ops.primitives.reductions import Reduce
 from opweld.ops.primitives.segments import GroupBy, SegmentReduce
 from opweld.ops.primitives.sources import filled_with, full, iota
 from opweld.ops.primitives.views import narrow, replace_axis, reshape
+from opweld.transforms.costs import Costs
 from opweld.transforms.indexing.edge_order import EdgeOrders, as_int32, edge_parts
 from opweld.transforms.indexing.edge_products import fans_out
 from opweld.transforms.rewriting import rewrite, rewrite_nodes
@@ -30,14 +31,16 @@ WIDE_ROW = 8
 BYTES_PER_EDGE = 24
 
 
-def sort_scatters(graph: Graph, scratch_limit: int | None, *, for_gpu: bool = False) -> Graph:
+def sort_scatters(
+    graph: Graph, costs: Costs, scratch_limit: int | None, *, for_gpu: bool = False
+) -> Graph:
     """For a GPU, narrow rows are sorted too."""
     if not (scatters := _worth_sorting(graph, scratch_limit, for_gpu)):
         return graph
     graph = rewrite(graph, functools.partial(_sum_by_destination, scatters))
     scatters = _worth_sorting(graph, scratch_limit, for_gpu)
     wanted = {node for nodes in scatters.values() for node in nodes}
-    return rewrite_nodes(graph, wanted, functools.partial(_by_segments, EdgeOrders(), for_gpu))
+    return rewrite_nodes(graph, wanted, functools.partial(_by_segments, EdgeOrders(costs), for_gpu))
 
 
 def _worth_sorting(

@@ -23,6 +23,8 @@ _ROUNDS_FIRST = (*_JUMPS, "matmul")
 
 
 def widen_halves(graph: Graph) -> Graph:
+    if not any(x.dtype in HALVES for node in graph.nodes for x in (*node.inputs, *node.outputs)):
+        return graph
     new: dict[Value, Value] = {x: x for x in graph.inputs}
     unrounded: dict[Value, Value] = {}
     # A backward pass that recomputes from saved outputs must get the bits of the forward pass.

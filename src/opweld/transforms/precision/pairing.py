@@ -20,7 +20,7 @@ def _pair(node: Node) -> Value | None:
     a, b = map(_before_widening, node.inputs)
     if a is None or b is None:
         return None
-    return PairedMatmul()(_in_pairs(a, -1), _in_pairs(b, -2))
+    return PairedMatmul(node.op.memory_share)(_in_pairs(a, -1), _in_pairs(b, -2))
 
 
 def _before_widening(x: Value) -> Value | None:
