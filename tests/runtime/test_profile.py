@@ -157,3 +157,12 @@ def test_kernels_appear_in_the_profiler_of_pytorch():
     names = [event.name for event in recording.events() if event.name.startswith("opweld::")]
     assert names == [kernel.label for kernel in predict.report().kernels]
     assert any("matmul" in name for name in names)
+
+
+def test_predicted_times_grow_with_the_work():
+    def predicted(rows):
+        x, w = np.ones((rows, 128), "float32"), np.ones((128, 128), "float32")
+        run = opweld.build(opweld.trace(lambda x, w: x @ w, x, w))
+        return max(kernel.predicted_seconds for kernel in run.profile(x, w).kernels)
+
+    assert 4 < predicted(8192) / predicted(1024) < 16

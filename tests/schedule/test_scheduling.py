@@ -10,10 +10,12 @@ from threadpoolctl import threadpool_limits
 
 import opweld
 from opweld import ops, testing
+from opweld.backends.cpu.planning import Planner
 from opweld.backends.cpu.target import host_target
 from opweld.ops.primitives.indexing import ScatterReduce, along_axis, check_index
 from opweld.runtime.driver import Driver
 from opweld.schedule.cost import GraphCosts
+from opweld.schedule.fuse import profit
 from opweld.transforms.pipeline import prepare_loops
 
 
@@ -227,3 +229,36 @@ def test_kernels_that_differ_only_in_a_run_time_size_share_their_code():
         np.testing.assert_allclose(ours, np.exp(x[x.sum(1) > 0]), rtol=1e-6)
     codes = [kernel.code for kernel in compiled.profile(*inputs).kernels if "exp" in kernel.summary]
     assert len(codes) == 2 and codes[0] == codes[1]
+
+
+def test_repeated_layers_are_analysed_and_emitted_once(monkeypatch):
+    def stack(x, *weights):
+        for weight in weights:
+            x = x + ops.tanh(ops.layer_norm(x).output @ weight)
+        return x
+
+    def effort(depth):
+        analysed.clear()
+        inputs = arrays((256, 64), *[(64, 64)] * depth)
+        driver = Driver(opweld.vjp(opweld.trace(stack, *inputs)))
+        planner = Planner(driver.job, driver.compilation, host_target())
+        return len(analysed), sum(x.count("llvm.fma") for x in planner.module._functions.values())
+
+    analysed, find = [], profit.legal_cuts
+    monkeypatch.setattr(profit, "legal_cuts", lambda *x: analysed.append(x) or find(*x))
+    (stages, code), (more_stages, more_code) = effort(8), effort(32)
+    assert 0 < stages == more_stages
+    assert 0 < more_code < 2 * code
+
+
+@pytest.mark.parametrize("share", [1.0, 1e-6])
+@pytest.mark.parametrize("columns", [2, 3, 40])
+def test_a_product_has_the_same_bits_with_any_lanes_and_copies(columns, share):
+    def product(x, w):
+        return ops.set_available_memory(ops.transpose(x) @ w, share)
+
+    x, w = arrays((30, 301), (30, 40))
+    (wide,), _ = run(opweld.trace(lambda x, w: ops.transpose(x) @ w, x, w), [x, w])
+    w = w[:, :columns].copy()
+    (found,), _ = run(opweld.trace(product, x, w), [x, w], scratch_limit=10**6)
+    np.testing.assert_array_equal(found, wide[:, :columns])

@@ -122,3 +122,12 @@ def test_info_and_clearing_the_cache(tmp_path, monkeypatch):
         assert text in invoke("info")
     assert "Removed 1 entries" in invoke("cache", "clear")
     assert "0 entries" in invoke("info")
+
+
+def test_show_prints_the_loops_or_a_graph():
+    def shown(*options):
+        return CliRunner().invoke(app, ["show", STEP, *options])
+
+    assert shown().output.startswith("program(in0: ") and "kernel0" in shown().output
+    assert shown("--stage", "captured").output.startswith("graph(")
+    assert shown("--stage", "other").exit_code == 1

@@ -18,14 +18,14 @@ from opweld.schedule.machine import Machine
 LINE_BYTES = 64
 # The vector instructions in each function. Every other counts as one.
 _INSTRUCTIONS = {"divide": 4, "sqrt": 5, "quotient": 40, "fmod": 80, "cast": 2}
-_INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 18)
+_INSTRUCTIONS |= dict.fromkeys(("exp", "erf"), 20) | dict.fromkeys(
+    ("expm1", "log", "log1p", "tanh"), 30
+)
 _INSTRUCTIONS |= {"sin": 70, "cos": 70, "power": 200, "atan2": 200}
 # The instructions in a load whose address is loaded, and in summing the lanes of a vector.
 _INDIRECT, _ACROSS_LANES = 6, 16
 # The cycles to enter a nest or a loop of loaded length, and to wait for a jump in memory.
 ENTRY, _JUMP = 25, 80
-# The cycles in which a point that depends on the one before can follow it.
-IN_ORDER = 3
 # A register tile keeps the multipliers this busy.
 PRODUCT_RATE = 0.9
 # A store first fetches its line.
@@ -71,12 +71,10 @@ def between_kernels(count: float, size: float, machine: Machine) -> float:
 
 
 def kernel_cycles(work: float, tasks: float, machine: Machine, *, may_grow: bool = False) -> float:
-    """The time from a kernel's start to its end. If its sizes `may_grow`, only their share counts."""
+    """The time from a kernel's start to its end. One whose sizes `may_grow` counts as parallel."""
     # Cores claim tasks, and even like ones end a little apart.
     share = min(1, (math.ceil(tasks / machine.cores) + 0.1) / tasks)
-    if may_grow:
-        return work * share
-    if machine.is_gpu or tasks > 1 and work >= 2 * machine.grain:
+    if may_grow or machine.is_gpu or tasks > 1 and work >= 2 * machine.grain:
         return work * share + machine.launch_cycles
     return work + 2 * ENTRY
 
@@ -133,9 +131,7 @@ def loop_cycles(
             cycles += is_ragged * ENTRY * runs(expr.leaves.difference(lanes))[0] / len(folds)
         elif isinstance(expr, Apply | Load):
             trips, lane = runs(expr.leaves)
-            is_gather = (
-                isinstance(expr, Load) and lane and sizes.stride(expr.address, lane) not in (0, 1)
-            )
+            is_gather = isinstance(expr, Load) and lane and _is_gather(expr, lane)
             if not is_gather and not terms.isdisjoint(expr.leaves):
                 continue  # A register tile hides its operands' loads.
             if isinstance(expr, Apply):
@@ -148,11 +144,18 @@ def loop_cycles(
     return issue(count, machine) + cycles
 
 
+def _is_gather(load: Load, lane: Atom) -> bool:
+    """An address that only divides the lane's position is a panel's, which holds whole vectors."""
+    step = sizes.stride(load.address, lane)
+    return bool(load.children) if step is None else step not in (0, 1)
+
+
 class Demand(NamedTuple):
     """What stages ask of the machine when they run tile by tile. Bytes are for all rows together.
 
     Of the `cycles` of instructions, `lane_cycles` have their vectors along the rows. A matmul takes
-    `refills` over again with each tile, to bring its panels into the first cache. The stages move `moved` bytes along with the rows, at most `widest` of one buffer. Those in `pieces` do not
+    `refills` over again with each tile, to bring its panels into the first cache. The stages move
+    `moved` bytes along with the rows, at most `widest` of one buffer. Those in `pieces` do not
     follow each other in memory from row to row. Every tile reads all of `shared`.
     """
 
@@ -191,7 +194,7 @@ def tiled_cycles(
     cycles = demand.cycles + demand.lane_cycles * (-(-height // width) * width / height - 1)
     cycles += tiles * (demand.stages * ENTRY + demand.refills) + traffic(reused, footprint, machine)
     cycles += traffic(max(0, tiles - 1) * demand.shared, demand.shared + footprint, machine)
-    if demand.pieces:
+    if demand.pieces and height < rows:
         is_cached = footprint <= machine.level2_bytes and reused < demand.moved
         cycles += demand.pieces / height * _JUMP * (1 - is_cached * reused / demand.moved)
     return cycles

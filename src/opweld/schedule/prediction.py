@@ -35,11 +35,17 @@ def predict(steps: Sequence[Step], known: Known, machine: Machine) -> dict[Kerne
         for buffer in {**work.loads, **work.stores}:
             distance = clock - last_use.get(buffer, clock) + moved
             count = max(work.loads.get(buffer, 0), cost.STORE_FACTOR * work.stores.get(buffer, 0))
-            fetching += cost.traffic(count, distance / machine.cores, machine)
+            # What threads share was last touched by any of them, so is in no core's own cache.
+            least = 4 * machine.level2_bytes if work.tasks > 1 < machine.cores else 0
+            fetching += cost.traffic(count, max(least, distance / machine.cores), machine)
         clock += moved
         last_use.update(dict.fromkeys((*work.loads, *work.stores), clock))
         longer, shorter = sorted((work.cycles, fetching), reverse=True)
-        cycles = cost.kernel_cycles(longer + (1 - cost.OVERLAP) * shorter, work.tasks, machine)
+        alone = longer + (1 - cost.OVERLAP) * shorter
+        # Only a routine knows how long its loops are.
+        if any(nest.ordered for nest in kernel.nests):
+            alone = _value(kernel.cycles, known)
+        cycles = cost.kernel_cycles(alone, work.tasks, machine)
         found[kernel] = Prediction(cycles, round(moved), round(work.flops))
     return found
 
@@ -82,8 +88,6 @@ class _Work:
         lanes += [nest.loops[-1].variable] if nest.lanes else []
         targets = [store.target for store in nest.stores]
         once = cost.loop_cycles(nest.exprs, targets, counts, lanes, self._machine)
-        if nest.ordered and not nest.lanes:
-            once += cost.IN_ORDER * math.prod(counts[loop.variable] for loop in nest.loops)
         self.cycles += self._tiles * (once + cost.ENTRY)
 
         def trips(expr: Expr, *more: Atom) -> float:
@@ -112,7 +116,8 @@ class _Work:
         )
         if access.children:
             along = (n for x, n in counts.items() if sizes.stride(access.address, x))
-            row = max(1, math.prod(along)) * access.dtype.itemsize
+            whole_row = _value(sizes.product(access.buffer.shape[1:]), self._known)
+            row = max(1, math.prod(along), min(whole_row, 4)) * access.dtype.itemsize
             self._jumping[access.buffer] += count * max(1, cost.LINE_BYTES / row)
 
     def _mean_count(self, loop: Loop) -> float:

@@ -358,3 +358,18 @@ def test_plain_pytorch_takes_over_from_a_checkpoint(kind):
     for batch in data:
         eager_step(reference, theirs, batch)
     assert_same(heir.state_dict(), reference.state_dict(), 1e-3)
+
+
+def test_lamb_takes_the_direction_of_adamw_at_the_length_of_the_weight():
+    ours, theirs = (nn.Parameter(torch.linspace(-1, 2, 12).view(3, 4)) for _ in range(2))
+    lamb, adam = (
+        LAMB([ours], 0.1, weight_decay=0.3),
+        optim.AdamW([theirs], 1, eps=1e-6, weight_decay=0.3),
+    )
+    for _ in range(3):
+        before, ours.grad = ours.detach().clone(), torch.randn(3, 4)
+        theirs.data, theirs.grad = before.clone(), ours.grad
+        lamb.step()
+        adam.step()
+        direction = before - theirs.detach()
+        assert_same(ours.detach(), before - 0.1 * before.norm() * direction / direction.norm())

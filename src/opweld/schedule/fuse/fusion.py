@@ -11,6 +11,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
+from opweld.ir import sizes
 from opweld.ir.scalar import Buffer
 from opweld.schedule.fuse.dependencies import Dependency, dependencies
 from opweld.schedule.fuse.groups import Group, Sharing
@@ -171,13 +172,26 @@ class Fusion:
         cuts = [(cut, x, y) for x, y in pairs if (cut := combine(x, y, accesses))]
         if not cuts:
             return "one reads rows that other threads write"
+        # Whatever the time, a tile of attention's scores must not grow into the whole matrix.
+        finest = max(min(map(_row_bytes, group.cuts)) for group in (large, small))
+        most = max(
+            self.machine.level3_bytes // self.machine.cores, self.machine.level2_bytes, 4 * finest
+        )
+        if not (cuts := [found for found in cuts if _row_bytes(found[0]) <= most]):
+            return "their rows would take too much memory"
         sharing, may_grow = (
             large.sharing(small, self.readers, self.results),
             large.may_grow or small.may_grow,
         )
         outside = max(0, large.outside + small.outside - sharing.saved)
         reused = large.reused + small.reused + sharing.reused
-        times = {x: self.pricing.price(x, outside, reused, may_grow).cycles for x, _, _ in cuts}
+        prices = {x: self.pricing.price(x, outside, reused, may_grow) for x, _, _ in cuts}
+        # A launch that is saved at the sizes seen so far must not cost the threads at larger ones.
+        alone = max((x.best[1].tasks for x in (large, small) if x.may_grow), default=0)
+        least = min(alone, 4 * self.machine.cores)
+        cuts = [x for x in cuts if prices[x[0]].tasks >= least or not isinstance(x[0].extent, int)]
+        if not (times := {cut: prices[cut].cycles for cut, _, _ in cuts}):
+            return "too few rows would be left for the threads"
         if min(times.values()) > _BENEFIT_OF_DOUBT * (large.best[1].cycles + small.best[1].cycles):
             return "one kernel would be slower than two"
         taken = set()
@@ -219,6 +233,10 @@ class Fusion:
                 if stage.buffer in self.inputs or uses and found.issuperset(set(uses) - {stage}):
                     found.add(stage)
         return found
+
+
+def _row_bytes(cut: Cut) -> float:
+    return cut.demand.widest / max(1, sizes.estimate(cut.extent))
 
 
 def _size(group: Group) -> int:

@@ -76,7 +76,7 @@ class Group(Ranked):
             ]
             if not priced:
                 cycles = cost.kernel_cycles(self.work + self.outside, 1, self._pricing.machine)
-                priced = [(whole([]), Price(cycles, 1))]
+                priced = [(whole([]), Price(cycles, 1, 1))]
             least = min(found.cycles for _, found in priced)
             like = (pair for pair in priced if pair[1].cycles <= 1.02 * least)
             self._best = max(like, key=lambda pair: _preference(pair[0]))

@@ -21,6 +21,7 @@ _MATMUL_HEIGHTS = 16, 32, 64, 96, 144
 class Price(NamedTuple):
     cycles: float
     height: int
+    tasks: int
 
 
 class Pricing:
@@ -104,7 +105,7 @@ def _price(cut: Cut, outside: float, reused: float, may_grow: bool, machine: Mac
         tasks = rows / (chunk or height) * (1 if isinstance(cut.extent, int) else 4)
         cycles = cost.kernel_cycles(work, math.ceil(tasks), machine, may_grow=may_grow)
         if best is None or cycles < best.cycles:
-            best = Price(cycles, height)
+            best = Price(cycles, height, math.ceil(tasks))
     assert best
     return best
 

@@ -49,7 +49,7 @@ class _Sort:
         self.bits = min(11, max(4, likely.bit_length() - 2))
         self.dtype = INT64 if source.dtype.itemsize == 8 or source.dtype == dtypes.UINT32 else INT32
         self.rounds = 1 if self.is_short else -(-8 * self.dtype.itemsize // self.bits)
-        self.rows = RowByRow(rows, self.rounds, 20 * self.length, machine)
+        self.rows = RowByRow(rows, self.rounds, 30 * self.length, machine)
         self.in_first = 1 - sizes.minimum(self.rows.round, 1)
 
         self.element = Variable("e", self.length)

@@ -35,7 +35,7 @@ def _scan(call: Call, machine: Machine) -> list[Kernel]:
     assert isinstance(call.node.op, Scan)
     (source,), (result,), kind = call.reads, call.writes, call.node.op.kind
     count, length, width = result.shape
-    rows = RowByRow(count, 1, length * width, machine)
+    rows = RowByRow(count, 1, 3 * length * width, machine)
     (along, k), (across, i) = loop("k", length), loop("i", width)
     # PyTorch's CPU scans accumulate in float64.
     wide = dtypes.FLOAT64 if result.dtype in dtypes.FLOATS else result.dtype
@@ -57,7 +57,7 @@ def _nonzero(call: Call, machine: Machine) -> list[Kernel]:
     places, cursor = temporary((count + 1,), INT64), counter(INT64)
     stores = put(flat(places, as_size(cursor)), Index(e)), put(cursor, plus(cursor, flat(mask, e)))
     start, copy = fill([], cursor, Const(0, INT64)), fill([found], flat(result, f), flat(places, f))
-    return [kernel(call, [], length, start, in_order([every], *stores), copy)]
+    return [kernel(call, [], 4 * length + 2 * count, start, in_order([every], *stores), copy)]
 
 
 def _group_by(call: Call, machine: Machine) -> list[Kernel]:
@@ -90,9 +90,9 @@ def _group_by(call: Call, machine: Machine) -> list[Kernel]:
     ahead = flat(order, as_size(Load(cursors, (p, as_size(later)))))
     placing = dataclasses.replace(in_order([own], place, advance), prefetches=(ahead,))
     return [
-        kernel(call, [each_part], 2 * edges, *counting),
-        kernel(call, [], count, *summing),
-        kernel(call, [each_part], 4 * edges, placing),
+        kernel(call, [each_part], 3 * edges, *counting),
+        kernel(call, [], 6 * parts * count, *summing),
+        kernel(call, [each_part], 14 * edges, placing),
     ]
 
 
