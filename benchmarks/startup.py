@@ -1,7 +1,8 @@
-"""Times the start of a process whose cache of compiled code is warm.
+"""Times the start of a process, with an empty and with a warm cache of compiled code.
 
     python startup.py                   every workload (about 5 minutes)
     python startup.py minilm_infer      workloads by name
+    python startup.py --depth           stacks of 12 and of 120 layers, from an empty cache
     python startup.py --cpu-time        on a busy machine: CPU time, and not the clock's
 
 Method. One process fills an empty cache, and a second one is timed from wrapping the model to its
@@ -12,6 +13,9 @@ all the rest: importing the trace, autodiff, the optimizer, the cache key and lo
 The first process also saves an archive. "Archive" is the whole life of a process that starts
 Python, loads it without PyTorch and gets one result: the median of three, with a warm cache, and
 once with an empty one.
+
+A layer of a stack is a residual block: a layer norm and an MLP. The time is that of the first
+training step with AdamW, tracing included, after a stack of one layer has set off all imports.
 """
 
 import argparse
@@ -40,10 +44,11 @@ def first_call(name: str, cpu_time: bool) -> dict[str, float]:
     import race
     import torch
 
-    from opweld.pytorch.calls import compiled, models  # noqa: F401  (imports are not timed)
+    from opweld.backends.cpu.executable import CpuExecutable
+    from opweld.pytorch.calls import catalogue, models  # noqa: F401  (imports are not timed)
     from opweld.pytorch.dtypes import to_numpy
     from opweld.pytorch.steps import training  # noqa: F401
-    from opweld.runtime import executable
+    from opweld.runtime import driver
 
     clock, spent = time.thread_time if cpu_time else time.perf_counter, Counter()
 
@@ -56,9 +61,9 @@ def first_call(name: str, cpu_time: bool) -> dict[str, float]:
 
         return wrapper
 
-    compiled.record = timed("tracing", compiled.record)
-    executable.Runner.run = timed("kernels", executable.Runner.run)
-    executable.compile_job = timed("passes", executable.compile_job)
+    catalogue.record = timed("tracing", catalogue.record)
+    CpuExecutable.run = timed("kernels", CpuExecutable.run)
+    driver.compile_job = timed("passes", driver.compile_job)
 
     torch.manual_seed(0)
     workload = race.WORKLOADS[name]()
@@ -104,12 +109,41 @@ def measure(name: str, cpu_time: bool, folder: Path) -> dict[str, float]:
     return row
 
 
+def first_step_of_stack(layers: int) -> float:
+    import torch
+    from torch import nn
+
+    import opweld
+
+    class Block(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return x + super().forward(x)
+
+    def block() -> Block:
+        return Block(nn.LayerNorm(64), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+
+    model, x = nn.Sequential(*(block() for _ in range(layers))), torch.randn(256, 64)
+    optimizer, start = torch.optim.AdamW(model.parameters()), time.perf_counter()
+    opweld.training_model(model, optimizer, loss_fn=nn.functional.mse_loss)(x, x)
+    return time.perf_counter() - start
+
+
+def compare_depths() -> None:
+    os.environ["OPWELD_CACHE_MB"] = "0"
+    _, shallow, deep = map(first_step_of_stack, (1, 12, 120))
+    print(f"12 layers {shallow:.1f} s, 120 layers {deep:.1f} s: {deep / shallow:.1f} times as long")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="workloads (default: all)")
     parser.add_argument("--cpu-time", action="store_true")
+    parser.add_argument("--depth", action="store_true")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.depth:
+        compare_depths()
+        return
     if args.child:
         print(json.dumps(first_call(args.child, args.cpu_time)))
         return

@@ -154,7 +154,7 @@ class Fusion:
         if a is b or not (a.is_stage and b.is_stage):
             return a is b
         small, large = sorted((a, b), key=_size)
-        if (refusal := self._merge_if_faster(large, small)) is None:
+        if (refusal := self._merge_if_faster(large, small, _share_pass(first, second))) is None:
             return True
         if isinstance(first, Stage) and isinstance(second, Stage) and first.nodes and second.nodes:
             ends = first.nodes[-1], second.nodes[-1]
@@ -162,7 +162,7 @@ class Fusion:
             self.refusals.append(f"{' and '.join(names)}: {refusal}")
         return False
 
-    def _merge_if_faster(self, large: Group, small: Group) -> str | None:
+    def _merge_if_faster(self, large: Group, small: Group, is_gain: bool) -> str | None:
         """Gives the reason if they stay apart."""
         if {x.extent for x in large.cuts}.isdisjoint(x.extent for x in small.cuts):
             return "they have no rows in common"
@@ -192,7 +192,8 @@ class Fusion:
         cuts = [x for x in cuts if prices[x[0]].tasks >= least or not isinstance(x[0].extent, int)]
         if not (times := {cut: prices[cut].cycles for cut, _, _ in cuts}):
             return "too few rows would be left for the threads"
-        if min(times.values()) > _BENEFIT_OF_DOUBT * (large.best[1].cycles + small.best[1].cycles):
+        apart = large.best[1].cycles + small.best[1].cycles
+        if not is_gain and min(times.values()) > _BENEFIT_OF_DOUBT * apart:
             return "one kernel would be slower than two"
         taken = set()
         cuts = sorted(cuts, key=lambda found: times[found[0]])[:_WINDOW]
@@ -233,6 +234,13 @@ class Fusion:
                 if stage.buffer in self.inputs or uses and found.issuperset(set(uses) - {stage}):
                     found.add(stage)
         return found
+
+
+def _share_pass(a: Unit, b: Unit) -> bool:
+    """Scatters by one index share a nest, so it is read once whatever a tile holds."""
+    if not (isinstance(a, Stage) and isinstance(b, Stage) and a.combine and b.combine):
+        return False
+    return (a.loops, a.index) == (b.loops, b.index)
 
 
 def _row_bytes(cut: Cut) -> float:

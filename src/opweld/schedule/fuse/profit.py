@@ -120,6 +120,7 @@ def _heights(cut: Cut, most: int, machine: Machine) -> list[int]:
         filled = int(machine.level1_bytes / row_bytes), int(machine.level2_bytes / 2 / row_bytes)
         heights = [*filled, math.isqrt(filled[0] * filled[1])]
         heights.append(min(filled[0], rows // (4 * machine.cores)))
+        heights += [most] * bool(cut.demand.pieces)  # One tile never jumps.
     unit = alignment(cut)
     if not isinstance(cut.extent, int):
         most = max(most, *heights[:2])
