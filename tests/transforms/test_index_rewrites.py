@@ -111,6 +111,28 @@ def test_a_linear_layer_on_gathered_rows_runs_on_the_nodes(backward):
     assert not any(EDGES in x.shape for node in nodes(graph, "matmul") for x in node.inputs)
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_products_move_across_a_difference_of_gathers_and_a_bias(backward):
+    def function(x, source, target, first, second, bias):
+        joined = ops.concat([x[target], x[source] - x[target]], 1)
+        messages = ops.tanh(joined @ first) @ second + bias
+        return ops.scatter_slices(ops.zeros((NODES, 4), "float64"), target, messages, kind="sum")
+
+    x, *weights = (RNG.normal(size=shape) for shape in [(NODES, 16), (32, 5), (5, 4), (4,)])
+    inputs = x, SOURCE, TARGET, *weights
+    graph = opweld.trace(function, *inputs)
+    if backward:
+        graph, inputs = opweld.vjp(graph), (*inputs, RNG.normal(size=(NODES, 4)))
+    graph, _ = rewritten(graph, *inputs)
+    assert not any(EDGES in x.shape for node in nodes(graph, "matmul") for x in node.inputs)
+
+
+def test_a_difference_of_near_rows_alone_is_taken_before_its_product():
+    x, weight = 1e6 + RNG.normal(size=(NODES, 16)), RNG.normal(size=(16, 4))
+    _, names = rewrite(lambda x, i, j, w: (x[i] - x[j]) @ w, x, SOURCE, TARGET, weight)
+    assert names == []
+
+
 def test_a_few_rows_of_a_large_table_are_gathered_first():
     _, names = rewrite(lambda table, i, w: table[i] @ w, MESSAGES, TARGET[:5], X.T)
     assert names == []
