@@ -112,7 +112,7 @@ def test_the_page_in_a_browser(profile, tmp_path):
         const meet = (a, b) => a !== b && a.left < b.right && b.left < a.right
             && a.top < b.bottom && b.top < a.bottom;
         document.body.innerText = [
-            boxes.filter((x) => x.height > 20).length, all('tbody tr').length, all('img').length,
+            boxes.filter((x) => x.height > 20).length, all('tbody')[0].rows.length, all('img').length,
             boxes.some((a) => boxes.some((b) => meet(a, b))),
             all('a').every((x) => page.querySelector(x.getAttribute('href'))),
             page.documentElement.scrollWidth <= 1000, page.querySelector('h1').textContent,

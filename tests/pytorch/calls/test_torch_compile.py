@@ -9,15 +9,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opweld
-from opweld.pytorch.calls.compiled import CompiledModel
+from opweld.pytorch.calls.binding import Binder
 
 
 @pytest.fixture(autouse=True)
 def compilations(monkeypatch):
     torch.manual_seed(0)
     torch.compiler.reset()
-    made, original = [], CompiledModel._compile
-    monkeypatch.setattr(CompiledModel, "_compile", lambda *xs: made.append(1) or original(*xs))
+    made, original = [], Binder._compile
+    monkeypatch.setattr(Binder, "_compile", lambda *xs: made.append(1) or original(*xs))
     return made
 
 
