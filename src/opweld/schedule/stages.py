@@ -33,7 +33,9 @@ class Stage:
     value is a fold whose first loop runs over one chunk. A stage that `packs` copies an
     operand into the order in which it is read. For a matmul's panels, its last loop runs along
     `panel_axis` and the last axis. One with a
-    `row_list` writes the distinct rows that this buffer lists, which its first loop runs over.
+    `row_list` writes the distinct rows that this buffer lists, which its first loop runs over. A
+    scatter's `apart` has a loop and a length: no two chunks of that loop write one element. A stage
+    on edges may belong to a numbered `sweep` over them.
     """
 
     buffer: Buffer
@@ -46,6 +48,8 @@ class Stage:
     packs: bool = False
     panel_axis: int | None = None
     row_list: Buffer | None = None
+    apart: tuple[Loop, Size] | None = None
+    sweep: int | None = None
 
     def set_value(self, value: Expr, nodes: tuple[Node, ...]) -> None:
         self.value, self.nodes = value, nodes
@@ -80,6 +84,11 @@ class Stage:
     @cached
     def folds(self) -> list[Fold]:
         return [expr for expr in self.exprs if isinstance(expr, Fold)]
+
+    @property
+    def extents(self) -> list[Size]:
+        inner = (loop for fold in self.folds for loop in fold.loops)
+        return [loop.variable.extent for loop in (*self.loops, *inner)]
 
     @cached
     def is_matmul(self) -> bool:
@@ -138,7 +147,8 @@ class Stage:
     def outline(self) -> Hashable:
         """Equal for stages that differ only in their buffers, as those of repeated layers do."""
         parts = tuple([_outline_of(expr) for expr in (*self.exprs, self.target)])
-        return self.loops, parts, self.combine, self.chunk, self.row_list, self.panel_axis
+        kind = self.combine, self.chunk, self.row_list, self.panel_axis, self.apart
+        return self.loops, parts, kind
 
     def cycles(self, machine: Machine) -> float:
         """The likely time of its instructions."""

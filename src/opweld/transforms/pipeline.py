@@ -1,6 +1,7 @@
 """The order of the graph passes."""
 
 from opweld.ir.graph import Graph
+from opweld.transforms.blocks import separate_blocks
 from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.indexing.rewrites import rewrite_indexing
@@ -11,6 +12,7 @@ from opweld.transforms.orientation import turn_products
 from opweld.transforms.precision.halves import widen_halves
 from opweld.transforms.precision.pairing import pair_products
 from opweld.transforms.simplification import simplify
+from opweld.transforms.small_products import shape_small_products
 from opweld.transforms.totals import split_totals
 
 
@@ -25,5 +27,6 @@ def prepare_loops(
     graph: Graph, costs: Costs, scratch_limit: int | None, bfloat16_dot: bool
 ) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    graph = sort_scatters(split_totals(turn_products(to_prim(graph), costs)), costs, scratch_limit)
+    graph = shape_small_products(separate_blocks(turn_products(to_prim(graph), costs)))
+    graph = sort_scatters(split_totals(graph), costs, scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)

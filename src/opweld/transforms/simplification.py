@@ -16,8 +16,7 @@ from opweld.transforms.rewriting import rewrite
 
 
 def simplify(graph: Graph) -> Graph:
-    rules = _ask_op, _fold_fills, _drop_identity, _compute_before_broadcast, _add_pieces
-    return rewrite(graph, *rules, are_pure=True)
+    return rewrite(graph, *RULES, are_pure=True)
 
 
 def _ask_op(node: Node) -> Value | Sequence[Value] | None:
@@ -75,6 +74,27 @@ def _add_pieces(node: Node) -> Value | None:
     return op(*(node.op(*(narrow(x, op.axis, a, b - a) for x in node.inputs)) for a, b in spans))
 
 
+def _add_zero_last(node: Node) -> Value | None:
+    """Adding zero only turns -0.0 into 0.0, so one such addition serves a whole sum."""
+    if node.op.name != "add" or node.outputs[0].dtype not in dtypes.FLOATS:
+        return None
+    a, b = map(_without_zero, node.inputs)
+    if (a, b) == node.inputs:
+        return None
+    terms = [x for x in (a, b) if not _is_zero(x)] or [a]
+    return node.op(node.op(*terms) if len(terms) == 2 else terms[0], full_like(a, 0))
+
+
+def _without_zero(x: Value) -> Value:
+    if x.op is None or x.op.name != "add" or not any(map(_is_zero, x.operands)):
+        return x
+    return x.operands[_is_zero(x.operands[0])]
+
+
+def _is_zero(x: Value) -> bool:
+    return isinstance(zero := filled_with(x), float) and zero == 0 and math.copysign(1, zero) > 0
+
+
 def _compute_before_broadcast(node: Node) -> Value | None:
     """An op whose inputs all repeat along an axis need not be computed along it."""
     if not isinstance(node.op, Pointwise | Cast):
@@ -87,3 +107,9 @@ def _compute_before_broadcast(node: Node) -> Value | None:
     if shape == node.outputs[0].shape:
         return None
     return broadcast_to(node.op(*(broadcast_to(x, shape) for x in small)), node.outputs[0].shape)
+
+
+RULES = (
+    *(_ask_op, _fold_fills, _drop_identity),
+    *(_compute_before_broadcast, _add_pieces, _add_zero_last),
+)

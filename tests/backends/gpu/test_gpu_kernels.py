@@ -315,7 +315,9 @@ def test_the_watch_for_races_notices_a_planted_fault(fault, message, monkeypatch
             with watched(*tensors):
                 toolchain.interpreted(faulty)(tasks, tensors, numbers)
 
-        faulty = kernels.KernelText(fault(source.text), source.pointers, source.numbers, source.warps)
+        faulty = kernels.KernelText(
+            fault(source.text), source.pointers, source.numbers, source.warps
+        )
         return launch
 
     monkeypatch.setattr(Interpreter, "load", lambda _, given: list(map(launcher, given)))

@@ -7,7 +7,7 @@ import numpy as np
 from opweld.ir import dtypes, scalar
 from opweld.ir.graph import OPERATORS, Form, Node, Op, Reader, Type, Value, loops_over, reject
 from opweld.ir.scalar import Expr
-from opweld.ir.sizes import Shape, product
+from opweld.ir.sizes import Shape, Size, estimate, product
 from opweld.ops.primitives.pointwise import Operand, as_value, cast, result_dtype
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.views import (
@@ -22,6 +22,15 @@ from opweld.ops.primitives.views import (
 
 # A matrix axis shorter than this does not fill a register tile.
 SHORTEST_MATRIX_AXIS = 16
+
+
+def is_short(size: Size) -> bool:
+    """Whether an axis is known to fill no vector, like the components of a tensor in space."""
+    return isinstance(size, int) and size < 8
+
+
+def is_wide(size: Size) -> bool:
+    return isinstance(size, int) and size >= 8
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,20 @@ class Matmul(Op):
 
     def rereads(self, node: Node, position: int) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class UnrolledMatmul(Matmul):
+    """A product of a few terms as one expression, which needs no loop or buffer of its own."""
+
+    form = Form.POINTWISE
+
+    def element(self, node: Node, index: Shape, a: Reader, b: Reader) -> Expr:
+        *batch, row, column = index
+        total: Expr = scalar.Const(0.0, node.outputs[0].dtype)
+        for term in range(estimate(node.inputs[0].shape[-1])):
+            total = scalar.apply("fma", a((*batch, row, term)), b((*batch, term, column)), total)
+        return total
 
 
 def _is_swapped(x: Value) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.graph import OPERATORS, Form, Node, Op, Reader, Type, Value, loops_over, reject
 from opweld.ir.scalar import Expr
-from opweld.ir.sizes import Shape
+from opweld.ir.sizes import Shape, Size
 from opweld.ops.primitives.pointwise import cast, equal, where
 from opweld.ops.primitives.sources import full
 from opweld.ops.primitives.views import broadcast_to, narrow, normalize_axis, squeeze
@@ -77,6 +77,11 @@ class Reduce(Op):
         reduced = dict(zip(self.axes, inner, strict=True))
         body = x(tuple(reduced.get(axis, at) for axis, at in enumerate(index)))
         return scalar.fold(self.kind, loops, body)
+
+
+def chunk_terms(terms: Size, chunks: int = 64) -> Size:
+    """How many terms of a long sum make a chunk: enough for `chunks`, in steps of 32 up to 1024."""
+    return 32 * sizes.minimum(sizes.maximum(sizes.ceil_divide(terms, 32 * chunks), 1), 32)
 
 
 def normalize_axes(op: str, axes: Axes, ndim: int) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from opweld.ir.dtypes import INT32
 from opweld.ir.graph import Form, Node, Op, Reader, Type, loops_over
 from opweld.ir.scalar import Expr, Fold, Loop
 from opweld.ir.sizes import Shape, Size, estimate
+from opweld.ops.primitives.indexing import ScatterReduce
 from opweld.ops.primitives.reductions import UFUNCS
 from opweld.ops.primitives.views import replace_axis
 
@@ -30,6 +31,31 @@ class GroupBy(Op):
     def reference(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(keys, stable=True)
         return order, np.searchsorted(keys[order], np.arange(estimate(self.count) + 1))
+
+
+@dataclass(frozen=True)
+class Again(Op):
+    """The same elements. What is computed from them is apart from that of another `number`."""
+
+    number: int
+    name = "again"
+    form = Form.VIEW
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def element(self, node: Node, index: Shape, x: Reader) -> Expr:
+        return x(index)
+
+
+@dataclass(frozen=True)
+class ScatterChunks(ScatterReduce):
+    """A scatter whose index names no row in two of its chunks, so threads can share those."""
+
+    chunk: Size = 1
 
 
 @dataclass(frozen=True)

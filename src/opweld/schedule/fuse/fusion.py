@@ -166,6 +166,9 @@ class Fusion:
         """Gives the reason if they stay apart."""
         if {x.extent for x in large.cuts}.isdisjoint(x.extent for x in small.cuts):
             return "they have no rows in common"
+        # Work that ran ahead of its sweep would have to store its rows until then.
+        if large.sweep != small.sweep:
+            return "they are in different sweeps over the edges"
         if isinstance(accesses := self._accesses(small, large), str):
             return accesses
         pairs = itertools.product(large.cuts, small.cuts)

@@ -32,6 +32,7 @@ class Group(Ranked):
         self.units, self._pricing, self._fetch = [unit], pricing, pricing.fetch
         self.is_stage = isinstance(unit, Stage)
         self.cuts = pricing.cuts(unit) if isinstance(unit, Stage) else []
+        self.sweep = unit.sweep if isinstance(unit, Stage) else None
         self.count_memory({}, set())
 
     def count_memory(self, readers: Mapping[Buffer, int], results: set[Buffer]) -> None:

@@ -65,6 +65,9 @@ def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
         inner = _likely(loop.count for loop in stage.value.loops[1:]) * stage.is_matmul
         term, lanes = _term(stage), stage.value.interleaved
         yield Cut(term[0].extent, {stage: term}, None, stage.chunk, lanes, inner)
+    if stage.apart and stage.apart[0] in stage.loops:
+        edges, length = stage.apart
+        yield Cut(edges.count, {stage: (edges.variable,)}, chunk=length)
     # A GPU needs so many tasks that it also takes chunks as rows.
     loops = stage.loops[stage.chunk is not None and not machine.is_gpu :]
     reused = reuse_loops(loops, stage.folds[-1]) if stage.is_matmul else []

@@ -6,7 +6,7 @@ Which values get a stage depends on the graph's structure alone, never on how la
 import dataclasses
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from opweld.ir.graph import (
 )
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, as_size, walk
-from opweld.ir.sizes import Shape
+from opweld.ir.sizes import Shape, Size
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
+from opweld.ops.primitives.segments import Again, ScatterChunks
 from opweld.ops.primitives.sources import Constant
 from opweld.schedule.lower.packing import Packer
 from opweld.schedule.lower.sum_order import fold_stages
@@ -46,11 +47,17 @@ class Lowering:
         self._elements: dict[tuple[Value, Shape], Expr] = {}
         self._sizes_read: set[DataSize] = set()
         self._buffers = 0
+        self._edge_chunks = {
+            node.inputs[2].shape[node.op.axis]: node.op.chunk
+            for node in graph.nodes
+            if isinstance(node.op, ScatterChunks)
+        }
 
         self.inputs = tuple(self._buffer_like(x) for x in graph.inputs)
         self._stored.update(zip(graph.inputs, self.inputs, strict=True))
         in_place = _scatters_in_place(graph, updates)
         own_stage = _choose_stored(graph) - in_place
+        sweeps = _sweeps(graph, self._edge_chunks)
         for node in graph.nodes:
             self._read_sizes(node)
             if isinstance(node.op, Constant):
@@ -62,7 +69,13 @@ class Lowering:
                 self._stored.update(zip(node.outputs, writes, strict=True))
                 self.units.append(Call(node, reads, writes))
             elif node.outputs[0] in own_stage:
+                first = len(self.units)
                 self._stored[node.outputs[0]] = self._store(node)
+                for stage in self.units[first:]:
+                    if isinstance(stage, Stage) and any(
+                        x in self._edge_chunks for x in stage.extents
+                    ):
+                        stage.sweep = sweeps.get(node)
 
         self.outputs = tuple(
             self.inputs[updates[at]] if at in updates else self._copy(y)
@@ -100,11 +113,17 @@ class Lowering:
         restart_loop_names()
         writes = node.op.writes(node, *self._readers(node))
         if isinstance(writes[0].value, Fold):
-            self.units += fold_stages(buffer, writes[0], nodes, self._packer)
+            self.units += fold_stages(buffer, writes[0], nodes, self._packer, self._edge_chunks)
         else:
             buffer.layout = _layout_for(writes)
             for write in writes:
-                self.units += self._packer.pack(_plain_stage(buffer, write, nodes))
+                stage = _plain_stage(buffer, write, nodes)
+                if write.combine and isinstance(node.op, ScatterChunks):
+                    stage.apart = (
+                        write.loops[sum(n != 1 for n in buffer.shape[: node.op.axis])],
+                        node.op.chunk,
+                    )
+                self.units += self._packer.pack(stage)
         return buffer
 
     def _copy(self, value: Value, buffer: Buffer | None = None) -> Buffer:
@@ -183,6 +202,17 @@ def _choose_stored(graph: Graph) -> set[Value]:
                 uses[x].add((path, again or before))
             depth[x] = max(depth[x], depth[value] + 1)
     return stored
+
+
+def _sweeps(graph: Graph, edge_counts: Container[Size]) -> dict[Node, int]:
+    """The number of the sweep that each op on edges is in."""
+    found: dict[Node, int] = {}
+    for node in graph.nodes if edge_counts else ():
+        on_edges = (x for x in node.inputs if any(n in edge_counts for n in x.shape))
+        before = [found[x.node] for x in on_edges if x.node in found]
+        if isinstance(node.op, Again) or before:
+            found[node] = node.op.number if isinstance(node.op, Again) else max(before)
+    return found
 
 
 def _scatters_in_place(graph: Graph, updates: Mapping[int, int]) -> set[Value]:

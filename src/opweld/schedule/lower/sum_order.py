@@ -5,14 +5,14 @@ thread count and whether a size is symbolic never change it.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.graph import Node
 from opweld.ir.scalar import Buffer, Expr, Fold, Index, Load, Loop, Rewriter, Write, apply, walk
 from opweld.ir.sizes import Size, Variable
+from opweld.ops.primitives.reductions import chunk_terms
 from opweld.schedule.lower.packing import Packer
-from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import (
     Values,
     find_split,
@@ -30,9 +30,17 @@ SERIAL_RUN = 256
 
 
 def fold_stages(
-    buffer: Buffer, write: Write, nodes: tuple[Node, ...], packer: Packer
+    buffer: Buffer,
+    write: Write,
+    nodes: tuple[Node, ...],
+    packer: Packer,
+    edge_chunks: Mapping[Size, Size],
 ) -> list[Stage]:
-    """The stages for a write whose value is a fold."""
+    """The stages for a write whose value is a fold.
+
+    `edge_chunks` has a chunk's length for each number of edges. Sums over them take that, so that
+    they can share a kernel with the scatters.
+    """
     assert isinstance(write.value, Fold)
     fold, free = write.value, list(write.loops)
     is_plain = fold.kind != "dot" and all(loop.typical is None for loop in fold.loops)
@@ -42,35 +50,35 @@ def fold_stages(
         if order and order[0] in free:
             # A window's taps and positions take equal steps. Here the positions fill the lanes.
             order = memory_order(order, walk([fold.body]), last=free)
+    elif fold.kind != "dot":
+        order = [*memory_order(free, walk([fold.body])), *fold.loops]
     reduced = [loop for loop in order if loop not in free]
     buffer.layout = layout_from([loop for loop in order if loop in free], write.index)
+    # Whether the outermost and the innermost steps in memory are reduced.
     leads, trails = bool(reduced) and order[0] in reduced, bool(reduced) and order[-1] in reduced
 
     stage = Stage(buffer, tuple(loop for loop in order if loop in free), write.index, fold, nodes)
     stage = _normalize(stage, reduced)
     assert isinstance(stage.value, Fold)
     fold = stage.value
+    shared = edge_chunks.get(fold.loops[0].count) if len(fold.loops) == 1 else None
+    chunk = None
     if fold.kind == "dot":
-        chunk = _matmul_chunk(stage, fold)
-        stages = [stage] if chunk is None else _chunked(stage, fold, chunk, False)
+        chunk = _matmul_chunk(stage, fold, shared)
+    elif is_plain and leads:
+        is_run = trails and len(fold.loops) == 1
+        chunk = (
+            LANE_RUN if is_run else shared or _chunk_length(fold.loops, 0, packer.machine.chunks)
+        )
+    if chunk is not None and not sizes.known_at_most(fold.loops[0].count, chunk):
+        stages = _chunked(stage, fold, chunk, is_plain and trails)
     elif is_plain:
-        stages = _plain_stages(stage, fold, leads, trails, packer.machine)
+        stages = [
+            dataclasses.replace(stage, value=_ordered(fold.kind, fold.loops, fold.body, trails))
+        ]
     else:
         stages = [stage]
     return [packed for stage in stages for packed in packer.pack(stage)]
-
-
-def _plain_stages(
-    stage: Stage, fold: Fold, leads: bool, trails: bool, machine: Machine
-) -> list[Stage]:
-    """`leads` and `trails` say whether the outermost and innermost steps in memory are reduced."""
-    if leads:
-        is_run = trails and len(fold.loops) == 1
-        chunk = LANE_RUN if is_run else _chunk_length(fold.loops, 0, machine.chunks)
-        if not sizes.known_at_most(fold.loops[0].count, chunk):
-            return _chunked(stage, fold, chunk, trails)
-    value = _ordered(fold.kind, fold.loops, fold.body, trails)
-    return [dataclasses.replace(stage, value=value)]
 
 
 def _normalize(stage: Stage, reduced: list[Loop]) -> Stage:
@@ -106,14 +114,13 @@ def _normalize(stage: Stage, reduced: list[Loop]) -> Stage:
 
 
 def _chunk_length(loops: Sequence[Loop], least: Size, chunks: int = 64) -> Size:
-    """The chunk of the first loop: enough for `chunks`, in steps of 32 terms up to 1024."""
-    terms = sizes.product(loop.count for loop in loops)
-    length = 32 * sizes.minimum(sizes.maximum(sizes.ceil_divide(terms, 32 * chunks), 1), 32)
+    """The chunk of the first loop."""
+    length = chunk_terms(sizes.product(loop.count for loop in loops), chunks)
     inner = sizes.maximum(sizes.product(loop.count for loop in loops[1:]), 1)
     return sizes.ceil_divide(sizes.maximum(length, least), inner)
 
 
-def _matmul_chunk(stage: Stage, fold: Fold) -> Size | None:
+def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:
     """A product is cut only where its terms are the rows of both operands: a weight's gradient."""
     if not fold.loops or not all(isinstance(x, Load) for x in fold.body.children):
         return None
@@ -127,8 +134,7 @@ def _matmul_chunk(stage: Stage, fold: Fold) -> Size | None:
     # Partial results must stay small beside the rows that they stand for.
     outputs = sizes.product(v.extent for v in stage.variables)
     least = 32 * sizes.minimum(outputs // (4 * (extents[0] + extents[-1])), 32)
-    chunk = _chunk_length(fold.loops, least)
-    return None if sizes.known_at_most(fold.loops[0].count, chunk) else chunk
+    return shared or _chunk_length(fold.loops, least)
 
 
 def _ordered(kind: str, loops: Sequence[Loop], body: Expr, in_lanes: bool) -> Expr:

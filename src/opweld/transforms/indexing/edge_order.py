@@ -4,21 +4,28 @@ The permutation moves down to the indices and weights that a message is made of.
 and every layer shares them, and the message itself is then computed in sorted order.
 """
 
-from collections.abc import Iterator
-
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS, INT32, INT64
 from opweld.ir.graph import Form, Value
 from opweld.ir.sizes import Size
 from opweld.ir.source import at_source, current_source
-from opweld.ops.primitives.checks import Check, check
+from opweld.ops.primitives.checks import check
 from opweld.ops.primitives.indexing import ScatterReduce, Take, along_axis
 from opweld.ops.primitives.pointwise import cast
+from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import Reduce
+from opweld.ops.primitives.segments import Again
 from opweld.ops.primitives.sources import Full, full, iota, zeros_like
-from opweld.ops.primitives.views import Broadcast, Reshape, Transpose, reshape
+from opweld.ops.primitives.views import Broadcast, Concat, reshape
 from opweld.transforms.costs import Costs
+from opweld.transforms.indexing.edge_axes import (
+    Part,
+    edge_axes,
+    edge_operands,
+    edge_parts,
+    row_length,
+)
 
 MOST_EDGES = 2**31 - 2**16
 # A row for each edge is the largest thing that a step can keep, so keeping it must clearly pay.
@@ -26,12 +33,17 @@ _MEMORY_PREMIUM = 1.5
 
 
 class EdgeOrders:
-    """A row that is dear to compute is computed in one order, its home, and fetched for others."""
+    """A row that is dear to compute is computed in one order, its home, and fetched for others.
+
+    An order that is marked `Again` shares only such rows with the other sweeps in that order.
+    """
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self._moved: dict[tuple[Value, int, Value], Value] = {}
-        self._homes: dict[tuple[Value, int], Value] = {}
+        self._dear: dict[tuple[Value, int, bool], bool] = {}
+        self.homes: dict[Part, Value] = {}
+        self.shared: set[Value] = set()  # the values that have several readers
 
     def reorder(self, value: Value, axis: int, order: Value) -> Value:
         """`value`, with position `i` of `axis` taken from position `order[i]`."""
@@ -40,65 +52,100 @@ class EdgeOrders:
                 self._moved[value, axis, order] = self._move(value, axis, order)
         return self._moved[value, axis, order]
 
+    def restore(self, value: Value, axis: int, order: Value) -> Value:
+        """`value` as it is, but computed in `order`."""
+        return _take(self.reorder(value, axis, order), axis, _places(order))
+
     def _move(self, value: Value, axis: int, order: Value) -> Value:
-        op, inner = value.op, _edge_axes(value, axis)
+        op, inner = value.op, edge_axes(value, axis)
         if isinstance(op, Full) or value.shape[axis] == 1:
             return value
-        if op is None or inner is None:
+        is_swept = isinstance(order.op, Again)
+        if op is None or inner is None or isinstance(op, Matmul | Concat) and not is_swept:
             return _take(value, axis, order)
         if isinstance(op, Take) and op.axis == axis:
             table, index = value.operands
             if sizes.product(index.shape) == index.shape[axis]:
-                sorted_index = Take(0)(as_int32(index, table.shape[axis]), order)
+                sorted_index = _in_order(as_int32(index, table.shape[axis]), order)
                 return op(table, reshape(sorted_index, index.shape))
-        if op.form is not Form.VIEW and self._is_dear(value, axis):
-            home = self._homes[value, axis] = self._find_home(value, axis, order)
+        if op.form is not Form.VIEW and self._is_dear(value, axis, is_swept):
+            home = self.homes[value, axis] = self._find_home(value, axis, order)
             if home is not order:
-                places = ScatterReduce("set", 0)(
-                    zeros_like(home), home, cast(iota(*home.shape), INT32)
-                )
-                return _take(self.reorder(value, axis, home), axis, Take(0)(places, order))
+                kept = self.reorder(value, axis, home)
+                if _sort_of(home) is _sort_of(order):
+                    return _marked_like(order, kept)
+                return _take(kept, axis, _in_order(_places(home), order))
         pairs = zip(value.operands, inner, strict=True)
         return op(*(x if at is None else self.reorder(x, at, order) for x, at in pairs))
 
-    def _is_dear(self, value: Value, axis: int) -> bool:
+    def _is_dear(self, value: Value, axis: int, is_swept: bool) -> bool:
         """Whether computing a row again takes longer than storing it and fetching it."""
+        if (key := (value, axis, is_swept)) not in self._dear:
+            costs, edges = self._costs, sizes.estimate(value.shape[axis])
+            row_bytes = row_length(value, axis) * value.dtype.itemsize
+            kept = costs.store_row(row_bytes, edges) + costs.fetch_row(row_bytes, edges)
+            self._dear[key] = self._time_again(*key) > _MEMORY_PREMIUM * kept
+        return self._dear[key]
+
+    def _time_again(self, value: Value, axis: int, is_swept: bool) -> float:
+        """The time to compute one row again. In a sweep, what others read decides for itself."""
         costs, edges, functions = self._costs, sizes.estimate(value.shape[axis]), []
-        again = 0.0
-        for part, at in edge_parts(value, axis):
-            operands = _edge_operands(part, at)
-            if part.op is not None and part.op.form is Form.POINTWISE and operands:
-                functions.append((part.op.name, _row_length(part, at)))
-            elif isinstance(part.op, Reduce) and operands:
-                functions.append(("add", 2 * _row_length(*operands[0])))
-            elif isinstance(part.op, Take) and part.op.axis == at:
+        total, pending, seen = 0.0, [(value, axis, row_length(value, axis), False)], set()
+        while pending:
+            part, at, used, is_shared = item = pending.pop()
+            if item in seen:
+                continue
+            seen.add(item)
+            op, operands, length = part.op, edge_operands(part, at), row_length(part, at)
+            used = min(used, length)
+            is_shared |= part in self.shared and part is not value
+            if not is_swept:
+                is_kept = isinstance(op, Matmul | Concat)
+            else:
+                is_computed = (
+                    is_shared and bool(operands) and op is not None and op.form is not Form.VIEW
+                )
+                is_kept = is_computed and (type(op) is Matmul or self._is_dear(part, at, True))
+            if is_kept:
+                total += costs.fetch_row(used * part.dtype.itemsize, edges)
+                continue
+            if isinstance(op, Matmul):
+                total += costs.product(1, sizes.estimate(part.operands[0].shape[-1]), length)
+            elif op is not None and op.form is Form.POINTWISE and operands:
+                functions.append((op.name, used))
+            elif isinstance(op, Reduce) and operands:
+                functions.append(("add", 2 * row_length(*operands[0])))
+            elif isinstance(op, Take) and op.axis == at:
                 rows = sizes.estimate(part.operands[0].shape[at])
-                again += costs.fetch_row(_row_length(part, at) * part.dtype.itemsize, rows)
-            elif (
-                not operands and part.dtype in FLOATS and not isinstance(part.op, Full | Broadcast)
-            ):
-                again += costs.fetch_row(_row_length(part, at) * part.dtype.itemsize, edges)
-        row_bytes = _row_length(value, axis) * value.dtype.itemsize
-        kept = costs.store_row(row_bytes, edges) + costs.fetch_row(row_bytes, edges)
-        return again + costs.compute_row(functions) > _MEMORY_PREMIUM * kept
+                total += costs.fetch_row(used * part.dtype.itemsize, rows)
+            elif not operands and part.dtype in FLOATS and not isinstance(op, Full | Broadcast):
+                total += costs.fetch_row(used * part.dtype.itemsize, edges)
+            mixes = isinstance(op, Matmul | Reduce)
+            pending += [(x, a, row_length(x, a) if mixes else used, is_shared) for x, a in operands]
+        return total + costs.compute_row(functions)
 
     def _find_home(self, value: Value, axis: int, default: Value) -> Value:
-        """The order in which the value, or else something that it is made of, is computed."""
-        return next((self._homes[x] for x in edge_parts(value, axis) if x in self._homes), default)
+        """Outside a sweep, a value follows what it is made of."""
+        parts = [(value, axis)] if isinstance(default.op, Again) else edge_parts(value, axis)
+        return next((self.homes[x] for x in parts if x in self.homes), default)
 
 
-def edge_parts(value: Value, axis: int) -> Iterator[tuple[Value, int]]:
-    """The value and all that it is made of edge by edge, each with the axis of its edges."""
-    stack, seen = [(value, axis)], set()
-    while stack:
-        if (part := stack.pop()) not in seen:
-            seen.add(part)
-            stack += _edge_operands(*part)
-            yield part
+def _sort_of(order: Value) -> Value:
+    return order.operands[0] if isinstance(order.op, Again) else order
 
 
-def _row_length(value: Value, axis: int) -> int:
-    return sizes.estimate(sizes.product(n for a, n in enumerate(value.shape) if a != axis))
+def _marked_like(order: Value, value: Value) -> Value:
+    return order.op(value) if isinstance(order.op, Again) else value
+
+
+def _in_order(index: Value, order: Value) -> Value:
+    return _marked_like(order, Take(0)(index, _sort_of(order)))
+
+
+def _places(order: Value) -> Value:
+    """Where each edge comes in the order."""
+    numbers = cast(iota(*order.shape), INT32)
+    return ScatterReduce("set", 0)(zeros_like(order), _sort_of(order), numbers)
 
 
 def as_int32(index: Value, extent: Size) -> Value:
@@ -114,29 +161,3 @@ def as_int32(index: Value, extent: Size) -> Value:
 
 def _take(value: Value, axis: int, positions: Value) -> Value:
     return Take(axis)(value, along_axis(positions, axis, value.ndim))
-
-
-def _edge_operands(value: Value, axis: int) -> list[tuple[Value, int]]:
-    pairs = zip(value.operands, _edge_axes(value, axis) or (), strict=False)
-    return [(x, at) for x, at in pairs if at is not None and x.shape[at] != 1]
-
-
-def _edge_axes(value: Value, axis: int) -> list[int | None] | None:
-    """Where each operand has the edges, if the op treats every edge alone and alike."""
-    op, operands = value.op, value.operands
-    if isinstance(op, Transpose):
-        return [op.axes[axis]]
-    if isinstance(op, Take):
-        return [None if op.axis == axis else axis, axis]
-    if isinstance(op, Reshape):
-        before, old = sizes.product(value.shape[:axis]), operands[0].shape
-        same = [
-            a
-            for a, n in enumerate(old)
-            if (n, sizes.product(old[:a])) == (value.shape[axis], before)
-        ]
-        return [same[0]] if same else None
-    # A check stays where it is, so that it reports the user's own position.
-    if isinstance(op, Broadcast | Reduce) or op and op.form is Form.POINTWISE:
-        return None if isinstance(op, Check) else [axis] * len(operands)
-    return None

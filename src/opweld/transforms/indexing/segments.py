@@ -1,30 +1,38 @@
 """Turns scatters of rows into loops over each destination's own edges.
 
 The edges are sorted once for each index. Then a destination is written by one thread, in the
-order of its edges, and the messages are computed where they are summed.
+order of its edges, and the messages are computed where they are summed. Messages that need a matmul
+are computed for a tile of sorted edges at a time, and added to their destinations from there.
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import INT32
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import DataSize, Graph, Node, Value, nodes_behind
 from opweld.ir.sizes import Size
+from opweld.ir.source import at_source
 from opweld.ops.primitives.indexing import ScatterReduce, Take, along_axis
-from opweld.ops.primitives.pointwise import cast, minimum, where
-from opweld.ops.primitives.reductions import Reduce
-from opweld.ops.primitives.segments import GroupBy, SegmentReduce
+from opweld.ops.primitives.pointwise import cast, minimum, pointwise, where
+from opweld.ops.primitives.products import Matmul
+from opweld.ops.primitives.reductions import Reduce, chunk_terms
+from opweld.ops.primitives.segments import Again, GroupBy, ScatterChunks, SegmentReduce
 from opweld.ops.primitives.sources import filled_with, full, iota
 from opweld.ops.primitives.views import narrow, replace_axis, reshape
 from opweld.transforms.costs import Costs
-from opweld.transforms.indexing.edge_order import EdgeOrders, as_int32, edge_parts
+from opweld.transforms.indexing.edge_axes import edge_parts
+from opweld.transforms.indexing.edge_order import EdgeOrders, as_int32
 from opweld.transforms.indexing.edge_products import fans_out
-from opweld.transforms.rewriting import rewrite, rewrite_nodes
+from opweld.transforms.indexing.edge_sweeps import Sweep, Sweeps, swept_scatters
+from opweld.transforms.rewriting import remake, rewrite
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
 RUN, GPU_RUN = 1024, 256
+# A chunk of a sweep has at least this many edges, to outweigh its partial sums of weights' gradients.
+SHORTEST_CHUNK = 256
 # An index that moves fewer elements than this, in all its scatters, is not worth sorting.
 WIDE_ROW = 8
 # The sorted order, the sorted keys, and the index that messages are gathered by.
@@ -37,10 +45,76 @@ def sort_scatters(
     """For a GPU, narrow rows are sorted too."""
     if not (scatters := _worth_sorting(graph, scratch_limit, for_gpu)):
         return graph
-    graph = rewrite(graph, functools.partial(_sum_by_destination, scatters))
-    scatters = _worth_sorting(graph, scratch_limit, for_gpu)
-    wanted = {node for nodes in scatters.values() for node in nodes}
-    return rewrite_nodes(graph, wanted, functools.partial(_by_segments, EdgeOrders(costs), for_gpu))
+    wanted = () if for_gpu else set(itertools.chain(*scatters.values()))
+    swept = {node.inputs[1] for node in swept_scatters(graph.nodes, wanted)}
+    counts = {sizes.product(index.shape) for index in swept}
+    looped = {index: nodes for index, nodes in scatters.items() if index.shape[0] not in counts}
+    graph = rewrite(graph, functools.partial(_sum_by_destination, looped))
+    return _Sorter(graph, _worth_sorting(graph, scratch_limit, for_gpu), costs, for_gpu).result
+
+
+class _Sorter:
+    def __init__(
+        self, graph: Graph, scatters: Mapping[Value, list[Node]], costs: Costs, for_gpu: bool
+    ) -> None:
+        wanted = dict.fromkeys(node for nodes in scatters.values() for node in nodes)
+        self._sweeps = Sweeps(graph.nodes, [] if for_gpu else swept_scatters(graph.nodes, wanted))
+        self._orders = EdgeOrders(costs)
+        self._new: dict[Value, Value] = {x: x for x in graph.inputs}
+        uses = graph.uses()
+        # Indices come first, so that the order of a sweep is there for whatever joins it.
+        indices = [node.inputs[1] for node in self._sweeps.of_scatter]
+        for old in nodes_behind([*indices, *graph.outputs]):
+            with at_source(old.source):
+                node = remake(old, self._new, {})
+                if sweep := self._sweeps.of_scatter.get(old):
+                    results = [_by_chunks(self._orders, sweep.depth, node)]
+                elif old in wanted:
+                    results = [_by_segments(self._orders, for_gpu, self._joined(old, node))]
+                else:
+                    results = list(self._joined(old, node).outputs)
+            self._new.update(zip(old.outputs, results, strict=True))
+            self._orders.shared.update(self._new[x] for x in old.outputs if uses[x] > 1)
+        self.result = graph.with_new({y: self._in_given_order(y) for y in graph.outputs})
+
+    def _order(self, sweep: Sweep | None) -> Value | None:
+        """None while the index is still to be computed."""
+        if sweep is None or (index := self._new.get(sweep.scatter.inputs[1])) is None:
+            return None
+        count = sweep.scatter.outputs[0].shape[sweep.scatter.op.attributes["axis"]]
+        if not all(self._new.get(x.value) is x.value for x in _data_sizes(count)):
+            return None
+        return Again(sweep.depth)(GroupBy(count)(as_int32(index, count))[0])
+
+    def _joined(self, old: Node, node: Node) -> Node:
+        """A sum over all edges joins a sweep. Other readers get the edges in the given order."""
+        sweeps, value = self._sweeps, old.outputs[0]
+        if place := sweeps.places.get(value):
+            if (home := self._order(sweeps.homes.get(value))) is not None:
+                self._orders.homes[node.outputs[0], place.axis] = home
+            return node
+        if sweeps.places.keys().isdisjoint(old.inputs):
+            return node
+        axes = []
+        if isinstance(node.op, Matmul):
+            axes = [value.ndim - 1, value.ndim - 2]
+        elif isinstance(node.op, Reduce):
+            axes = [x for x in node.op.axes if x == sweeps.places[old.inputs[0]].axis]
+        if axes and (order := self._order(sweeps.for_operands(old, axes))) is not None:
+            pairs = zip(node.inputs, axes, strict=True)
+            return Node(node.op, tuple(self._orders.reorder(x, at, order) for x, at in pairs))
+        return Node(node.op, tuple(map(self._in_given_order, old.inputs)))
+
+    def _in_given_order(self, old: Value) -> Value:
+        place = self._sweeps.places.get(old)
+        order = self._order(self._sweeps.for_value(old)) if place and place.has_product else None
+        if place and order is not None:
+            return self._orders.restore(self._new[old], place.axis, order)
+        return self._new.get(old, old)
+
+
+def _data_sizes(size: Size) -> list[DataSize]:
+    return [leaf for leaf in sizes.leaves(size) if isinstance(leaf, DataSize)]
 
 
 def _worth_sorting(
@@ -104,6 +178,27 @@ def _affordable(node: Node, scratch_limit: int | None) -> bool:
         sizes.estimate(sizes.product(node.inputs[1].shape)) * BYTES_PER_EDGE
         <= share * scratch_limit
     )
+
+
+def _by_chunks(orders: EdgeOrders, depth: int, node: Node) -> Value:
+    """Each chunk of sorted edges sums into rows of its own: its destinations, plus its number."""
+    assert isinstance(node.op, ScatterReduce)
+    (base, index, source), kind, axis = node.inputs, node.op.kind, node.op.axis
+    count, edges = base.shape[axis], source.shape[axis]
+    keys, length = as_int32(index, count), sizes.maximum(chunk_terms(edges), SHORTEST_CHUNK)
+    order, offsets = GroupBy(count)(keys)
+
+    def row(destination: Value, position: Value) -> Value:
+        return destination + pointwise("quotient", position, length)
+
+    rows = along_axis(row(Take(0)(keys, order), cast(iota(edges), INT32)), axis, base.ndim)
+    shape = replace_axis(base.shape, axis, count + sizes.ceil_divide(edges, length))
+    nothing = full(shape, scalar.neutral(kind, base.dtype), base.dtype)
+    terms = orders.reorder(source, axis, Again(depth)(order))
+    sums = ScatterChunks(kind, axis, chunk=length)(nothing, rows, terms)
+    starts, stops = (narrow(offsets, 0, first, count) for first in (0, 1))
+    first, last = (row(cast(iota(count), INT32), at) for at in (starts, stops - 1))
+    return SegmentReduce(kind, axis, 1)(base, sums, first, where(stops > starts, last + 1, first))
 
 
 def _by_segments(orders: EdgeOrders, for_gpu: bool, node: Node) -> Value:
