@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from opweld.ir import sizes
 from opweld.ir.scalar import Computed, Expr, Load, Loop
 from opweld.ir.sizes import Atom, Binary, Poly, Shape, Size, Variable
-from opweld.ops.primitives.products import is_short, is_wide
+from opweld.ops.primitives.products import is_narrow, is_wide
 
 Values = dict[Atom, Size]
 
@@ -18,8 +18,8 @@ def memory_order(
     loads = [expr for expr in exprs if isinstance(expr, Load)]
     main = max(loads, key=lambda load: len(load.leaves & variables), default=None)
     ordered = order_by(loops, main.address, last) if main else list(loops)
-    # Where no load has a say, as in an outer product, a wide axis goes inside short ones.
-    end = max((at for at, loop in enumerate(ordered) if not is_short(loop.count)), default=0)
+    # Where no load has a say, as in an outer product, a wide axis goes inside narrow ones.
+    end = max((at for at, loop in enumerate(ordered) if not is_narrow(loop.count)), default=0)
     if end and is_wide(ordered[end].count):
         wide, short = ordered[end].variable, {loop.variable for loop in ordered[end + 1 :]}
         if not any(wide in load.leaves and short & load.leaves for load in loads):

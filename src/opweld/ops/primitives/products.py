@@ -29,8 +29,13 @@ def is_short(size: Size) -> bool:
     return isinstance(size, int) and size < 8
 
 
+def is_narrow(size: Size) -> bool:
+    """Whether an axis is known to fill only a few vectors, and the last of them in part."""
+    return isinstance(size, int) and size < 64 and size % 8 != 0
+
+
 def is_wide(size: Size) -> bool:
-    return isinstance(size, int) and size >= 8
+    return isinstance(size, int) and size >= 8 and not is_narrow(size)
 
 
 @dataclass(frozen=True)
