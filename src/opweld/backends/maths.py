@@ -85,6 +85,19 @@ def expand(expr: Expr) -> Expr:
     return expr
 
 
+def shorten(expr: Expr) -> Expr:
+    """A rule to run before `expand`: `1 + exp(x)`, as in a sigmoid, needs fewer steps for its bits."""
+    match expr:
+        case Apply("add", (Const(1), Apply("exp", (x,)))) if x.dtype in _FORMATS:
+            form = _FORMATS[x.dtype]
+            p, n = _exp_rest(_do("maximum", _do("minimum", x, form.greatest), -60))
+            half = _bits(
+                _do("shift_left", _do("add", n, form.bias - 1), form.fraction_bits), x.dtype
+            )
+            return _do("fma", _do("fma", p, half, half), 2, 1)
+    return expr
+
+
 def _do(function: str, *operands: Expr | float) -> Expr:
     dtype = next((x.dtype for x in operands[function == "where" :] if isinstance(x, Expr)), FLOAT32)
     return apply(
@@ -103,8 +116,8 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-def _exp_parts(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """`p`, `a` and `b` with exp(x) = (1 + p) * a * b. Two factors reach subnormals and infinity."""
+def _exp_rest(x: Expr) -> tuple[Expr, Expr]:
+    """`p`, and an integer whose low bits are `n`, with exp(x) = (1 + p) * 2**n."""
     form = _FORMATS[x.dtype]
     # Adding this rounds to an integer, which then stands in the low bits.
     rounder = 1.5 * 2**form.fraction_bits
@@ -112,7 +125,13 @@ def _exp_parts(x: Expr) -> tuple[Expr, Expr, Expr]:
     n = _do("subtract", rounded, rounder)
     r = _do("fma", n, -form.ln2[1], _do("fma", n, -form.ln2[0], x))
     p = _do("fma", _do("multiply", r, r), _polynomial(r, form.exp), r)
-    biased = _do("add", _bits(rounded, form.integer), 2 * form.bias)
+    return p, _bits(rounded, form.integer)
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """`p`, `a` and `b` with exp(x) = (1 + p) * a * b. Two factors reach subnormals and infinity."""
+    form, (p, n) = _FORMATS[x.dtype], _exp_rest(x)
+    biased = _do("add", n, 2 * form.bias)
     half = _do("shift_right", biased, 1)
     a, b = (_do("shift_left", k, form.fraction_bits) for k in (half, _do("subtract", biased, half)))
     return p, _bits(a, x.dtype), _bits(b, x.dtype)

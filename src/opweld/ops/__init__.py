@@ -2,6 +2,7 @@
 
 from opweld.ops.control.memory_share import set_available_memory
 from opweld.ops.indexing.embeddings import embedding, embedding_bag
+from opweld.ops.indexing.grouped_matmul import grouped_matmul
 from opweld.ops.indexing.runs import segment_reduce
 from opweld.ops.indexing.scatters import gather, scatter, scatter_slices
 from opweld.ops.indexing.search import bucketize, searchsorted
@@ -120,6 +121,7 @@ __all__ = [
     "gather",
     "gelu",
     "group_norm",
+    "grouped_matmul",
     "index_put",
     "instance_norm",
     "interpolate",

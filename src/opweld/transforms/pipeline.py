@@ -4,6 +4,7 @@ from opweld.ir.graph import Graph
 from opweld.transforms.blocks import separate_blocks
 from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
+from opweld.transforms.indexing.partitions import sort_partitions
 from opweld.transforms.indexing.rewrites import rewrite_indexing
 from opweld.transforms.indexing.scatter_groups import group_scatters
 from opweld.transforms.indexing.segments import sort_scatters
@@ -27,6 +28,7 @@ def prepare_loops(
     graph: Graph, costs: Costs, scratch_limit: int | None, bfloat16_dot: bool
 ) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    graph = shape_small_products(separate_blocks(turn_products(to_prim(graph), costs)))
+    graph = turn_products(sort_partitions(to_prim(graph)), costs)
+    graph = shape_small_products(separate_blocks(graph))
     graph = sort_scatters(split_totals(graph), costs, scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)

@@ -44,6 +44,15 @@ ROWS = [
         lambda *xs: ops.set_available_memory(ops.scatter(*xs, kind="sum") + 1, 0.5),
         SCATTERED,
     ),
+    Row(
+        "grouped_matmul",
+        ops.grouped_matmul,
+        (floats(6, 3), floats(3, 3, 2), np.array([1, 3, 3, 5])),
+        lambda x, w, _: np.concatenate(
+            [0 * x[:1, :2], x[1:3] @ w[0], x[3:5] @ w[2], 0 * x[5:, :2]]
+        ),
+        order=2,
+    ),
     Row("gather", ops.gather, SCATTERED[:2], lambda x, i: np.take_along_axis(x, i, 0), order=2),
     Row("getitem", lambda x, i: x[::-1, i - 2], SCATTERED[:2], lambda x, i: x[::-1, i - 2]),
     Row("embedding", ops.embedding, SCATTERED[:2], lambda w, ids: w[ids], order=2),

@@ -1,6 +1,7 @@
 """Evaluates folds. Those with the same loops run in one loop, each with its own accumulator."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 from opweld.backends.cpu import instructions
@@ -16,6 +17,8 @@ from opweld.schedule.machine import Machine
 
 # Vector `i` of an interleaved fold goes to accumulator `i % ACCUMULATORS`.
 ACCUMULATORS = 4
+# This many copies of a body are written instruction by instruction, so that their latencies overlap.
+WOVEN = 4
 
 
 def evaluate_all(evaluator: Evaluator, exprs: Sequence[Expr]) -> list[Register]:
@@ -60,6 +63,12 @@ def _combine(evaluator: Evaluator, fold: Fold, a: Register, b: Register) -> Regi
     return instructions.operate(evaluator.f, scalar.COMBINERS[fold.kind], (a, b), fold.dtype)
 
 
+def _weave(evaluator: Evaluator, bodies: Sequence[Expr]) -> None:
+    for exprs in itertools.zip_longest(*(outside_folds([body]) for body in bodies)):
+        for expr in filter(None, exprs):
+            evaluator.value(expr)
+
+
 def _terms_at_once(terms: Loop, accumulators: int, machine: Machine) -> int:
     """In a small register tile, counting the terms one by one takes a fifth of the instructions.
 
@@ -78,7 +87,13 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
     ) -> list[Register]:
         if not loops:
             run_folds(evaluator, bodies)
-            return list(map(add_term, folds, bodies, totals))
+            sums: list[Register] = []
+            for first in range(0, len(folds), WOVEN):
+                some = slice(first, first + WOVEN)
+                if folds[0].kind != "dot":
+                    _weave(evaluator, bodies[some])
+                sums += map(add_term, folds[some], bodies[some], totals[some])
+            return sums
 
         is_product = folds[0].kind == "dot" and len(loops) == 1
         copies = _terms_at_once(loops[0], len(folds), machine) if is_product else 1
@@ -132,7 +147,10 @@ def _interleaved(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[
                     f.select(evaluator.masks[lane], *x) for x in zip(terms, neutral, strict=True)
                 ]
             oldest, state = state[: len(folds)], state[len(folds) :]
-            state += [_combine(evaluator, *x) for x in zip(folds, oldest, terms, strict=True)]
+            state += [
+                f.splat(term, lanes) if total in start else _combine(evaluator, fold, total, term)
+                for fold, total, term in zip(folds, oldest, terms, strict=True)
+            ]
         return state
 
     # Unless the loop is unrolled, each fold's accumulators are moved round at every step.

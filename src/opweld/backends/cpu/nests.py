@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from opweld.backends import maths
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
-from opweld.backends.cpu.folds import evaluate_all, outside_folds, run_folds
+from opweld.backends.cpu.folds import WOVEN, evaluate_all, outside_folds, run_folds
 from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
 from opweld.backends.cpu.stepping import fitting_lanes, step_through
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
@@ -19,14 +19,12 @@ from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.loops import Nest
-from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
+from opweld.ir.scalar import Apply, Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.cost import LINE_BYTES, instructions
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import reuse_loops
 
-# This many copies of a body are written instruction by instruction, so that their latencies overlap.
-WOVEN = 4
 # A long chain of arithmetic keeps the core busy once this much of a row goes through it at a time.
 WOVEN_BYTES = 128
 # A fold takes this much of each row in one pass over its terms.
@@ -41,8 +39,7 @@ class Level:
 
 
 def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
-    evaluator, expand = Evaluator(environment, scope), Rewriter(rule=maths.expand)
-    stores = [(store.target, expand.expr(store.new_value)) for store in nest.stores]
+    evaluator, stores = Evaluator(environment, scope), _with_polynomials(nest)
     evaluator.written = {store.buffer for store in nest.stores}
     levels, turned = _plan(nest, environment.target.machine)
     if nest.ordered and len(levels) == 1 and not nest.lanes:
@@ -95,6 +92,14 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     enter(scope, 0, [{}])
 
 
+def _with_polynomials(nest: Nest) -> list[tuple[Load, Expr]]:
+    values = [store.new_value for store in nest.stores]
+    has_exp = any(isinstance(x, Apply) and x.function == "exp" for x in nest.exprs)
+    for rule in (maths.shorten, maths.expand)[not has_exp :]:
+        values = list(map(Rewriter(rule=rule).expr, values))
+    return [(store.target, value) for store, value in zip(nest.stores, values, strict=True)]
+
+
 def _copies_in_line(level: Level, access: Load) -> int:
     """How many vectors side by side lie in one cache line."""
     return max(1, LINE_BYTES // (level.lanes * access.dtype.itemsize)) if level.lanes > 1 else 1
@@ -138,8 +143,10 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     folds = [
         e for e in outside_folds(s.value for s in nest.stores) if isinstance(e, Fold) and e.loops
     ]
+    is_chain = isinstance(vectors, int) and 10 < instructions(nest.exprs) < 128
+    copies = min(WOVEN, WOVEN_BYTES // machine.vector_bytes) if is_chain else 1
     if nest.ordered or nest.stores[0].combine:
-        return [*outer, Level(last.loop, lanes)], ()
+        return [*outer, Level(last.loop, lanes, 1 if nest.ordered else copies)], ()
 
     if not folds and _mostly_gathers(nest):
         return [*outer, Level(last.loop, 1, WOVEN)], ()
@@ -148,8 +155,6 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
             if turned := transposed_loads(nest, level.loop, lanes):
                 others = [x for x in outer if x is not level]
                 return [*others, Level(last.loop, lanes), Level(level.loop, 1, lanes)], turned
-        is_chain = isinstance(vectors, int) and 10 < instructions(nest.exprs) < 128
-        copies = min(WOVEN, WOVEN_BYTES // machine.vector_bytes) if is_chain else 1
         return [*outer, Level(last.loop, lanes, copies)], ()
 
     def across(most: int) -> Level:

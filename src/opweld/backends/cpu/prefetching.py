@@ -47,9 +47,7 @@ def tail_accesses(nest: Nest, tail: Iterable[Expr], machine: Machine) -> list[Lo
     return [
         x
         for x in dict.fromkeys(accesses)
-        if _is_far(x.buffer, machine)
-        and not x.children
-        and sizes.stride(x.address, nest.loops[-1].variable) == 1
+        if _is_far(x.buffer, machine) and sizes.stride(x.address, nest.loops[-1].variable) == 1
     ]
 
 

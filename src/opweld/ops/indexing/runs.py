@@ -94,7 +94,7 @@ def _integers(op: str, what: str, x: Value) -> Value:
     return cast(x, INT64)
 
 
-def _check_offsets(op: str, offsets: Value, total: Size, *, from_zero: bool) -> Value:
+def check_offsets(op: str, offsets: Value, total: Size, *, from_zero: bool) -> Value:
     offsets = _integers(op, "offsets", offsets)
     count = offsets.shape[-1]
     before = narrow(pad_axis(offsets, -1, 1, 0), -1, 0, count)
@@ -132,7 +132,7 @@ def runs_from_starts(op: str, offsets: Value, total: Size, *, has_end: bool) -> 
     start, step = progression(offsets) or (None, 0)
     if start == 0 and step * count == total and sizes.known_at_most(0, step):
         return EvenRuns(count, step)
-    checked = _check_offsets(op, offsets, total, from_zero=True)
+    checked = check_offsets(op, offsets, total, from_zero=True)
     return RaggedRuns(count, _marks_passed(checked, total))
 
 
@@ -159,7 +159,7 @@ def segment_reduce(
     if not 0 <= axis < x.ndim or bounds.shape[:axis] != x.shape[:axis]:
         reject(op, f"lengths or offsets that match the leading axes of {x.type}", bounds.type)
     if lengths is None:
-        bounds = _check_offsets(op, bounds, x.shape[axis], from_zero=False)
+        bounds = check_offsets(op, bounds, x.shape[axis], from_zero=False)
     else:
         ends = _ends(op, "lengths", _check_lengths(op, "lengths", lengths), x.shape[axis])
         bounds = pad_axis(ends, axis, 1, 0)

@@ -1,0 +1,72 @@
+"""Finds the rows of every group in one sort, where a loop asks for each with `types == i`."""
+
+from collections import defaultdict
+
+from opweld.ir.dtypes import INT64, INTEGERS
+from opweld.ir.graph import Graph, Node, Value
+from opweld.ops.primitives.indexing import Take
+from opweld.ops.primitives.pointwise import Cast, Pointwise, cast, where
+from opweld.ops.primitives.reductions import Reduce
+from opweld.ops.primitives.routines import Nonzero
+from opweld.ops.primitives.segments import GroupBy
+from opweld.ops.primitives.sources import filled_with, iota
+from opweld.ops.primitives.views import Reshape, narrow
+from opweld.transforms.indexing.edge_order import as_int32
+from opweld.transforms.rewriting import rewrite_nodes
+
+# A counting sort takes about as long as this many passes of `nonzero`.
+_FEWEST_GROUPS = 4
+
+
+def sort_partitions(graph: Graph) -> Graph:
+    asked: dict[Value, set[int]] = defaultdict(set)
+    for node in graph.nodes:
+        if isinstance(node.op, Nonzero) and (found := _test(node.inputs[0])):
+            asked[found[0]].add(found[1])
+    counts = {
+        keys: max(numbers) + 1
+        for keys, numbers in asked.items()
+        if len(numbers) >= _FEWEST_GROUPS and max(numbers) < 8 * len(numbers)
+    }
+    chosen = {
+        node: counts[found[0]]
+        for node in (graph.nodes if counts else ())
+        if (found := _question(node)) and found[1] < counts.get(found[0], 0)
+    }
+    # Nodes are rewritten in the graph's order.
+    pending = iter(chosen.values())
+    return (
+        rewrite_nodes(graph, chosen, lambda node: _from_sort(node, next(pending)))
+        if chosen
+        else graph
+    )
+
+
+def _test(mask: Value) -> tuple[Value, int] | None:
+    """The keys and the number in `keys == number`."""
+    mask = mask.operands[0] if isinstance(mask.op, Reshape) else mask
+    if mask.op != Pointwise("equal") or mask.operands[0].dtype not in INTEGERS:
+        return None
+    keys, number = mask.operands[0], filled_with(mask.operands[1])
+    return (keys, number) if isinstance(number, int) and number >= 0 else None
+
+
+def _question(node: Node) -> tuple[Value, int] | None:
+    """For the positions at which such a mask holds, or for their count."""
+    if isinstance(node.op, Nonzero):
+        return _test(node.inputs[0])
+    if node.op == Reduce("sum", (0,)) and (x := node.inputs[0]).op == Cast(INT64) and x.ndim == 1:
+        return _test(x.operands[0])
+    return None
+
+
+def _from_sort(node: Node, count: int) -> Value:
+    found = _question(node)
+    assert found
+    keys, number = cast(found[0], INT64), found[1]
+    others_last = where((keys >= 0) & (keys < count), keys, count)
+    order, offsets = GroupBy(count + 1)(as_int32(others_last, count + 1))
+    start, stop = (narrow(offsets, 0, at, 1) for at in (number, number + 1))
+    if isinstance(node.op, Nonzero):
+        return cast(Take(0)(order, iota(node.op.count) + start), INT64)
+    return cast(stop - start, INT64)
