@@ -76,8 +76,11 @@ class Sweeps:
             is_scatter = isinstance(node.op, ScatterReduce) and node.outputs[0].dtype in FLOATS
             self._depths.update(dict.fromkeys(node.outputs, depth + is_scatter))
         claims: dict[Value, tuple[int, Sweep]] = {}
-        for node in swept:
-            self.of_scatter[node] = sweep = Sweep(node, self._depths[node.inputs[2]])
+        sweeps = [Sweep(node, self._depths[node.inputs[2]]) for node in swept]
+        # Of two sweeps side by side, the one in the oldest order leads: it reads stored rows on end.
+        age = {x.scatter.inputs[1]: x.depth for x in sorted(sweeps, key=lambda x: -x.depth)}
+        for sweep in sorted(sweeps, key=lambda x: (x.depth, age[x.scatter.inputs[1]])):
+            self.of_scatter[node := sweep.scatter] = sweep
             pending: list[Part] = [(node.inputs[2], node.op.attributes["axis"])]
             while pending:
                 value, axis = pending.pop()

@@ -144,6 +144,8 @@ def _sum_by_destination(scatters: Mapping[Value, list[Node]], node: Node) -> Val
     (x,) = node.inputs
     if sizes.known_at_most(sizes.product(x.shape[1:]), WIDE_ROW - 1):
         return None
+    if any(isinstance(part.op, Matmul) for part, _ in edge_parts(x, 0)):
+        return None
     takes = (part for part, axis in edge_parts(x, 0) if part.op == Take(axis))
     gathered_by = {reshape(take.operands[1], (-1,)) for take in takes}
     for index, (first, *_) in scatters.items():
