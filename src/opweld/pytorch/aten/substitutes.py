@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from opweld.pytorch.aten import cells, packed, recurrent
+from opweld.pytorch.aten import cells, grouped, packed, recurrent
 from opweld.pytorch.private import PROFILER_RANGES, assert_all, is_all_true, tree_leaves
 
 
@@ -213,7 +213,7 @@ SUBSTITUTES |= dict.fromkeys(PROFILER_RANGES, lambda *_: "no range")
 SUBSTITUTES[Tensor.new] = _new
 SUBSTITUTES[torch.normal] = _normal
 SUBSTITUTES[is_all_true] = _validated
-SUBSTITUTES |= cells.SUBSTITUTES | recurrent.SUBSTITUTES | packed.SUBSTITUTES
+SUBSTITUTES |= cells.SUBSTITUTES | grouped.SUBSTITUTES | recurrent.SUBSTITUTES | packed.SUBSTITUTES
 SUBSTITUTES[Tensor.__getitem__] = _with_flat_masks(_getitem)
 SUBSTITUTES[Tensor.__setitem__] = _with_flat_masks(_setitem)
 SUBSTITUTES.update(dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d))
