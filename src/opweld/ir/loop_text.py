@@ -46,7 +46,8 @@ class _Writer:
         scratch = step.scratch if isinstance(step, Kernel) else None
         new = [self.declare(x) for x in step.writes if x is not scratch and x not in self._names]
         if isinstance(step, Kernel):
-            yield f"kernel{self._kernels}" + (f" -> {', '.join(new)}:" if new else ":")
+            title = f"kernel{self._kernels}" + " beside" * step.is_beside
+            yield title + (f" -> {', '.join(new)}:" if new else ":")
             self._kernels += 1
             yield from (f"  {line}" for line in self._kernel(step))
         elif isinstance(step, Call):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from opweld.errors import InternalError
 from opweld.ir import sizes
 from opweld.ir.graph import DataSize, Form
-from opweld.ir.loops import Call, Kernel, Nest, Program, ReadSize, Step
+from opweld.ir.loops import Call, Kernel, Nest, Program, ReadSize, Step, wave_numbers
 from opweld.ir.scalar import Buffer, Fold, Loop
 from opweld.ir.sizes import Atom, Variable
 
@@ -41,9 +41,13 @@ def verify_program(program: Program) -> None:
 
     steps = (*program.setup, *program.steps)
     uses: dict[Buffer, list[int]] = {}
-    for at, step in enumerate(steps):
-        for buffer in (*step.reads, *step.writes):
+    last_write: dict[Buffer, int] = {}
+    for at, step in zip(wave_numbers(steps), steps, strict=True):
+        for buffer in dict.fromkeys((*step.reads, *step.writes)):
+            met = uses.get(buffer, [0])[-1] if buffer in step.writes else last_write.get(buffer)
+            _require(met != at, f"two kernels of a wave race for {buffer}")
             uses.setdefault(buffer, []).append(at)
+        last_write.update(dict.fromkeys(step.writes, at))
     slots = list(itertools.chain(*program.regions))
     placed = lasting.union(program.outputs, program.kept, *slots)
     _require(uses.keys() <= placed, f"{uses.keys() - placed} have no memory")

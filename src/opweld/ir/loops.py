@@ -1,6 +1,7 @@
 """The loop IR: a program as kernels of scalar loop nests. Every back end starts from it."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,6 +77,7 @@ class Kernel:
 
     `private` buffers live for one task, at the given byte offsets in the thread's own row of
     `scratch`. `cycles` is a rough cost, and `nodes` are the primitives that the kernel computes.
+    One that `is_beside` the kernel before it is in the same wave, and need not wait for it.
     """
 
     grid: tuple[Loop, ...]
@@ -85,6 +87,7 @@ class Kernel:
     nodes: tuple[Node, ...]
     private: Mapping[Buffer, Size] = field(default_factory=dict)
     scratch: Buffer | None = None
+    is_beside: bool = False
 
     @cached
     def reads(self) -> tuple[Buffer, ...]:
@@ -126,12 +129,18 @@ Slot = tuple[Buffer, ...]
 Region = tuple[Slot, ...]
 
 
+def wave_numbers(steps: Sequence[Step]) -> list[int]:
+    """Steps with one number may run at the same time."""
+    return list(itertools.accumulate(not (isinstance(x, Kernel) and x.is_beside) for x in steps))
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """`setup` runs once, and `steps` on every call.
 
     An output that updates an input is that input's buffer. `constants` come with their contents.
-    `regions` hold the temporaries, and `kept` buffers what `setup` leaves for `steps`. `refusals` say why fusions were not made.
+    `regions` hold the temporaries, and `kept` buffers what `setup` leaves for `steps`.
+    `refusals` say why fusions were not made.
     """
 
     inputs: tuple[Buffer, ...]

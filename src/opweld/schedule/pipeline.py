@@ -8,6 +8,7 @@ from opweld.ir.graph import Form, Graph
 from opweld.ir.loop_verifier import verify_nest, verify_program
 from opweld.ir.loops import Call, Nest, Program, ReadSize, Step, Store
 from opweld.ir.scalar import Buffer
+from opweld.ops.control.steps import Steps
 from opweld.schedule.fuse.dependencies import needed, unknown_sizes
 from opweld.schedule.fuse.fusion import Fusion
 from opweld.schedule.fuse.recomputation import Recomputation
@@ -16,9 +17,11 @@ from opweld.schedule.lower.lowering import Lowering
 from opweld.schedule.lower.packing import Packer
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import plan_regions
+from opweld.schedule.routines.looping import loop_kernels
 from opweld.schedule.routines.table import routine_kernels
 from opweld.schedule.stages import Stage, Unit
 from opweld.schedule.tile.assembly import build_kernel
+from opweld.schedule.waves import in_waves
 
 # The tests turn this on, and then each pass's outcome is verified.
 verifies = False
@@ -30,6 +33,8 @@ def schedule(
     constants: Collection[int],
     machine: Machine,
     scratch_limit: int | None,
+    *,
+    as_one_task: bool = False,
 ) -> Program:
     lowered = Lowering(graph, updates, Packer(machine, scratch_limit))
     given = {*lowered.inputs, *lowered.constants}
@@ -39,7 +44,7 @@ def schedule(
     once, always = _split_setup(needed(units, outputs), fixed, outputs)
 
     refusals: list[str] = []
-    steps = _steps(always, given, set(outputs), machine, refusals)
+    steps = _steps(always, given, set(outputs), machine, refusals, as_one_task)
     computed = {buffer for unit in once for buffer in unit.writes}
     kept = tuple(dict.fromkeys(b for step in steps for b in step.reads if b in computed))
     setup = _steps(needed(once, kept), given, set(kept), machine, refusals)
@@ -68,6 +73,7 @@ def _steps(
     results: set[Buffer],
     machine: Machine,
     refusals: list[str],
+    as_one_task: bool = False,
 ) -> tuple[Step, ...]:
     fusion = Fusion(units, given, results, machine)
     # Updates stay apart for now: once a weight is overwritten, nothing can be recomputed from it.
@@ -78,7 +84,7 @@ def _steps(
     _verify(fusion.units)
     fusion.merge_producers(with_updates=True)
     fusion.merge_siblings()
-    fusion.merge_small()
+    fusion.merge_small(everything=as_one_task)
     refusals += dict.fromkeys(fusion.refusals)
 
     groups = fusion.ordered()
@@ -92,11 +98,15 @@ def _steps(
         group.units.sort(key=fusion.position.__getitem__)
         if isinstance(first := group.units[0], Stage):
             steps.append(build_kernel(group, exported, fusion.pricing))
+        elif isinstance(first, Call) and isinstance(op := first.node.op, Steps):
+            shared_inputs = range(op.states + op.sequences, len(first.reads))
+            step = schedule(op.step, {}, shared_inputs, machine, None, as_one_task=True)
+            steps += loop_kernels(first, step, machine)
         elif isinstance(first, Call) and first.node.op.form is Form.ROUTINE and not machine.is_gpu:
             steps += routine_kernels(first, machine)
         else:
             steps.append(first)
-    return tuple(steps)
+    return tuple(steps) if machine.is_gpu else in_waves(steps, given, machine)
 
 
 def _split_setup(

@@ -11,18 +11,20 @@ Values = dict[Atom, Size]
 
 
 def memory_order(
-    loops: Sequence[Loop], exprs: Iterable[Expr], last: Collection[Loop] = ()
+    loops: Sequence[Loop], exprs: Iterable[Expr], channels_last: bool, last: Collection[Loop] = ()
 ) -> list[Loop]:
-    """`loops` in the order in which they step through the load that most of them move."""
+    """`loops` in the order in which they step through the load that most of them move.
+
+    With `channels_last`, a wide loop goes inside narrow ones unless a load has it otherwise.
+    """
     variables = {loop.variable for loop in loops}
     loads = [expr for expr in exprs if isinstance(expr, Load)]
     main = max(loads, key=lambda load: len(load.leaves & variables), default=None)
     ordered = order_by(loops, main.address, last) if main else list(loops)
-    # Where no load has a say, as in an outer product, a wide axis goes inside narrow ones.
     end = max((at for at, loop in enumerate(ordered) if not is_narrow(loop.count)), default=0)
-    if end and is_wide(ordered[end].count):
-        wide, short = ordered[end].variable, {loop.variable for loop in ordered[end + 1 :]}
-        if not any(wide in load.leaves and short & load.leaves for load in loads):
+    if channels_last and end and is_wide(ordered[end].count):
+        wide, narrow = ordered[end].variable, {loop.variable for loop in ordered[end + 1 :]}
+        if not any(wide in load.leaves and narrow & load.leaves for load in loads):
             ordered.append(ordered.pop(end))
     return ordered
 

@@ -25,6 +25,16 @@ from opweld.schedule import cost
 from opweld.schedule.machine import Machine
 
 
+@dataclass(frozen=True)
+class Span:
+    """Outside `[starts, stops)`, the loop over `column` is of no use. Neither end falls along `row`."""
+
+    column: Variable
+    row: Variable
+    starts: Expr
+    stops: Expr
+
+
 @dataclass(eq=False)
 class Stage:
     """For every point of `loops`, puts `value` at `index`, or combines it with what is there.
@@ -50,6 +60,7 @@ class Stage:
     row_list: Buffer | None = None
     apart: tuple[Loop, Size] | None = None
     sweep: int | None = None
+    span: Span | None = None
 
     def set_value(self, value: Expr, nodes: tuple[Node, ...]) -> None:
         self.value, self.nodes = value, nodes
@@ -67,7 +78,9 @@ class Stage:
 
     @cached
     def reads(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(load.buffer for load in self.loads))
+        ends = walk([self.span.starts, self.span.stops]) if self.span else ()
+        loads = (*self.loads, *(x for x in ends if isinstance(x, Load)))
+        return tuple(dict.fromkeys(load.buffer for load in loads))
 
     @property
     def writes(self) -> tuple[Buffer]:
@@ -217,7 +230,8 @@ def reuse_loops(loops: Sequence[Loop], product: Fold) -> list[Loop]:
     """A matmul's rows: the loops along which the operand in the vector lanes stays the same."""
     in_lanes = [x.leaves for x in product.body.children if loops and loops[-1].variable in x.leaves]
     # Each chunk has terms of its own.
-    moving = frozenset().union(*in_lanes, *(sizes.leaves(term.start) for term in product.loops))
+    ends = (sizes.leaves(n) for x in (*product.loops, *loops[-1:]) for n in (x.start, x.count))
+    moving = frozenset().union(*in_lanes, *ends)
     return [loop for loop in loops[:-1] if loop.variable not in moving]
 
 

@@ -3,6 +3,9 @@
 A block is `[rows, channels, components]`, flattened. Gathers, scatters and pointwise ops are applied
 to each block in its own shape. So the joins and slices between them cancel, and each block is free to
 lie in memory with its channels last.
+
+That changes the order of some sums, so only graphs that have blocks get it. In others, a short axis
+may well be a size that another version has as a symbol.
 """
 
 import itertools
@@ -12,20 +15,24 @@ from opweld.ir.graph import Form, Graph, Node, Value
 from opweld.ir.sizes import Shape
 from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.indexing import ScatterReduce, Take, along_axis
-from opweld.ops.primitives.products import is_short, is_wide
+from opweld.ops.primitives.products import UnrolledMatmul, is_short, is_wide
 from opweld.ops.primitives.views import Concat, Reshape, Slice, concat, narrow, reshape
 from opweld.transforms.rewriting import rewrite
 from opweld.transforms.simplification import RULES
+from opweld.transforms.small_products import shape_small_products
 
 # For each block's first column, its shape without the rows.
 Blocks = dict[int, Shape]
 
 
 def separate_blocks(graph: Graph) -> Graph:
-    """It changes no bit of a result."""
-    if not any(_block_shape(node.outputs[0]) for node in graph.nodes):
+    if not has_blocks(graph):
         return graph
-    return rewrite(graph, *RULES, _by_blocks)
+    return shape_small_products(rewrite(graph, *RULES, _by_blocks))
+
+
+def has_blocks(graph: Graph) -> bool:
+    return any(isinstance(x.op, UnrolledMatmul) or _block_shape(x.outputs[0]) for x in graph.nodes)
 
 
 def _block_shape(x: Value) -> Shape | None:

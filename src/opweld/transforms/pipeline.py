@@ -13,7 +13,6 @@ from opweld.transforms.orientation import turn_products
 from opweld.transforms.precision.halves import widen_halves
 from opweld.transforms.precision.pairing import pair_products
 from opweld.transforms.simplification import simplify
-from opweld.transforms.small_products import shape_small_products
 from opweld.transforms.totals import split_totals
 
 
@@ -29,6 +28,6 @@ def prepare_loops(
 ) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
     graph = turn_products(sort_partitions(to_prim(graph)), costs)
-    graph = shape_small_products(separate_blocks(graph))
+    graph = separate_blocks(graph)
     graph = sort_scatters(split_totals(graph), costs, scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)

@@ -11,6 +11,8 @@ from opweld.schedule.cost import GraphCosts
 from opweld.schedule.machine import Machine
 from opweld.transforms import pipeline
 from opweld.transforms.decomposition import to_prim
+from opweld.transforms.log import RewriteLog
+from opweld.transforms.native_loops import compile_loops
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,16 @@ class CpuBackend:
     def prepare_loops(self, graph: Graph, job: Job) -> Graph:
         # The graph does not depend on the number of threads.
         costs = GraphCosts(replace(self.machine, cores=1))
-        return pipeline.prepare_loops(graph, costs, job.scratch_limit, self.machine.bfloat16_dot)
+
+        def prepare(graph: Graph) -> Graph:
+            return pipeline.prepare_loops(
+                graph, costs, job.scratch_limit, self.machine.bfloat16_dot
+            )
+
+        def prepare_step(step: Graph) -> Graph:
+            return prepare(pipeline.optimize(to_prim(step), RewriteLog()))
+
+        return prepare(compile_loops(graph, prepare_step, 4 * self.machine.level2_bytes))
 
     def load(self, job: Job, compilation: Compilation) -> CpuExecutable:
         return CpuExecutable(Planner(job, compilation, self.target).plan(), self.target)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.prefetching import LONG_PRODUCT, prefetch_panel, prefetch_rows
-from opweld.backends.cpu.stepping import fitting_lanes, step_through
+from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
@@ -75,7 +75,7 @@ def _terms_at_once(terms: Loop, accumulators: int, machine: Machine) -> int:
     Only whole tiles over many terms are worth the longer code.
     """
     is_whole = 2 * accumulators >= machine.registers
-    is_long = isinstance(terms.count, int) and terms.count >= LONG_PRODUCT
+    is_long = is_regular(terms.count) and terms.estimate() >= LONG_PRODUCT
     return 4 if machine.registers < 32 and is_whole and is_long else 1
 
 
@@ -155,7 +155,7 @@ def _interleaved(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[
 
     # Unless the loop is unrolled, each fold's accumulators are moved round at every step.
     is_short = len(outside_folds(fold.body for fold in folds)) <= 24 * len(folds)
-    copies = ACCUMULATORS if is_short and isinstance(loop.count, int) else 1
+    copies = ACCUMULATORS if is_short and is_regular(loop.count) else 1
     start = [f.splat(x, lanes) for x in neutral] * depth
     state = step_through(evaluator, scope, loop, visit, start, lanes=lanes, copies=copies)
     results = []

@@ -13,7 +13,8 @@ from opweld.ir.scalar import Buffer, Failure
 from opweld.ir.sizes import Variable
 
 # A kernel's one argument points to these words. The counters have a cache line to themselves.
-NEXT_TASK, NEXT_THREAD, FRAME, FIRST_OPERAND = 0, 1, 8, 9
+# `BESIDE` points to the words of the next kernel in its wave, if there is one.
+NEXT_TASK, NEXT_THREAD, FRAME, CODE, TASKS, CYCLES, BESIDE, FIRST_OPERAND = 0, 1, *range(8, 14)
 
 
 # From a nest, and the variables and settled buffers around it, to its function and its operands.

@@ -1,17 +1,29 @@
 """Writes a module: a function for each distinct kernel or shared nest, and one for each phase."""
 
+import itertools
 import re
 from collections.abc import Callable, Hashable, Sequence
 
 from opweld.backends.cpu import frame
 from opweld.backends.cpu.expressions import Environment, Evaluator
 from opweld.backends.cpu.frame import FrameLayout
-from opweld.backends.cpu.kernels import FIRST_OPERAND, FRAME, write_kernel, write_nest
+from opweld.backends.cpu.kernels import (
+    BESIDE,
+    CODE,
+    CYCLES,
+    FIRST_OPERAND,
+    FRAME,
+    NEXT_TASK,
+    TASKS,
+    write_kernel,
+    write_nest,
+)
+from opweld.backends.cpu.launching import CHECKING, launching
 from opweld.backends.cpu.outlines import Outline
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.writer import Function, Register
 from opweld.ir import sizes
-from opweld.ir.loops import Kernel, Nest
+from opweld.ir.loops import Kernel, Nest, wave_numbers
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Variable
 
@@ -23,66 +35,12 @@ _OURS = re.compile(r"@((?:kernel|nest)\d+)")
 _UNTUNED = "noinline optnone"
 _TUNED = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
-_SUPPORT = f"""
-define internal void @fail(ptr %frame, i64 %number, i64 %value, i64 %position, i64 %bound) cold {{
-  %slot = getelementptr i64, ptr %frame, i64 {frame.FAILED}
-  %old = cmpxchg ptr %slot, i64 0, i64 %number monotonic monotonic
-  %first = extractvalue {{i64, i1}} %old, 1
-  br i1 %first, label %record, label %done
-record:
-  %a = getelementptr i64, ptr %frame, i64 {frame.VALUE}
-  %b = getelementptr i64, ptr %frame, i64 {frame.POSITION}
-  %c = getelementptr i64, ptr %frame, i64 {frame.BOUND}
-  store i64 %value, ptr %a
-  store i64 %position, ptr %b
-  store i64 %bound, ptr %c
-  br label %done
-done:
-  ret void
-}}
-
-define internal void @notify(ptr %frame) {{
-  %slot = getelementptr i64, ptr %frame, i64 {frame.OBSERVER}
-  %observer = load ptr, ptr %slot
-  %absent = icmp eq ptr %observer, null
-  br i1 %absent, label %done, label %tell
-tell:
-  call void %observer()
-  br label %done
-done:
-  ret void
-}}
-
-define internal void @launch(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles) {{
-  call void @notify(ptr %frame)
-  %slot = getelementptr i64, ptr %frame, i64 {frame.THREAD_COUNT}
-  %threads = load i64, ptr %slot
-  %many_threads = icmp sgt i64 %threads, 1
-  %many_tasks = icmp sgt i64 %tasks, 1
-  %long = icmp sge i64 %cycles, LEAST_FOR_THREADS
-  %many = and i1 %many_threads, %many_tasks
-  %share = and i1 %many, %long
-  br i1 %share, label %team, label %alone
-team:
-  %parallel = load ptr, ptr %frame
-  %count = trunc i64 %threads to i32
-  call void %parallel(ptr %kernel, ptr %arguments, i32 %count, i32 0)
-  call void @notify(ptr %frame)
-  ret void
-alone:
-  call void %kernel(ptr %arguments)
-  call void @notify(ptr %frame)
-  ret void
-}}
-"""
-
 
 class Module:
     """Hands its functions to `compile` a part at a time, so that LLVM can work while it writes."""
 
     def __init__(self, target: Target, layout: FrameLayout, compile: Callable[[str], None]) -> None:
         self.target, self.layout, self._compile = target, layout, compile
-        self._support = _SUPPORT.replace("LEAST_FOR_THREADS", str(2 * target.machine.grain))
         self._declarations: dict[str, None] = {}
         # The name of the function for each outline, and its operands' positions there.
         self._shared: dict[Hashable, tuple[str, list[int]]] = {}
@@ -95,8 +53,10 @@ class Module:
         own = "\n\n".join(map(self._functions.__getitem__, self._unsent))
         others = (x for x in dict.fromkeys(_OURS.findall(own)) if x not in self._unsent)
         declared = (f"declare void @{name}({self._signatures[name]})" for name in others)
+        support = {"@fail(": CHECKING, "@launch(": launching(2 * self.target.machine.grain)}
+        used = (text for name, text in support.items() if name in own)
         if own:
-            self._compile("\n\n".join([*self._declarations, *declared, self._support, own]))
+            self._compile("\n\n".join([*self._declarations, *declared, *used, own]))
         self._unsent = []
 
     def code_of(self, kernel: Kernel) -> str:
@@ -107,9 +67,18 @@ class Module:
         """A function of the frame that runs `kernels` in order, until a check has failed."""
         f = Function(self._declarations)
         base, lines = Register("%frame", "ptr", 1, f.root), f.root.lines
-        written = [self._kernel(kernel) for kernel in kernels]
-        length = FIRST_OPERAND + max(len(operands) for _, operands in written)
+        written = {kernel: self._kernel(kernel) for kernel in kernels}
+        numbered = itertools.groupby(
+            zip(wave_numbers(kernels), kernels, strict=True), lambda x: x[0]
+        )
+        waves = [[kernel for _, kernel in wave] for _, wave in numbered]
+        # Each kernel's words fill whole cache lines.
+        lengths = {x: -(-(FIRST_OPERAND + len(written[x][1])) // 8) * 8 for x in kernels}
+        length = max(sum(map(lengths.__getitem__, wave)) for wave in waves)
         arguments = f.emit(f.root, f"alloca i64, i32 {length}, align 64", "ptr")
+
+        def place(word: int) -> Register:
+            return f.emit(f.root, f"getelementptr i64, {arguments}, i64 {word}", "ptr")
 
         def read(word: int) -> Register:
             return f.emit(f.root, f"load i64, {f.offset(base, 'i64', word)}", "i64")
@@ -118,17 +87,23 @@ class Module:
             return read(self.layout.word(key))
 
         evaluator = Evaluator(Environment(f, self.target, size, size, {}, base), f.root)
-        lines.append(f"store {base}, {f.offset(arguments, 'i64', FRAME)}")
-        for kernel, (name, operands) in zip(kernels, written, strict=True):
-            self._names[kernel] = name
-            lines.append(f"store <2 x i64> zeroinitializer, {arguments}")
-            for at, key in enumerate(operands, FIRST_OPERAND):
-                place = f.emit(f.root, f"getelementptr i64, {arguments}, i64 {at}", "ptr")
-                lines.append(f"store {size(key)}, {place}")
-            tasks = evaluator.index(sizes.product(loop.count for loop in kernel.grid))
-            cycles = evaluator.index(kernel.cycles)
-            lines.append(f"call void @launch({base}, ptr @{name}, {arguments}, {tasks}, {cycles})")
-            if kernel.can_fail:
+        for wave in waves:
+            starts = itertools.accumulate(map(lengths.__getitem__, wave), initial=0)
+            for kernel, (start, end) in zip(wave, itertools.pairwise(starts), strict=True):
+                self._names[kernel], operands = written[kernel]
+                words = {
+                    NEXT_TASK: "<2 x i64> zeroinitializer",
+                    FRAME: base,
+                    CODE: f"ptr @{self._names[kernel]}",
+                    TASKS: evaluator.index(sizes.product(loop.count for loop in kernel.grid)),
+                    CYCLES: evaluator.index(kernel.cycles),
+                    BESIDE: "ptr null" if kernel is wave[-1] else place(end),
+                    **dict(enumerate(map(size, operands), FIRST_OPERAND)),
+                }
+                for word, value in words.items():
+                    lines.append(f"store {value}, {place(start + word)}")
+            lines.append(f"call void @launch({base}, {arguments})")
+            if any(kernel.can_fail for kernel in wave):
                 failed = f.binary("icmp ne", read(frame.FAILED), 0)
                 f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
         lines.append("ret void")

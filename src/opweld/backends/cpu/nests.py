@@ -13,7 +13,7 @@ from opweld.backends import maths
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import WOVEN, evaluate_all, outside_folds, run_folds
 from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
-from opweld.backends.cpu.stepping import fitting_lanes, step_through
+from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import sizes
@@ -143,7 +143,7 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     folds = [
         e for e in outside_folds(s.value for s in nest.stores) if isinstance(e, Fold) and e.loops
     ]
-    is_chain = isinstance(vectors, int) and 10 < instructions(nest.exprs) < 128
+    is_chain = is_regular(last.loop.count) and 10 < instructions(nest.exprs) < 128
     copies = min(WOVEN, WOVEN_BYTES // machine.vector_bytes) if is_chain else 1
     if nest.ordered or nest.stores[0].combine:
         return [*outer, Level(last.loop, lanes, 1 if nest.ordered else copies)], ()
@@ -152,7 +152,8 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
         return [*outer, Level(last.loop, 1, WOVEN)], ()
     if not folds:
         for level in reversed(outer):
-            if turned := transposed_loads(nest, level.loop, lanes):
+            is_free = level.loop.variable not in sizes.leaves(last.loop.count)
+            if is_free and (turned := transposed_loads(nest, level.loop, lanes)):
                 others = [x for x in outer if x is not level]
                 return [*others, Level(last.loop, lanes), Level(level.loop, 1, lanes)], turned
         return [*outer, Level(last.loop, lanes, copies)], ()

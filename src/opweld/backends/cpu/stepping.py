@@ -63,3 +63,8 @@ def fitting_lanes(count: Size, lanes: int) -> int:
     while lanes > 1 and sizes.known_at_most(count, lanes // 2):
         lanes //= 2
     return lanes
+
+
+def is_regular(count: Size) -> bool:
+    """Whether several copies of a body need no loop for a tail whose length is unknown."""
+    return isinstance(count, int) or sizes.exact_quotient(count, 64) is not None

@@ -47,7 +47,9 @@ def flat_nonzero(x: Value) -> Value:
     mask = flatten(cast(x, BOOL))
     if mask.shape == (0,):
         return full((0,), 0, INT64)
-    return Nonzero(as_size(reduce(cast(mask, INT64), "sum"), mask.shape[0]))(mask)
+    # A test for one type among several picks few.
+    typical = sizes.ceil_divide(mask.shape[0], 8 if x.op and x.op.name == "equal" else 1)
+    return Nonzero(as_size(reduce(cast(mask, INT64), "sum"), typical))(mask)
 
 
 def _coordinates(positions: Value, shape: Shape) -> list[Value]:

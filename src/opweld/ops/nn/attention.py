@@ -7,15 +7,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from opweld.ir import sizes
-from opweld.ir.dtypes import BOOL, FLOATS, accumulator
+from opweld.ir.dtypes import BOOL, FLOATS, INT32, accumulator
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ops.control.ordering import after
+from opweld.ops.control.within import Within, spans_of
 from opweld.ops.math import random
 from opweld.ops.math.statistics import positions
 from opweld.ops.nn.softmaxes import Softmax
-from opweld.ops.primitives.pointwise import cast, exp, sqrt, where, widen
+from opweld.ops.primitives.index_structure import unexpanded
+from opweld.ops.primitives.pointwise import (
+    cast,
+    exp,
+    maximum,
+    minimum,
+    not_equal,
+    sqrt,
+    where,
+    widen,
+)
 from opweld.ops.primitives.products import matmul
 from opweld.ops.primitives.reductions import reduce
+from opweld.ops.primitives.sources import full, iota
 from opweld.ops.primitives.views import (
     broadcast_shapes,
     broadcast_to,
@@ -63,15 +75,18 @@ class Attention(Op):
 
     def decompose(self, queries: Value, keys: Value, values: Value, *extras: Value) -> Value:
         scores = self._scores(matmul(widen(queries), swap_axes(widen(keys))), queries, extras)
-        weights = Softmax(scores.ndim - 1, masked=True)(scores)
-        return cast(matmul(self._drop(weights, extras), widen(values)), queries.dtype)
+        rows = self._hint(scores, extras, swapped=False)
+        shift, scale = Softmax(scores.ndim - 1, masked=True).statistics(scores, rows)
+        weights = self._drop(exp(scores - shift), extras)
+        return cast(matmul(rows(weights), widen(values)) * scale, queries.dtype)
 
     def gradient(self, node: Node, grad: Value) -> list[Value | None]:
         """Keeps two numbers for each query, and computes the weights again from them."""
         queries, keys, values, g = map(widen, (*node.inputs[:3], grad))
         extras = node.inputs[3:]
         kept = self._scores(matmul(queries, swap_axes(keys)), queries, extras)
-        shift, scale = Softmax(kept.ndim - 1, masked=True).statistics(kept)
+        rows, columns = (self._hint(kept, extras, swapped=x) for x in (False, True))
+        shift, scale = Softmax(kept.ndim - 1, masked=True).statistics(kept, rows)
         mean = reduce(g * widen(node.outputs[0]), "sum", -1, keepdims=True)
 
         def pull(product: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
@@ -90,13 +105,34 @@ class Attention(Op):
             weights, by_column = pull(lambda a, b: swap_axes(matmul(b, swap_axes(a))))
         factor = self._factor(queries)
         gradients = [
-            matmul(by_row, keys) * factor,
-            matmul(swap_axes(by_column), queries) * factor,
-            matmul(swap_axes(weights), g),
+            matmul(rows(by_row), keys) * factor,
+            matmul(columns(swap_axes(by_column)), queries) * factor,
+            matmul(columns(swap_axes(weights)), g),
             *(by_row for _ in extras),
         ]
         pairs = zip(node.inputs, gradients, strict=True)
         return [cast(gradient, x.dtype) if x.dtype in FLOATS else None for x, gradient in pairs]
+
+    def _hint(
+        self, scores: Value, extras: Sequence[Value], *, swapped: bool
+    ) -> Callable[[Value], Value]:
+        """Marks what each query can see, or if `swapped`, what can see each key."""
+        is_small = sizes.known_at_most(sizes.product(scores.shape[-2:]), LARGEST_SQUARE)
+        if is_small or 1 in scores.shape[-2:] or not (self.causal or self.masked):
+            return lambda x: x
+        count, length = scores.shape[-2:][:: -1 if swapped else 1]
+        shape = (1,) * (scores.ndim - 2) + (count, 1)
+        starts, stops = (full((1,) * scores.ndim, end, INT32) for end in (0, length))
+        if self.masked:
+            mask = unexpanded(extras[0])
+            visible = mask if mask.dtype == BOOL else not_equal(mask, -math.inf)
+            starts, stops = spans_of(swap_axes(visible) if swapped else visible, length)
+        if self.causal:
+            own = cast(reshape(iota(count), shape), INT32)
+            starts, stops = (
+                (maximum(starts, own), stops) if swapped else (starts, minimum(stops, own + 1))
+            )
+        return lambda x: Within()(x, starts, stops)
 
     def _factor(self, queries: Value) -> Value | float:
         width = cast(sizes.maximum(queries.shape[-1], 1), accumulator(queries.dtype))
@@ -109,8 +145,8 @@ class Attention(Op):
         elif self.masked:
             scores = scores + cast(extras[0], scores.dtype)
         if self.causal:
-            visible = positions(scores, last) <= positions(scores, last - 1)
-            scores = where(visible, scores, -math.inf)
+            key, query = (cast(positions(scores, axis), INT32) for axis in (last, last - 1))
+            scores = where(key <= query, scores, -math.inf)
         return scores
 
     def _drop(self, x: Value, extras: Sequence[Value]) -> Value:

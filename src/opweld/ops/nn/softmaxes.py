@@ -1,6 +1,7 @@
 """Softmax and its logarithm."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,12 +46,17 @@ class Softmax(Op):
         shift, scale = self.statistics(widen(x))
         return cast(exp(widen(x) - shift) * scale, x.dtype)
 
-    def statistics(self, x: Value) -> tuple[Value, Value]:
-        """What each line is shifted by before `exp`, and what it is scaled by after."""
-        top = _top(x, self.axis)
+    def statistics(
+        self, x: Value, hint: Callable[[Value], Value] = lambda x: x
+    ) -> tuple[Value, Value]:
+        """What each line is shifted by before `exp`, and what it is scaled by after.
+
+        What is reduced goes through `hint` first.
+        """
+        top = reduce(hint(stop_gradient(x)), "max", self.axis, keepdims=True)
         hidden = equal(top, -math.inf)
         shift = where(hidden, 0, top) if self.masked else top
-        total = _total(exp(x - shift), self.axis)
+        total = _total(hint(exp(x - shift)), self.axis)
         return shift, 1 / (where(hidden, 1, total) if self.masked else total)
 
 

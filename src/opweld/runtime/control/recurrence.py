@@ -15,6 +15,7 @@ from opweld.ir import sizes
 from opweld.ir.graph import Graph, Node, Type, Value, as_tuple, nodes_behind
 from opweld.ir.sizes import Size, Symbol
 from opweld.ir.source import current_source
+from opweld.ops.control.steps import Repeating
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.sources import zeros_like
 from opweld.ops.primitives.views import concat, expand_dims, flip, narrow, reshape, squeeze
@@ -24,20 +25,23 @@ from opweld.transforms.rewriting import replay
 
 
 @dataclass(frozen=True)
-class Recurrence(ControlFlow):
-    """Gives the state after each step, stacked. The one subgraph is the step, and `extents` its rows.
+class Recurrence(ControlFlow, Repeating):
+    """The one subgraph is the step, and `extents` its rows.
 
-    The inputs are the first state, then `sequences` that give one element to each step, then values
-    that all steps share.
+    After the next `states`, a step gives records: values that a gradient would else compute again.
     """
 
+    states: int
     sequences: int
     name = "recurrence"
+
+    def step(self) -> tuple[Graph, Symbol]:
+        return self.subgraphs[0].graph, self.subgraphs[0].symbols[0]
 
     def reference(self, *arrays: np.ndarray) -> Arrays:
         state, sequences, shared = self._split([np.asarray(x, order="C") for x in arrays])
         length, rows = sizes.evaluate(self.types[0].shape[0], {}), (len(state[0]),)
-        results = [np.empty((length, *x.shape), x.dtype) for x in state]
+        results = [np.empty([sizes.evaluate(n, {}) for n in x.shape], x.dtype) for x in self.types]
         if not results[0].size:
             return results
         run, fixed = self.subgraphs[0].driver.run, [x.ctypes.data for x in shared]
@@ -50,7 +54,7 @@ class Recurrence(ControlFlow):
         starts = [(x.ctypes.data, x[0].nbytes) for x in (*results, *sequences)]
         for step in range(length):
             places = [start + step * stride for start, stride in starts]
-            run([*before, *places[len(state) :], *fixed], rows, allocate)
+            run([*before, *places[len(results) :], *fixed], rows, allocate)
             before = places[: len(state)]
         return results
 
@@ -65,40 +69,45 @@ class Recurrence(ControlFlow):
         for position in range(length):
             given = *state, *(_element(x, position) for x in sequences), *shared
             pairs = dict(zip(step.graph.inputs, given, strict=True))
-            state = replay(step.graph.outputs, pairs, sizes={step.symbols[0]: self.extents[0]})
-            states.append([expand_dims(x, 0) for x in state])
+            outputs = replay(step.graph.outputs, pairs, sizes={step.symbols[0]: self.extents[0]})
+            state = outputs[: self.states]
+            states.append([expand_dims(x, 0) for x in outputs])
         return [concat(parts) for parts in zip(*states, strict=True)]
 
     def gradient(self, node: Node, *grads: Value | None) -> list[Value | None]:
         """Every sequence in here runs backwards."""
-        (step,), count = self.subgraphs, len(grads)
+        (step,), count = self.subgraphs, self.states
         first, sequences, shared = self._split(node.inputs)
-        before = [flip(_delayed(x, y), 0) for x, y in zip(first, node.outputs, strict=True)]
-        read = [*before, *(flip(x, 0) for x in sequences)]
-        pairs = zip(node.outputs, grads, strict=True)
-        arriving = [zeros_like(y) if g is None else flip(g, 0) for y, g in pairs]
+        used = [at for at, g in enumerate(grads) if at < count or g is not None]
+        arriving = [zeros_like(node.outputs[at]) if (g := grads[at]) is None else g for at in used]
+        before = [_delayed(x, y) for x, y in zip(first, node.outputs, strict=False)]
+        read = [flip(x, 0) for x in (*arriving, *node.outputs[count:], *before, *sequences)]
 
         # One step back takes the gradient from the later steps and the one that arrives here.
-        inputs, found = step.gradients(range(count))
-        own, seeds = inputs[:-count], inputs[-count:]
-        later, here = ([Value(x.type) for x in seeds] for _ in range(2))
-        sums = {seed: a + b for seed, a, b in zip(seeds, later, here, strict=True)}
+        inputs, found = step.gradients(used)
+        seeds, records = inputs[-len(used) :], step.graph.outputs[count:]
+        later, here, held = ([Value(x.type) for x in xs] for xs in (seeds[:count], seeds, records))
+        new = dict(zip((*seeds, *records), (*here, *held), strict=True))
+        new.update((seed, x + new[seed]) for seed, x in zip(seeds, later, strict=False))
         earlier = (zeros_like(x) if g is None else g for x, g in zip(later, found, strict=False))
-        back = Graph((*later, *here, *own), replay(earlier, sums))
-        zeros = [zeros_like(x) for x in first]
-        carried = recur(back, step.symbols[0], zeros, [*arriving, *read], shared)
+        back = Graph((*later, *here, *held, *step.graph.inputs), replay(earlier, new))
+        wanted = replay((g for g in found[count:] if g is not None), new)
+        zeros, rows = [zeros_like(x) for x in first], step.symbols[0]
+        kept = _worth_recording(back, count, rows, wanted)
+        stacks = _recur(back, rows, zeros, read, shared, kept)
 
-        totals = [_delayed(*pair) + g for *pair, g in zip(zeros, carried, arriving, strict=True)]
-        wanted = [g for g in found[count:] if g is not None]
-        given = dict(zip(inputs, (*read, *shared, *totals), strict=True))
-        results = iter(_on_all_steps(wanted, step.symbols[0], given))
+        carried = stacks[:count]
+        whole = *map(_delayed, zeros, carried), *read, *shared, *stacks[count:]
+        results = iter(
+            _on_all_steps(wanted, rows, dict(zip((*back.inputs, *kept), whole, strict=True)))
+        )
         rest = [None if g is None else next(results) for g in found[count:]]
         forwards = (None if g is None else flip(g, 0) for g in rest[: self.sequences])
         last = node.outputs[0].shape[0] - 1
         return [*(_element(g, last) for g in carried), *forwards, *rest[self.sequences :]]
 
     def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-        count, end = len(self.types), len(self.types) + self.sequences
+        count, end = self.states, self.states + self.sequences
         return inputs[:count], inputs[count:end], inputs[end:]
 
 
@@ -114,10 +123,39 @@ def recur(
     `step` maps the state, an element of each sequence and the shared values to the next state.
     The first axis of each state and element has the size `rows`, which the shared values lack.
     """
-    state, late = step.inputs[: len(first)], set(step.inputs[: len(first)])
+    _, gradients = Subgraph(step, (rows,)).gradients(range(len(first)))
+    records = _worth_recording(step, len(first), rows, [g for g in gradients if g is not None])
+    return _recur(step, rows, first, sequences, shared, records)[: len(first)]
+
+
+def _late(step: Graph, states: int) -> set[Value]:
+    """The values that wait for the state."""
+    late = set(step.inputs[:states])
     for node in step.nodes:
         if not late.isdisjoint(node.inputs):
             late.update(node.outputs)
+    return late
+
+
+def _worth_recording(
+    step: Graph, states: int, rows: Symbol, wanted: Sequence[Value]
+) -> list[Value]:
+    """What a step computes on its way, and `wanted` values are made of."""
+    made = {x for x in _late(step, states) if x.node and _has_rows(x, rows)}
+    read = (*wanted, *(x for node in nodes_behind(wanted, made) for x in node.inputs))
+    return [x for x in dict.fromkeys(read) if x in made]
+
+
+def _recur(
+    step: Graph,
+    rows: Symbol,
+    first: Sequence[Value],
+    sequences: Sequence[Value],
+    shared: Sequence[Value],
+    records: Sequence[Value],
+) -> tuple[Value, ...]:
+    step = Graph(step.inputs, (*step.outputs, *records))
+    state, late = step.inputs[: len(first)], _late(step, len(first))
     # Products that do not wait for the state are done beforehand, and so is transposing a weight.
     products = (node for node in step.nodes if isinstance(node.op, Matmul))
     early = {*step.inputs, *(x for node in products for x in (*node.inputs, *node.outputs))} - late
@@ -129,8 +167,8 @@ def recur(
     inputs = {x: Value(x.type) for x in (*state, *read)}
     body = Subgraph(Graph(tuple(inputs.values()), replay(step.outputs, inputs)), (rows,))
     length, batch = sequences[0].shape[:2]
-    types = tuple(Type((length, *x.shape), x.dtype) for x in first)
-    op = Recurrence((body,), (batch,), types, sum(_has_rows(x, rows) for x in read))
+    types = tuple(Type((length, batch, *x.shape[1:]), x.dtype) for x in step.outputs)
+    op = Recurrence((body,), (batch,), types, len(first), sum(_has_rows(x, rows) for x in read))
     return as_tuple(op(*first, *_on_all_steps(read, rows, given)))
 
 

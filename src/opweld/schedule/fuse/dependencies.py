@@ -81,5 +81,5 @@ def _accesses(
     writer: Unit, reader: Unit, buffer: Buffer
 ) -> Sequence[tuple[Stage, Stage, Load] | None]:
     if isinstance(writer, Stage) and isinstance(reader, Stage):
-        return [(writer, reader, load) for load in reader.loads if load.buffer is buffer]
+        return [(writer, reader, load) for load in reader.loads if load.buffer is buffer] or [None]
     return [None]

@@ -95,15 +95,24 @@ class Fusion:
             for at, stage in enumerate(stages):
                 any(self._try_merge(other, stage) for other in stages[max(0, at - _WINDOW) : at])
 
-    def merge_small(self) -> None:
-        """Runs neighbours that are too small for threads as one kernel."""
-        for first, second in itertools.pairwise([group.units[0] for group in self.ordered()]):
+    def merge_small(self, *, everything: bool = False) -> None:
+        """Runs neighbours that are too small for threads as one kernel of one task."""
+        firsts = [group.units[0] for group in self.ordered()]
+        for first, second in itertools.pairwise(firsts):
             a, b = self.group_of[first], self.group_of[second]
             is_small = a.work + a.outside + b.work + b.outside < 2 * self.machine.grain
-            if is_small and a.is_stage and b.is_stage and not (a.may_grow or b.may_grow):
+            if (
+                everything
+                or is_small
+                and a.is_stage
+                and b.is_stage
+                and not (a.may_grow or b.may_grow)
+            ):
                 small, large = sorted((a, b), key=_size)
                 if not isinstance(self._accesses(small, large), str):
                     self._merge(large, small, [], large.sharing(small, self.readers, self.results))
+        if everything:
+            self.group_of[firsts[0]].cuts = []
 
     def ordered(self) -> list[Group]:
         """The groups in an order that frees memory early and otherwise follows the graph."""

@@ -1,12 +1,9 @@
-"""Turns a graph of primitives into stages, by pushing indices from consumers to producers.
-
-Which values get a stage depends on the graph's structure alone, never on how large a size is.
-"""
+"""Turns a graph of primitives into stages, by pushing indices from consumers to producers."""
 
 import dataclasses
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -24,16 +21,18 @@ from opweld.ir.graph import (
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, as_size, walk
 from opweld.ir.sizes import Shape, Size
-from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
+from opweld.ops.control.within import Within
+from opweld.ops.primitives.indexing import ScatterReduce, SetRows
+from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.segments import Again, ScatterChunks
 from opweld.ops.primitives.sources import Constant
+from opweld.ops.primitives.views import broadcast_index
 from opweld.schedule.lower.packing import Packer
-from opweld.schedule.lower.sum_order import fold_stages
+from opweld.schedule.lower.storing import choose_stored
+from opweld.schedule.lower.sum_order import Conventions, fold_stages
 from opweld.schedule.reshaping import find_split, layout_from, memory_order, order_by
-from opweld.schedule.stages import Stage, Unit, places
-
-# A longer chain of inlined ops is cut, which bounds the depth of every recursion over it.
-LONGEST_CHAIN = 48
+from opweld.schedule.stages import Span, Stage, Unit, places
+from opweld.transforms.blocks import has_blocks
 
 
 class Lowering:
@@ -46,18 +45,20 @@ class Lowering:
         self._stored: dict[Value, Buffer] = {}
         self._elements: dict[tuple[Value, Shape], Expr] = {}
         self._sizes_read: set[DataSize] = set()
+        self._ends: dict[Value, Buffer] = {}
         self._buffers = 0
-        self._edge_chunks = {
+        edge_chunks = {
             node.inputs[2].shape[node.op.axis]: node.op.chunk
             for node in graph.nodes
             if isinstance(node.op, ScatterChunks)
         }
+        self._agreed = Conventions(edge_chunks, has_blocks(graph))
 
         self.inputs = tuple(self._buffer_like(x) for x in graph.inputs)
         self._stored.update(zip(graph.inputs, self.inputs, strict=True))
         in_place = _scatters_in_place(graph, updates)
-        own_stage = _choose_stored(graph) - in_place
-        sweeps = _sweeps(graph, self._edge_chunks)
+        own_stage = choose_stored(graph) - in_place
+        sweeps = _sweeps(graph, edge_chunks)
         for node in graph.nodes:
             self._read_sizes(node)
             if isinstance(node.op, Constant):
@@ -72,9 +73,7 @@ class Lowering:
                 first = len(self.units)
                 self._stored[node.outputs[0]] = self._store(node)
                 for stage in self.units[first:]:
-                    if isinstance(stage, Stage) and any(
-                        x in self._edge_chunks for x in stage.extents
-                    ):
+                    if isinstance(stage, Stage) and any(x in edge_chunks for x in stage.extents):
                         stage.sweep = sweeps.get(node)
 
         self.outputs = tuple(
@@ -113,9 +112,12 @@ class Lowering:
         restart_loop_names()
         writes = node.op.writes(node, *self._readers(node))
         if isinstance(writes[0].value, Fold):
-            self.units += fold_stages(buffer, writes[0], nodes, self._packer, self._edge_chunks)
+            stages = fold_stages(buffer, writes[0], nodes, self._packer, self._agreed)
+            if isinstance(node.inputs[0].op, Within) and not any(x.chunk for x in stages):
+                stages[-1].span = self._span(node, stages[-1])
+            self.units += stages
         else:
-            buffer.layout = _layout_for(writes)
+            buffer.layout = _layout_for(writes, self._agreed.channels_last)
             for write in writes:
                 stage = _plain_stage(buffer, write, nodes)
                 if write.combine and isinstance(node.op, ScatterChunks):
@@ -125,6 +127,19 @@ class Lowering:
                     )
                 self.units += self._packer.pack(stage)
         return buffer
+
+    def _span(self, node: Node, stage: Stage) -> Span | None:
+        """For a fold along the last axis of a value that is marked `Within`."""
+        x, rows = node.inputs[0], stage.axes.get(node.inputs[0].ndim - 2, ())
+        is_along = type(node.op) is Matmul or node.op.attributes.get("axes") == (x.ndim - 1,)
+        terms = (loop.variable for fold in stage.folds for loop in fold.loops)
+        columns = {variable for variable in terms if variable.extent == x.shape[-1]}
+        if self._packer.machine.is_gpu or not is_along or len(rows) != 1 or len(columns) != 1:
+            return None
+        for y in x.operands[1:]:
+            self._ends[y] = self._ends.get(y) or self._copy(y)
+        ends = (Load(self._ends[y], broadcast_index(stage.index, y.shape)) for y in x.operands[1:])
+        return Span(columns.pop(), rows[0], *ends)
 
     def _copy(self, value: Value, buffer: Buffer | None = None) -> Buffer:
         """A row-major buffer that holds `value`. `elide_copies` later drops a needless one."""
@@ -174,36 +189,6 @@ class Lowering:
                 self.units.append(ReadSize(leaf, (self._copy(leaf.value),)))
 
 
-def _choose_stored(graph: Graph) -> set[Value]:
-    """The values that get a stage: those with loops, and those that inlining would repeat."""
-    # A use is the stage that needs a value, the views on the way there, and whether they reread.
-    uses: dict[Value, set[tuple[Hashable, bool]]] = defaultdict(set)
-    depth: Counter[Value] = Counter()
-    for position, value in enumerate(graph.outputs):
-        uses[value].add((position, False))
-    stored = set()
-    for node in reversed(graph.nodes):
-        op, value = node.op, node.outputs[0]
-        own = uses[value]
-        reread = any(again for _, again in own)
-        if op.form is Form.VIEW:
-            keep = isinstance(op, Take) and reread
-        else:
-            shared = len(own) > 1 or reread or depth[value] > LONGEST_CHAIN
-            keep = op.form is not Form.POINTWISE or shared
-        if keep:
-            stored.add(value)
-            own, depth[value] = {(node, False)}, 0
-        for position, x in enumerate(node.needs):
-            is_size = position >= len(node.inputs)
-            again = is_size or op.rereads(node, position)
-            for path, before in own if len(own) < 3 else sorted(own, key=lambda x: not x[1])[:2]:
-                path = path if op.form is Form.POINTWISE else (hash(path), node, position)
-                uses[x].add((path, again or before))
-            depth[x] = max(depth[x], depth[value] + 1)
-    return stored
-
-
 def _sweeps(graph: Graph, edge_counts: Container[Size]) -> dict[Node, int]:
     """The number of the sweep that each op on edges is in."""
     found: dict[Node, int] = {}
@@ -227,11 +212,11 @@ def _scatters_in_place(graph: Graph, updates: Mapping[int, int]) -> set[Value]:
     }
 
 
-def _layout_for(writes: Sequence[Write]) -> tuple[int, ...]:
+def _layout_for(writes: Sequence[Write], channels_last: bool) -> tuple[int, ...]:
     """Lays a buffer out like the data that fills most of it."""
     with_data = [write for write in writes if write.value.leaves] or writes
     main = max(reversed(with_data), key=lambda write: len(write.loops))
-    ordered = memory_order(main.loops, walk([main.value]))
+    ordered = memory_order(main.loops, walk([main.value]), channels_last)
     return layout_from(ordered, main.index)
 
 

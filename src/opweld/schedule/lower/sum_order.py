@@ -6,6 +6,7 @@ thread count and whether a size is symbolic never change it.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.graph import Node
@@ -29,29 +30,32 @@ LANE_RUN = 16384
 SERIAL_RUN = 256
 
 
-def fold_stages(
-    buffer: Buffer,
-    write: Write,
-    nodes: tuple[Node, ...],
-    packer: Packer,
-    edge_chunks: Mapping[Size, Size],
-) -> list[Stage]:
-    """The stages for a write whose value is a fold.
+class Conventions(NamedTuple):
+    """What all stages of a graph agree on.
 
     `edge_chunks` has a chunk's length for each number of edges. Sums over them take that, so that
     they can share a kernel with the scatters.
     """
+
+    edge_chunks: Mapping[Size, Size]
+    channels_last: bool
+
+
+def fold_stages(
+    buffer: Buffer, write: Write, nodes: tuple[Node, ...], packer: Packer, agreed: Conventions
+) -> list[Stage]:
+    """The stages for a write whose value is a fold."""
     assert isinstance(write.value, Fold)
     fold, free = write.value, list(write.loops)
     is_plain = fold.kind != "dot" and all(loop.typical is None for loop in fold.loops)
     order = [*free, *fold.loops]
     if is_plain:
-        order = memory_order(order, walk([fold.body]))
+        order = memory_order(order, walk([fold.body]), agreed.channels_last)
         if order and order[0] in free:
             # A window's taps and positions take equal steps. Here the positions fill the lanes.
-            order = memory_order(order, walk([fold.body]), last=free)
-    elif fold.kind != "dot":
-        order = [*memory_order(free, walk([fold.body])), *fold.loops]
+            order = memory_order(order, walk([fold.body]), agreed.channels_last, free)
+    elif fold.kind != "dot" and agreed.channels_last:
+        order = [*memory_order(free, walk([fold.body]), True), *fold.loops]
     reduced = [loop for loop in order if loop not in free]
     buffer.layout = layout_from([loop for loop in order if loop in free], write.index)
     # Whether the outermost and the innermost steps in memory are reduced.
@@ -61,7 +65,7 @@ def fold_stages(
     stage = _normalize(stage, reduced)
     assert isinstance(stage.value, Fold)
     fold = stage.value
-    shared = edge_chunks.get(fold.loops[0].count) if len(fold.loops) == 1 else None
+    shared = agreed.edge_chunks.get(fold.loops[0].count) if len(fold.loops) == 1 else None
     chunk = None
     if fold.kind == "dot":
         chunk = _matmul_chunk(stage, fold, shared)

@@ -25,8 +25,9 @@ from opweld.schedule.fuse.rows import Cut, whole
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import private_memory
 from opweld.schedule.reshaping import Values, join
-from opweld.schedule.stages import Stage, places
+from opweld.schedule.stages import Span, Stage, places
 from opweld.schedule.tile.merging import merge_nests
+from opweld.schedule.tile.spans import find_spans, narrowed
 from opweld.schedule.tile.streaming import prefetch_later_tile
 from opweld.schedule.tile.tiling import Tiling, choose_tiling
 
@@ -43,7 +44,8 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     cycles, machine = _cycles(group, pricing), pricing.machine
     tiling = choose_tiling(stages, cut, height, sizes.estimate(cycles), machine)
     shrunk = _shrink(stages, cut, tiling, exported)
-    nests = [_nest(stage, cut, tiling, shrunk, machine) for stage in stages]
+    spans = {} if tiling.rows.count == 1 else find_spans(stages, cut, exported)
+    nests = [_nest(stage, cut, tiling, shrunk, spans.get(stage), machine) for stage in stages]
     nests = prefetch_later_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
 
     small = {local for local, _ in shrunk.values()}
@@ -110,7 +112,9 @@ def _at_row(axes: list[int], others: Size, given: Shape, last: Size) -> Shape:
     return tuple(changed.get(axis, size) for axis, size in enumerate(given))
 
 
-def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk, machine: Machine) -> Nest:
+def _nest(
+    stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk, span: Span | None, machine: Machine
+) -> Nest:
     """The stage, restricted to the rows of one tile, with offsets for indices."""
     rows, variables, by_chunk = tiling.rows, cut.variables[stage], cut.by_chunk(stage)
     row_loops = [] if rows.count == 1 else [rows]
@@ -125,7 +129,21 @@ def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk, machine: Machi
     position = sizes.unflatten(tiling.base + row, [v.extent for v in variables])
     values.update(zip(variables, position, strict=True))
 
+    def narrow(loop: Loop, column: Variable | Size | None) -> Loop:
+        if span is None or column not in (loop.variable, loop.variable.size):
+            return loop
+        ends = (tiling.base + rows.start + at for at in (0, rows.count - 1))
+        places = (sizes.unflatten(end, [v.extent for v in variables]) for end in ends)
+        first, last = ({**values, **dict(zip(variables, x, strict=True))} for x in places)
+        return narrowed(loop, span, first, last)
+
+    if span:
+        named = tuple(narrow(loop, values.get(span.column)) for loop in named)
+
     def localize(expr: Expr) -> Expr:
+        if span and isinstance(expr, Fold):
+            own = tuple(narrow(loop, span.column) for loop in expr.loops)
+            return Fold(expr.kind, own, expr.body, expr.initial, expr.interleaved)
         if not isinstance(expr, Load):
             return expr
         if expr.buffer not in shrunk:
@@ -150,13 +168,15 @@ def _nest(stage: Stage, cut: Cut, tiling: Tiling, shrunk: Shrunk, machine: Machi
     assert isinstance(target, Load)
     lanes = stage.lane is not None and (stage.lane not in variables or bool(row_loops))
     nest = Nest(named, (Store(target.buffer, target.index, value, stage.combine),), lanes)
+    if span:
+        return nest
     return _join_loops(nest, loops.index(rows) if rows in loops else None, machine)
 
 
 def _named_by_depth(loops: Sequence[Loop]) -> tuple[tuple[Loop, ...], Values]:
     """Nests with like loops then have the very same, and can merge."""
     names = {x: Variable(f"i{at}", x.variable.extent) for at, x in enumerate(loops)}
-    renamed = tuple([Loop(name, x.start, x.count) for x, name in names.items()])
+    renamed = tuple([Loop(name, x.start, x.count, x.typical) for x, name in names.items()])
     return renamed, {x.variable: name.size for x, name in names.items()}
 
 

@@ -13,6 +13,7 @@ from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
 from opweld.ops.control.ordering import After
+from opweld.ops.control.within import Within
 from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.primitives.pointwise import TABLE, Cast, Pointwise
@@ -35,7 +36,7 @@ MAX_TERMS, MAX_FACTORS, MAX_FUNCTIONS = 256, 8, 16
 # A primitive is listed only once `check_primitive` and the guards cover all that it trusts.
 _PRIMITIVES = (
     *(Full, Iota, Constant, Broadcast, Reshape, Transpose, Slice, Concat, Window, Pad),
-    *(After, SetRows),
+    *(After, SetRows, Within),
     *(Pointwise, Cast, Check, Reduce, Matmul, Take, ScatterReduce, Scan, Argsort, Nonzero),
 )
 _ARITIES = {"erf": 1, "quotient": 2, "fma": 3, "where": 3}

@@ -1,0 +1,98 @@
+"""The functions, in LLVM IR, by which compiled code starts its kernels and records a failure."""
+
+from opweld.backends.cpu import frame
+from opweld.backends.cpu.kernels import BESIDE, CODE, CYCLES, TASKS
+
+
+def _read(name: str, kind: str, words: str, word: int) -> str:
+    return f"%{name}.at = getelementptr i64, ptr %{words}, i64 {word}\n  %{name} = load {kind}, ptr %{name}.at"
+
+
+CHECKING = f"""
+define internal void @fail(ptr %frame, i64 %number, i64 %value, i64 %position, i64 %bound) cold {{
+  %slot = getelementptr i64, ptr %frame, i64 {frame.FAILED}
+  %old = cmpxchg ptr %slot, i64 0, i64 %number monotonic monotonic
+  %first = extractvalue {{i64, i1}} %old, 1
+  br i1 %first, label %record, label %done
+record:
+  %a = getelementptr i64, ptr %frame, i64 {frame.VALUE}
+  %b = getelementptr i64, ptr %frame, i64 {frame.POSITION}
+  %c = getelementptr i64, ptr %frame, i64 {frame.BOUND}
+  store i64 %value, ptr %a
+  store i64 %position, ptr %b
+  store i64 %bound, ptr %c
+  br label %done
+done:
+  ret void
+}}
+"""
+
+
+def launching(least_for_threads: int) -> str:
+    """`launch` runs a wave of kernels. For an observer, it runs them one after another."""
+    return f"""
+define internal void @wave(ptr %first) {{
+entry:
+  br label %each
+each:
+  %words = phi ptr [%first, %entry], [%next, %each]
+  {_read("code", "ptr", "words", CODE)}
+  call void %code(ptr %words)
+  {_read("next", "ptr", "words", BESIDE)}
+  %is_last = icmp eq ptr %next, null
+  br i1 %is_last, label %done, label %each
+done:
+  ret void
+}}
+
+define internal void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %cycles) {{
+  {_read("threads", "i64", "frame", frame.THREAD_COUNT)}
+  %many_threads = icmp sgt i64 %threads, 1
+  %many_tasks = icmp sgt i64 %tasks, 1
+  %long = icmp sge i64 %cycles, {least_for_threads}
+  %many = and i1 %many_threads, %many_tasks
+  %share = and i1 %many, %long
+  br i1 %share, label %team, label %alone
+team:
+  {_read("parallel", "ptr", "frame", frame.PARALLEL)}
+  %count = trunc i64 %threads to i32
+  call void %parallel(ptr %code, ptr %words, i32 %count, i32 0)
+  ret void
+alone:
+  call void %code(ptr %words)
+  ret void
+}}
+
+define internal void @launch(ptr %frame, ptr %first) {{
+entry:
+  {_read("observer", "ptr", "frame", frame.OBSERVER)}
+  %is_observed = icmp ne ptr %observer, null
+  br label %each
+each:
+  %words = phi ptr [%first, %entry], [%next, %step]
+  %tasks_before = phi i64 [0, %entry], [%all_tasks, %step]
+  %cycles_before = phi i64 [0, %entry], [%all_cycles, %step]
+  {_read("tasks", "i64", "words", TASKS)}
+  {_read("cycles", "i64", "words", CYCLES)}
+  br i1 %is_observed, label %observe, label %step
+observe:
+  {_read("code", "ptr", "words", CODE)}
+  call void %observer()
+  call void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %cycles)
+  call void %observer()
+  br label %step
+step:
+  %all_tasks = add i64 %tasks_before, %tasks
+  %all_cycles = add i64 %cycles_before, %cycles
+  {_read("next", "ptr", "words", BESIDE)}
+  %is_last = icmp eq ptr %next, null
+  br i1 %is_last, label %end, label %each
+end:
+  br i1 %is_observed, label %done, label %together
+together:
+  call void @start(ptr %frame, ptr @wave, ptr %first, i64 %all_tasks, i64 %all_cycles)
+  br label %done
+done:
+  ret void
+}}
+"""

@@ -1,0 +1,96 @@
+"""A loop along sequences as one kernel: a task is some rows, and its tiles are the steps."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from opweld.ir import sizes
+from opweld.ir.loops import Call, Kernel, Nest, Program, Store
+from opweld.ir.scalar import Buffer, Expr, Load, Rewriter
+from opweld.ir.sizes import Atom, Size
+from opweld.ops.control.steps import Steps
+from opweld.schedule.machine import THREADS, Machine
+from opweld.schedule.routines.parts import fill, flat, kernel, loop
+
+# Fewer rows leave a register tile short of accumulators, and more no longer fit the cache.
+_FEWEST_ROWS, _MOST_ROWS = 4, 48
+# For a buffer of the step, the buffer that holds it and its offset there.
+Places = Mapping[Buffer, tuple[Buffer, Size]]
+
+
+def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
+    """`step` is one kernel of one task, after a setup that reads only what the steps share."""
+    op = call.node.op
+    assert isinstance(op, Steps)
+    states, sequences = call.writes[: op.states], call.reads[op.states :][: op.sequences]
+    length, rows = op.types[0].shape[0] - 1, op.types[0].shape[1]
+    height = min(max(-(-sizes.estimate(rows) // machine.cores), _FEWEST_ROWS), _MOST_ROWS)
+    height = max(1, min(height, rows)) if isinstance(rows, int) else height
+    (blocks, block), (steps, time) = (
+        loop("block", sizes.ceil_divide(rows, height)),
+        loop("step", length),
+    )
+    is_even = sizes.exact_quotient(rows, height) is not None
+    own_rows = height if is_even else sizes.minimum(height, rows - block * height)
+
+    def at(element: Buffer, whole: Buffer, time: Size) -> tuple[Buffer, Size]:
+        return whole, (time * rows + block * height) * sizes.product(element.shape[1:])
+
+    places: dict[Buffer, tuple[Buffer, Size]] = {
+        x: (y, 0) for x, y in zip(step.inputs, call.reads, strict=True)
+    }
+    places |= {x: at(x, y, time) for x, y in zip(step.inputs, (*states, *sequences), strict=False)}
+    places |= {x: at(x, y, time + 1) for x, y in zip(step.outputs, call.writes, strict=True)}
+
+    (body,) = step.steps
+    assert isinstance(body, Kernel)
+    most: dict[Atom, Size] = {op.rows: height}
+    scratch = body.scratch and dataclasses.replace(
+        body.scratch,
+        shape=(sizes.minimum(THREADS, blocks.count), sizes.substitute(body.scratch.shape[1], most)),
+    )
+    looped = Kernel(
+        (blocks,),
+        (steps,),
+        _moved(body.nests, places, {op.rows: own_rows}),
+        sizes.substitute(body.cycles, {op.rows: rows}) * length,
+        body.nodes,
+        {x: sizes.substitute(offset, most) for x, offset in body.private.items()},
+        scratch,
+    )
+    setup = [
+        dataclasses.replace(x, nests=_moved(x.nests, places, {}))
+        for x in step.setup
+        if isinstance(x, Kernel)
+    ]
+    return [*setup, _first_states(call, states), looped]
+
+
+def _first_states(call: Call, stacks: Sequence[Buffer]) -> Kernel:
+    nests = []
+    for first, states in zip(call.reads, stacks, strict=False):
+        every, at = loop("i", sizes.product(states.shape[1:]))
+        nests.append(fill([every], flat(states, at), flat(first, at)))
+    return kernel(call, [], sum(nest.loops[0].count for nest in nests), *nests)
+
+
+def _moved(nests: Sequence[Nest], places: Places, values: Mapping[Atom, Size]) -> tuple[Nest, ...]:
+    def move(expr: Expr) -> Expr:
+        if not isinstance(expr, Load) or expr.buffer not in places:
+            return expr
+        whole, offset = places[expr.buffer]
+        return flat(whole, offset + expr.address)
+
+    def moved(store: Store) -> Store:
+        target = change.expr(store.target)
+        assert isinstance(target, Load)
+        return Store(target.buffer, target.index, change.expr(store.value), store.combine)
+
+    change = Rewriter(values, move)
+    return tuple(
+        Nest(
+            tuple(x.rebuild(change.size) for x in nest.loops),
+            tuple(map(moved, nest.stores)),
+            nest.lanes,
+        )
+        for nest in nests
+    )

@@ -1,0 +1,85 @@
+"""Lets independent kernels run side by side, where each alone would leave cores idle.
+
+The kernels of a wave share one start of the threads. A thread that finds no task left in one goes
+on to the next, without waiting for the others.
+"""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from opweld.ir import sizes
+from opweld.ir.loops import Call, Kernel, ReadSize, Step
+from opweld.ir.scalar import Buffer
+from opweld.ir.sizes import Atom, Size
+from opweld.schedule.machine import Machine
+
+# A kernel with this many tasks, and as many starts' worth of work, for each core keeps them all busy.
+_BUSY = 16
+
+
+def in_waves(
+    steps: Sequence[Step], inputs: Collection[Buffer], machine: Machine
+) -> tuple[Step, ...]:
+    """A small kernel moves up to the first wave that it may join. The others keep their order."""
+    waves: dict[int, list[Step]] = defaultdict(list)
+    # The last wave that writes each buffer or reads each size, and the last that reads a buffer.
+    written: dict[Buffer | Atom, int] = {}
+    read: dict[Buffer, int] = {}
+    room, filled = machine.level3_bytes // 2, Counter[int]()
+    has_sizes = any(isinstance(step, ReadSize) for step in steps)
+    last_large = last_fallible = -1
+    for step in steps:
+        needs = (*step.reads, *step.writes, *(_unknowns(step) if has_sizes else ()))
+        after = [written.get(x, -1) for x in needs] + [read.get(x, -1) for x in step.writes]
+        after += [last_fallible] * any(x in inputs for x in step.writes)
+        wave, made = 1 + max(after, default=-1), sum(x.likely_bytes for x in step.writes)
+        if (
+            isinstance(step, Call)
+            or made > room // 4
+            or isinstance(step, Kernel)
+            and _is_busy(step, machine)
+        ):
+            wave = last_large = max(wave, last_large + 1)
+        # What a wave makes waits in the cache for its readers.
+        while wave <= last_large and filled[wave] + made > room >= 4 * made:
+            wave += 1
+        filled[wave] += made
+        waves[wave].append(step)
+        written.update(
+            dict.fromkeys([step.size] if isinstance(step, ReadSize) else step.writes, wave)
+        )
+        read.update({x: max(wave, read.get(x, -1)) for x in step.reads})
+        if not isinstance(step, Kernel) or step.can_fail:
+            last_fallible = max(last_fallible, wave)
+    return tuple(step for _, wave in sorted(waves.items()) for step in _side_by_side(wave))
+
+
+def _side_by_side(wave: Sequence[Step]) -> Iterator[Step]:
+    """The longest tasks start first."""
+    kernels = [step for step in wave if isinstance(step, Kernel)]
+    kernels.sort(key=lambda x: -sizes.estimate(x.cycles) / _tasks(x))
+    yield from kernels[:1]
+    yield from (dataclasses.replace(kernel, is_beside=True) for kernel in kernels[1:])
+    yield from (step for step in wave if not isinstance(step, Kernel))
+
+
+def _tasks(kernel: Kernel) -> int:
+    return max(1, sizes.estimate(sizes.product(loop.count for loop in kernel.grid)))
+
+
+def _is_busy(kernel: Kernel, machine: Machine) -> bool:
+    least = _BUSY * machine.cores
+    return _tasks(kernel) >= least and sizes.estimate(kernel.cycles) >= least * machine.grain
+
+
+def _unknowns(step: Step) -> set[Atom]:
+    found: list[Size] = [x.bytes for x in (*step.reads, *step.writes)]
+    own: list[Atom] = list(step.node.op.leaves) if isinstance(step, Call) else []
+    if isinstance(step, Kernel):
+        loops = (*step.grid, *step.tiles, *(x for nest in step.nests for x in nest.loops))
+        found += [step.cycles, *(n for x in loops for n in (x.start, x.count, x.variable.extent))]
+        own += (
+            x for nest in step.nests for s in nest.stores for x in s.value.leaves | s.target.leaves
+        )
+    return set(own).union(*map(sizes.leaves, found))

@@ -1,0 +1,65 @@
+"""Attention skips the keys that a tile of queries cannot see."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager import STRICT, assert_like_eager
+
+import opweld
+
+
+def window(rows, columns, lengths):
+    gap = torch.arange(rows)[:, None] - torch.arange(columns)
+    return {"attn_mask": (gap >= 0) & (gap < 70)}
+
+
+def blocks(rows, columns, lengths):
+    same = torch.arange(rows)[:, None] // 100 == torch.arange(columns) // 100
+    return {"attn_mask": torch.where(same, 0.0, -torch.inf)}
+
+
+def padding(rows, columns, lengths):
+    return {"attn_mask": (torch.arange(columns) < lengths[:, None])[:, None, None]}
+
+
+def scattered(rows, columns, lengths):
+    """Neither end of a row's span rises with the rows, and some rows see nothing."""
+    start = (torch.arange(rows) * 37 % 400)[:, None] + lengths[:, None, None, None] // 8
+    return {"attn_mask": (torch.arange(columns) >= start) & (torch.arange(columns) < start + 50)}
+
+
+def causal(rows, columns, lengths):
+    return {"is_causal": True}
+
+
+def attend(mask):
+    def function(queries, keys, values, lengths):
+        settings = mask(queries.shape[2], keys.shape[2], lengths)
+        return F.scaled_dot_product_attention(queries, keys, values, **settings)
+
+    return function
+
+
+def inputs(rows, columns):
+    tensors = (torch.randn(2, 2, n, 16, requires_grad=True) for n in (rows, columns, columns))
+    return *tensors, torch.tensor([columns - 1, 65])
+
+
+@pytest.mark.parametrize("mask", [causal, window, blocks, padding, scattered])
+def test_results_and_gradients_match(mask):
+    torch.manual_seed(0)
+    assert_like_eager(attend(mask), inputs(384, 320), inputs(301, 333))
+
+
+@pytest.mark.parametrize("mask", [causal, window, padding])
+def test_a_key_far_from_every_span_is_never_read(mask):
+    queries, keys, values, lengths = (x.detach() for x in inputs(256, 1024))
+    values[:, :, 700:] = torch.nan
+    run = opweld.inference_model(attend(mask), options=STRICT)
+    assert run(queries, keys, values, lengths.clamp(max=300)).isfinite().all()
+
+
+def test_a_mask_made_of_positions_is_not_kept():
+    run, length = opweld.inference_model(attend(window), options=STRICT), 4096
+    run(*inputs(length, length))
+    assert run.report().scratch_bytes < length * length // 2
