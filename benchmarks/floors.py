@@ -19,10 +19,10 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-from race import Row, lead
+from race import GROUPS, Row, lead
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from workloads import GROUPS, Workload
+from workloads import Workload
 
 import opweld
 
@@ -96,7 +96,7 @@ def print_tables(table: dict[str, dict[str, Row]]) -> None:
 
 
 def draw_chart(table: dict[str, dict[str, Row]], path: Path) -> None:
-    figure, axes = plt.subplots(figsize=(7, 5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 7), layout="constrained")
     for group, members in GROUPS.items():
         names = [make.__name__ for make in members if make.__name__ in table]
         bars = axes.barh(names, [lead(table[name]) - 1 for name in names], left=1, label=group)

@@ -6,29 +6,21 @@ Each step runs in a process of its own, and the steps that are compared take tur
 median of five rounds' medians. Memory is what the first steps add to the process's peak.
 """
 
-import multiprocessing
 import os
-import statistics
-import time
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 
 import race
 import torch
 import torch.nn.functional as F
-from sweep import round_time
 from torch_geometric.nn import models
 from torch_geometric.utils import to_torch_csr_tensor
+from turns import Made, compare
 from workloads import Scored, Workload, adamw, random_edges
 
 import opweld
 
 NODES, EDGES = 20_000, 300_000
 NETWORKS = {"GCN": {}, "GraphSAGE": {}, "GAT": {"heads": 4}}
-Make = Callable[[], tuple[race.Step, tuple[torch.Tensor, ...]]]
 
 
 def network(name: str, nodes: int = NODES, edges: int = EDGES, **options: object) -> Workload:
@@ -38,12 +30,12 @@ def network(name: str, nodes: int = NODES, edges: int = EDGES, **options: object
     return Workload(Scored(layers, F.cross_entropy), inputs, adamw)
 
 
-def scaled(name: str, nodes: int, edges: int) -> tuple[race.Step, tuple[torch.Tensor, ...]]:
+def scaled(name: str, nodes: int, edges: int) -> Made:
     workload = network(name, nodes, edges)
     return race.opweld(workload), workload.inputs
 
 
-def cached_csr() -> tuple[race.Step, tuple[torch.Tensor, ...]]:
+def cached_csr() -> Made:
     """PyG's quickest way with a fixed graph. Repeated edges become weights, so nothing is lost."""
     workload = network("GCN", cached=True)
     x, edges, labels = workload.inputs
@@ -52,40 +44,10 @@ def cached_csr() -> tuple[race.Step, tuple[torch.Tensor, ...]]:
     return race.eager(workload), (x, adjacency, labels)
 
 
-def constant_edges() -> tuple[race.Step, tuple[torch.Tensor, ...]]:
+def constant_edges() -> Made:
     workload = network("GCN")
     opweld.declare_constant(workload.inputs[1])
     return race.opweld(workload), workload.inputs
-
-
-_running: list[tuple[race.Step, tuple[torch.Tensor, ...]]] = []
-
-
-def start(make: Make) -> tuple[float, float]:
-    """The loss at the third step, and the megabytes that it took to get there."""
-    warnings.simplefilter("ignore")
-    step, inputs = make()
-    _running.append((step, inputs))
-    before = race.peak_megabytes("cpu")
-    losses = [step(*inputs).item() for _ in range(3)]
-    return losses[-1], race.peak_megabytes("cpu") - before
-
-
-def one_round() -> float:
-    seconds = round_time(*_running[0])
-    time.sleep(0.2)  # lets the idle threads stop spinning
-    return seconds
-
-
-def compare(*makers: Make) -> list[tuple[float, float, float]]:
-    """Each step's milliseconds, loss and megabytes."""
-    context = multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in makers]
-        firsts = [x.submit(start, make).result() for x, make in zip(pools, makers, strict=True)]
-        rounds = [[x.submit(one_round).result() for x in pools] for _ in range(race.ROUNDS)]
-    times = (1e3 * statistics.median(own) for own in zip(*rounds, strict=True))
-    return [(ms, *first) for ms, first in zip(times, firsts, strict=True)]
 
 
 def main() -> None:

@@ -11,13 +11,12 @@ import sys
 
 import race
 import torch
-from workloads import WORKLOADS
 
 
 def ratios(name: str) -> list[float]:
     """Predicted over measured time."""
     torch.manual_seed(0)
-    workload = WORKLOADS[name]()
+    workload = race.WORKLOADS[name]()
     workload.model.train(workload.make_optimizer is not None)
     kernels = race.opweld(workload).profile(*workload.inputs).kernels
     return [x.predicted_seconds / x.seconds for x in kernels if x.seconds > 1e-4]
@@ -30,7 +29,7 @@ def describe(name: str, found: list[float]) -> None:
 
 def main() -> None:
     everything: list[float] = []
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in sys.argv[1:] or race.WORKLOADS:
         if found := ratios(name):
             describe(name, found)
         everything += found

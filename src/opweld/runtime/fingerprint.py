@@ -47,7 +47,12 @@ def open_foreign_ops(graph: Graph) -> Graph:
 
 def source_files(graph: Graph) -> list[str]:
     """The cache knows a file by its place here, since PyG's have a new name in each process."""
-    return list(dict.fromkeys(node.source.file for node in graph.nodes if node.source))
+    return list(dict.fromkeys(x.file for x in map(_own_source, graph.nodes) if x))
+
+
+def _own_source(node: Node) -> Source | None:
+    """A node without inputs is shared with every graph alive, and has the line of any of them."""
+    return node.source if node.inputs else None
 
 
 def fingerprint(job: Job, target: Target) -> str | None:
@@ -59,12 +64,13 @@ def fingerprint(job: Job, target: Target) -> str | None:
     parts = _COMPILER, [x.type for x in graph.inputs], graph.outputs, settings, target
     files = source_files(graph)
 
-    def place(source: Source | None) -> object:
+    def place(node: Node) -> object:
+        source = _own_source(node)
         return source and (files.index(source.file), source.line, source.function, source.module)
 
     try:
         lines = [
-            f"{_describe(node.op, numbers)}{[numbers[x] for x in node.inputs]}{place(node.source)}"
+            f"{_describe(node.op, numbers)}{[numbers[x] for x in node.inputs]}{place(node)}"
             for node in graph.nodes
         ]
         lines.append(_describe(parts, numbers))

@@ -85,6 +85,12 @@ ROWS = [
         ),
         (CHANCES, TARGETS, WEIGHTS),
     ),
+    Row(
+        "within",
+        lambda x: Within()(x, *spans_of(x > -9, x.shape[1])) * x,
+        (floats(3, 4),),
+        np.square,
+    ),
     Row("attention", lambda *a: attention(*a, grouped=True), (*HEADS, VISIBLE)),
     Row(
         "causal_attention_with_dropout",
