@@ -1,7 +1,7 @@
 """Gives time and memory at ten times the edges, for messages that need a matmul.
 
 The graph network keeps its nodes, and the crystal grows. Our memory is the report's scratch bytes.
-Eager's is what one step adds to its process's peak, and reaches 12 GB.
+Eager's is what one step adds to its process's peak, and reaches 5 GB.
 """
 
 import multiprocessing

@@ -2,15 +2,18 @@
 
 from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Graph, Node, Op, Value
+from opweld.ir.sizes import Shape
 from opweld.ops.primitives.index_structure import unexpanded
+from opweld.ops.primitives.pointwise import Pointwise
 from opweld.ops.primitives.products import Matmul, UnrolledMatmul, is_narrow, is_short, is_wide
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.views import Reshape, broadcast_to, expand_dims, reshape, swap_axes
 from opweld.transforms.rewriting import rewrite
+from opweld.transforms.simplification import RULES
 
 
 def shape_small_products(graph: Graph) -> Graph:
-    return rewrite(graph, _reshaped, are_pure=True)
+    return rewrite(graph, *RULES, _reshaped, _before_merging, are_pure=True)
 
 
 def _reshaped(node: Node) -> Value | None:
@@ -18,9 +21,9 @@ def _reshaped(node: Node) -> Value | None:
         return None
     (a, b), (*batch, rows, columns) = node.inputs, node.outputs[0].shape
     terms = a.shape[-1]
-    if not batch and is_narrow(terms) and is_narrow(columns) and (channels := _by_channel(a)):
-        table = broadcast_to(b, (channels[0].shape[0], terms, columns))
-        return reshape(UnrolledMatmul()(channels[0], table), (rows, columns))
+    if not batch and is_narrow(columns) and (shape := _unmerged(a)):
+        table = broadcast_to(b, (shape[0], terms, columns))
+        return reshape(UnrolledMatmul()(reshape(a, shape), table), (rows, columns))
     if is_short(terms):
         return UnrolledMatmul()(a, b)
     if len(batch) == 1 and is_short(batch[0]):
@@ -34,12 +37,20 @@ def _reshaped(node: Node) -> Value | None:
     return None
 
 
-def _by_channel(x: Value) -> list[Value]:
-    """`x` as `[rows, channels, terms]`, if its rows are merged from those two axes."""
-    shape = [n for n in x.operands[0].shape if n != 1] if isinstance(x.op, Reshape) else []
-    if len(shape) < 3 or not is_wide(shape[1]) or sizes.product(shape[:2]) != x.shape[0]:
-        return []
-    return [reshape(x, (*shape[:2], x.shape[1]))]
+def _before_merging(node: Node) -> Value | None:
+    shapes = filter(None, map(_unmerged, node.inputs)) if isinstance(node.op, Pointwise) else ()
+    if (shape := next(iter(shapes), None)) is None:
+        return None
+    return reshape(node.op(*(reshape(x, shape) for x in node.inputs)), node.outputs[0].shape)
+
+
+def _unmerged(x: Value) -> Shape | None:
+    """`[rows, channels, components]`, if `x` is a matrix whose rows are merged from the first two."""
+    if not isinstance(x.op, Reshape) or x.ndim != 2 or not is_narrow(x.shape[1]):
+        return None
+    shape = [n for n in x.operands[0].shape if n != 1]
+    is_merged = len(shape) > 2 and is_wide(shape[1]) and sizes.product(shape[:2]) == x.shape[0]
+    return (*shape[:2], x.shape[1]) if is_merged else None
 
 
 def _is_shared(x: Value) -> bool:

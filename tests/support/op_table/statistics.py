@@ -2,6 +2,7 @@ import numpy as np
 
 from op_table import Row, floats, integers
 from opweld.ops import attention, log_softmax, softmax
+from opweld.ops.control.within import Within, spans_of
 from opweld.ops.math import random, statistics
 from opweld.ops.nn import losses
 

@@ -31,6 +31,7 @@ class Recomputation:
             self.producer.update(dict.fromkeys(unit.writes, fusion.group_of[unit]))
             for buffer in unit.reads:
                 self.readers[buffer][unit] = None
+        self.products = {x.buffer for x in fusion.units if isinstance(x, Stage) and x.is_matmul}
         # Stages that stay inside their kernel, each as another kernel would have to compute it.
         self.inner: dict[Buffer, Stage] = {}
 
@@ -53,7 +54,7 @@ class Recomputation:
         for reader in self.readers[stage.buffer]:
             by_group[self.fusion.group_of[reader]].append(reader)
         at_home = by_group.pop(home, [])
-        if at_home and self._pays_inside(stage):
+        if at_home and not self._is_tail(stage, home) and self._pays_inside(stage):
             self._inline(stage, at_home, home)
         # A source that is broadcast would be computed again for every point that reads it.
         sources = [self.inner[buffer] for buffer in stage.reads if buffer in self.inner]
@@ -106,6 +107,16 @@ class Recomputation:
     def _is_private(self, buffer: Buffer, home: Group) -> bool:
         is_own = self.producer.get(buffer) is home and buffer not in self.pinned
         return is_own and all(self.fusion.group_of[x] is home for x in self.readers[buffer])
+
+    def _is_tail(self, stage: Stage, home: Group) -> bool:
+        """Whether it takes a product from the registers, which would else be stored in its place."""
+        return any(
+            buffer in self.products
+            and self.producer[buffer] is home
+            and len(self.readers[buffer]) == 1
+            and buffer.bytes == stage.buffer.bytes
+            for buffer in stage.reads
+        )
 
     def _pays_inside(self, stage: Stage) -> bool:
         """Whether its instructions take less time than a store and a load in the tile."""

@@ -29,7 +29,8 @@ from opweld.transforms.indexing.edge_axes import (
 
 MOST_EDGES = 2**31 - 2**16
 # A row for each edge is the largest thing that a step can keep, so keeping it must clearly pay.
-_MEMORY_PREMIUM = 1.5
+# Past so many bytes, it must pay twice as well.
+_MEMORY_PREMIUM, _MANY_BYTES = 1.5, 64 << 20
 
 
 class EdgeOrders:
@@ -84,7 +85,8 @@ class EdgeOrders:
             costs, edges = self._costs, sizes.estimate(value.shape[axis])
             row_bytes = row_length(value, axis) * value.dtype.itemsize
             kept = costs.store_row(row_bytes, edges) + costs.fetch_row(row_bytes, edges)
-            self._dear[key] = self._time_again(*key) > _MEMORY_PREMIUM * kept
+            premium = _MEMORY_PREMIUM * (2 if row_bytes * edges > _MANY_BYTES else 1)
+            self._dear[key] = self._time_again(*key) > premium * kept
         return self._dear[key]
 
     def _time_again(self, value: Value, axis: int, is_swept: bool) -> float:
