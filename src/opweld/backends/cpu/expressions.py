@@ -50,6 +50,8 @@ class Evaluator:
         self.written: Container[Buffer] = ()
         # Which register tile of a matmul is being written, counted down its rows.
         self.tile_number: Size = 0
+        # Whether the nest's lanes are at most one panel.
+        self.is_narrow = False
         # How many lanes are active, where that is known now.
         self._counts: dict[Atom | None, int] = {}
         self._numbers = itertools.count()

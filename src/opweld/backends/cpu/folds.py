@@ -6,7 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
-from opweld.backends.cpu.prefetching import LONG_PRODUCT, prefetch_panel, prefetch_rows
+from opweld.backends.cpu.prefetching import (
+    LONG_PRODUCT,
+    prefetch_next_rows,
+    prefetch_panel,
+    prefetch_rows,
+)
 from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
@@ -102,6 +107,7 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
             if is_product:
                 term = Rewriter({loops[0].variable: points[0]}).expr(bodies[0])
                 prefetch_panel(evaluator, inner, folds[0], term, len(points))
+                prefetch_next_rows(evaluator, inner, folds, points[0], len(points))
             for point in points:
                 if loops[0].typical is not None:
                     prefetch_rows(evaluator, inner, loops[0], point, bodies)

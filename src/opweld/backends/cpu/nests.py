@@ -42,6 +42,9 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     evaluator, stores = Evaluator(environment, scope), _with_polynomials(nest)
     evaluator.written = {store.buffer for store in nest.stores}
     levels, turned = _plan(nest, environment.target.machine)
+    if nest.lanes:
+        panel = environment.target.machine.panel(nest.stores[0].buffer.dtype)
+        evaluator.is_narrow = sizes.known_at_most(nest.loops[-1].count, panel)
     if nest.ordered and len(levels) == 1 and not nest.lanes:
         return _emit_in_order(evaluator, scope, nest, stores)
     shallow = [e for e in outside_folds(value for _, value in stores) if not isinstance(e, Fold)]

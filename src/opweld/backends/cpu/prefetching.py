@@ -1,7 +1,7 @@
 """Prefetches what the hardware cannot foresee: gathered rows, and a matmul's next panel."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.writer import Scope
@@ -35,6 +35,26 @@ def prefetch_panel(
                 turn = evaluator.tile_number % max(1, count * width // line)
                 ahead = here.address + panel + turn * line
                 evaluator.prefetch(scope, here.buffer, ahead)
+
+
+def prefetch_next_rows(
+    evaluator: Evaluator, scope: Scope, products: Sequence[Fold], point: Size, count: int
+) -> None:
+    """A narrow product reads its rows only once. While it sums `count` terms, the next tile's come."""
+    machine, (terms, *others) = evaluator.environment.target.machine, products[0].loops
+    rows = [x for x in dict.fromkeys(_factors(products)) if not lane_of(x.leaves)]
+    first = rows[0] if rows and not others else None
+    if not isinstance(first, Load) or not evaluator.is_narrow or not _is_far(first.buffer, machine):
+        return
+    if sizes.stride(first.address, terms.variable) == 1 and not first.children:
+        start = sizes.substitute(first.address, {terms.variable: 0})
+        ahead = start + len(rows) * (2 * terms.count + point)
+        for at in range(0, len(rows) * count, LINE_BYTES // first.dtype.itemsize):
+            evaluator.prefetch(scope, first.buffer, ahead + at)
+
+
+def _factors(products: Sequence[Fold]) -> Iterable[Expr]:
+    return (x for product in products for x in product.body.children)
 
 
 def tail_accesses(nest: Nest, tail: Iterable[Expr], machine: Machine) -> list[Load]:
