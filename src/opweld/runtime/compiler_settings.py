@@ -25,7 +25,7 @@ def compiler_settings() -> Iterator[None]:
     with _compiling, shown_if_slow():
         limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
         sys.setrecursionlimit(limit + 6000)
-        gc.set_threshold(200_000)
+        gc.set_threshold(200_000, 1000)
         try:
             yield
         finally:

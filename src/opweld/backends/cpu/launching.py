@@ -1,7 +1,7 @@
 """The functions, in LLVM IR, by which compiled code starts its kernels and records a failure."""
 
 from opweld.backends.cpu import frame
-from opweld.backends.cpu.kernels import BESIDE, CODE, CYCLES, TASKS
+from opweld.backends.cpu.kernels import BESIDE, CODE, CYCLES, FIRST_OPERAND, FRAME, NEXT_TASK, TASKS
 
 
 def _read(name: str, kind: str, words: str, word: int) -> str:
@@ -29,8 +29,36 @@ done:
 
 
 def launching(least_for_threads: int) -> str:
-    """`launch` runs a wave of kernels. For an observer, it runs them one after another."""
+    """`prepare` resets a kernel's words, and copies in those of the frame in a list that ends in -1.
+
+    `launch` runs a wave of kernels. For an observer, it runs them one after another.
+    """
     return f"""
+define internal void @prepare(ptr %frame, ptr %words, ptr %list) {{
+entry:
+  %counters = getelementptr i64, ptr %words, i64 {NEXT_TASK}
+  store <2 x i64> zeroinitializer, ptr %counters
+  %own = getelementptr i64, ptr %words, i64 {FRAME}
+  store ptr %frame, ptr %own
+  %operands = getelementptr i64, ptr %words, i64 {FIRST_OPERAND}
+  br label %each
+each:
+  %at = phi i64 [0, %entry], [%next, %copy]
+  %listed = getelementptr i32, ptr %list, i64 %at
+  %word = load i32, ptr %listed
+  %is_end = icmp slt i32 %word, 0
+  br i1 %is_end, label %done, label %copy
+copy:
+  %from = getelementptr i64, ptr %frame, i32 %word
+  %value = load i64, ptr %from
+  %to = getelementptr i64, ptr %operands, i64 %at
+  store i64 %value, ptr %to
+  %next = add i64 %at, 1
+  br label %each
+done:
+  ret void
+}}
+
 define internal void @wave(ptr %first) {{
 entry:
   br label %each

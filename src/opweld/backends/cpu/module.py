@@ -12,8 +12,6 @@ from opweld.backends.cpu.kernels import (
     CODE,
     CYCLES,
     FIRST_OPERAND,
-    FRAME,
-    NEXT_TASK,
     TASKS,
     write_kernel,
     write_nest,
@@ -87,19 +85,21 @@ class Module:
             return read(self.layout.word(key))
 
         evaluator = Evaluator(Environment(f, self.target, size, size, {}, base), f.root)
+        # The words of the frame that are each kernel's operands. As data they cost LLVM no time.
+        table, sources = f"@operands{len(self._functions)}", list[int]()
         for wave in waves:
             starts = itertools.accumulate(map(lengths.__getitem__, wave), initial=0)
             for kernel, (start, end) in zip(wave, itertools.pairwise(starts), strict=True):
                 self._names[kernel], operands = written[kernel]
                 words = {
-                    NEXT_TASK: "<2 x i64> zeroinitializer",
-                    FRAME: base,
                     CODE: f"ptr @{self._names[kernel]}",
                     TASKS: evaluator.index(sizes.product(loop.count for loop in kernel.grid)),
                     CYCLES: evaluator.index(kernel.cycles),
                     BESIDE: "ptr null" if kernel is wave[-1] else place(end),
-                    **dict(enumerate(map(size, operands), FIRST_OPERAND)),
                 }
+                row = f"getelementptr (i32, ptr {table}, i64 {len(sources)})"
+                lines.append(f"call void @prepare({base}, {place(start)}, ptr {row})")
+                sources += [*map(self.layout.word, operands), -1]
                 for word, value in words.items():
                     lines.append(f"store {value}, {place(start + word)}")
             lines.append(f"call void @launch({base}, {arguments})")
@@ -107,7 +107,9 @@ class Module:
                 failed = f.binary("icmp ne", read(frame.FAILED), 0)
                 f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
         lines.append("ret void")
-        return self._define("phase", f, [base], _UNTUNED)
+        listed = ", ".join(f"i32 {word}" for word in sources)
+        data = f"{table} = private constant [{len(sources)} x i32] [{listed}]\n"
+        return self._define("phase", f, [base], _UNTUNED, data)
 
     def _kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
         """The function's name and its operands. Like layers share one function."""
@@ -138,9 +140,11 @@ class Module:
             known = self._shared[outline.key] = name, [outline.positions[x] for x in operands]
         return known[0], [outline.parts[at] for at in known[1]]
 
-    def _define(self, kind: str, f: Function, parameters: Sequence[Register], traits: str) -> str:
+    def _define(
+        self, kind: str, f: Function, parameters: Sequence[Register], traits: str, data: str = ""
+    ) -> str:
         name, listed = f"{kind}{len(self._functions)}", ", ".join(map(str, parameters))
-        self._functions[name] = f.text(f"define void @{name}({listed}) {traits}")
+        self._functions[name] = data + f.text(f"define void @{name}({listed}) {traits}")
         self._signatures[name] = listed
         self._unsent.append(name)
         if sum(len(self._functions[x]) for x in self._unsent) >= _SHORTEST_MODULE:
