@@ -16,6 +16,8 @@ from opweld.schedule.machine import Machine
 
 # A kernel with this many tasks, and as many starts' worth of work, for each core keeps them all busy.
 _BUSY = 16
+# The operands of a wave's kernels are all on the stack at once.
+_MOST_KERNELS = 128
 
 
 def in_waves(
@@ -59,8 +61,8 @@ def _side_by_side(wave: Sequence[Step]) -> Iterator[Step]:
     """The longest tasks start first."""
     kernels = [step for step in wave if isinstance(step, Kernel)]
     kernels.sort(key=lambda x: -sizes.estimate(x.cycles) / _tasks(x))
-    yield from kernels[:1]
-    yield from (dataclasses.replace(kernel, is_beside=True) for kernel in kernels[1:])
+    for at, kernel in enumerate(kernels):
+        yield dataclasses.replace(kernel, is_beside=True) if at % _MOST_KERNELS else kernel
     yield from (step for step in wave if not isinstance(step, Kernel))
 
 

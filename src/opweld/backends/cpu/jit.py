@@ -68,7 +68,8 @@ class NativeCode:
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
-    features = ",".join(f"+{feature}" for feature in sorted(target.features))
+    signed = ("+", target.features), ("-", target.absent)
+    features = ",".join(sign + feature for sign, some in signed for feature in sorted(some))
     return llvm.Target.from_default_triple().create_target_machine(
         cpu=target.name, features=features, opt=2, jit=True
     )

@@ -19,9 +19,12 @@ _UNIT_BITS = {"znver1": 128, "znver4": 256}
 
 @dataclass(frozen=True)
 class Target:
+    """A virtual machine may mask features that the CPU's `name` implies, so `absent` lists those."""
+
     name: str
     features: frozenset[str]
     machine: Machine
+    absent: frozenset[str] = frozenset()
 
 
 def host_target() -> Target:
@@ -37,7 +40,8 @@ def _target(most_bits: int, cores: int) -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name = host = llvm.get_host_cpu_name()
-    features = {feature for feature, present in llvm.get_host_cpu_features().items() if present}
+    known = llvm.get_host_cpu_features()
+    features = {feature for feature, present in known.items() if present}
     is_x86 = "sse2" in features
     if is_x86 and most_bits < 512:
         name, features = "x86-64", {f for f in features if not f.startswith(("avx512", "avx10"))}
@@ -49,7 +53,7 @@ def _target(most_bits: int, cores: int) -> Target:
     machine = Machine(width // 8, registers, *caches, cores, bfloat16_dot=has_dot)
     if width > _UNIT_BITS.get(host, width):
         machine = dataclasses.replace(machine, multiply_adds=1, bandwidths=(16, 10, 5))
-    return Target(name, frozenset(features), machine)
+    return Target(name, frozenset(features), machine, frozenset(known.keys() - features))
 
 
 def _cache_bytes(level: int, usual: int) -> int:

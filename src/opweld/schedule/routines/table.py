@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.dtypes import INT32, INT64
-from opweld.ir.loops import Call, Kernel
-from opweld.ir.scalar import Const, Expr, Index, Load, Loop, apply, as_size, cast
-from opweld.ir.sizes import Variable
+from opweld.ir.loops import Call, Kernel, Nest
+from opweld.ir.scalar import Const, Index, Load, Loop, apply, as_size, cast
+from opweld.ir.sizes import Size, Variable
 from opweld.ops.primitives.routines import Argsort, Nonzero, Scan
 from opweld.ops.primitives.segments import GroupBy
 from opweld.schedule.machine import Machine
+from opweld.schedule.memory import private_memory
 from opweld.schedule.routines.parts import (
     RowByRow,
     counter,
@@ -24,6 +25,9 @@ from opweld.schedule.routines.parts import (
     temporary,
 )
 from opweld.schedule.routines.sorting import sort_kernels
+
+# Their counts fill the first cache.
+_KEYS_IN_TASK = 4096
 
 
 def routine_kernels(call: Call, machine: Machine) -> list[Kernel]:
@@ -49,15 +53,40 @@ def _scan(call: Call, machine: Machine) -> list[Kernel]:
     return [rows.kernel(call, [start, in_order([along, *inner], *stores, lanes=bool(inner))])]
 
 
+def _parts(length: Size, most: int) -> tuple[Loop, Loop]:
+    """A loop over like parts of so many elements, and one over the elements of a part."""
+    parts, part = loop("p", max(1, most))
+    share = sizes.ceil_divide(length, parts.count)
+    count = sizes.maximum(sizes.minimum(share, length - part * share), 0)
+    return parts, Loop(Variable("e", length), part * share, count)
+
+
 def _nonzero(call: Call, machine: Machine) -> list[Kernel]:
+    """Each part of the mask is counted, and then listed from where those before it end."""
     (mask,), (result,) = call.reads, call.writes
     count, length = result.shape[0], call.node.inputs[0].shape[0]
-    (every, e), (found, f) = loop("e", length), loop("f", count)
+    parts, own = _parts(length, min(machine.cores, sizes.estimate(length) // machine.grain))
+    p, e, (earlier, q) = parts.variable.size, own.variable.size, loop("q", parts.count)
+    counts, holds = temporary((parts.count,), INT64), cast(flat(mask, e), INT64)
+    counting = fill([], flat(counts, p), scalar.fold("sum", [own], holds, True))
+
     # Each position is written to the next free place, which moves on only if the mask holds.
-    places, cursor = temporary((count + 1,), INT64), counter(INT64)
-    stores = put(flat(places, as_size(cursor)), Index(e)), put(cursor, plus(cursor, flat(mask, e)))
-    start, copy = fill([], cursor, Const(0, INT64)), fill([found], flat(result, f), flat(places, f))
-    return [kernel(call, [], 4 * length + 2 * count, start, in_order([every], *stores), copy)]
+    places, first, cursor = temporary((count + parts.count,), INT64), counter(INT64), counter(INT64)
+    before = scalar.fold("sum", [dataclasses.replace(earlier, count=p)], flat(counts, q))
+    stores = put(flat(places, as_size(cursor) + p), Index(e)), put(cursor, plus(cursor, holds))
+    found = Loop(Variable("f", count), as_size(first), as_size(flat(counts, p)))
+    f = found.variable.size
+    listing = kernel(
+        call,
+        [parts],
+        4 * length + 2 * count,
+        Nest((), (put(first, before), put(cursor, before)), False),
+        in_order([own], *stores),
+        fill([found], flat(result, f), flat(places, f + p)),
+    )
+    private, scratch = private_memory([[first.buffer, cursor.buffer]], parts.count)
+    listing = dataclasses.replace(listing, private=private, scratch=scratch)
+    return [kernel(call, [parts], length, counting), listing]
 
 
 def _group_by(call: Call, machine: Machine) -> list[Kernel]:
@@ -65,25 +94,29 @@ def _group_by(call: Call, machine: Machine) -> list[Kernel]:
     (keys,), (order, offsets) = call.reads, call.writes
     edges, count = order.shape[0], offsets.shape[0] - 1
     per_key = sizes.estimate(edges) // max(1, 2 * sizes.estimate(count))
-    parts = max(1, min(machine.cores, 8, per_key))
-    (each_part, p), (each_key, k) = loop("p", parts), loop("k", count)
-    share = sizes.ceil_divide(edges, parts)
-    own = Loop(Variable("e", edges), p * share, sizes.minimum(share, edges - p * share))
+    each_part, own = _parts(edges, min(machine.cores, per_key))
+    parts, p, (each_key, k) = each_part.count, each_part.variable.size, loop("k", count)
     cursors, total, zero = temporary((parts, count + 16), INT32), counter(INT32), Const(0, INT32)
-    cursor = Load(cursors, (p, as_size(flat(keys, own.variable.size))))
+    cursor, of_key = (
+        Load(cursors, (p, as_size(flat(keys, own.variable.size)))),
+        Load(cursors, (p, k)),
+    )
     advance = put(cursor, plus(cursor, 1))
-    counting = fill([each_key], Load(cursors, (p, k)), zero), in_order([own], advance)
+    counting = fill([each_key], of_key, zero), in_order([own], advance)
 
-    starts = [put(flat(offsets, k), total)]
-    running: Expr = total
-    for part in range(parts):
-        starts.append(put(Load(cursors, (part, k)), running))
-        running = plus(running, Load(cursors, (part, k)))
+    # Each part's count of a key becomes that of the parts before it.
+    blocks, block = loop("block", sizes.ceil_divide(count, _KEYS_IN_TASK))
+    length = sizes.minimum(_KEYS_IN_TASK, count - block * _KEYS_IN_TASK)
+    some_keys = Loop(each_key.variable, block * _KEYS_IN_TASK, length)
+    of_all = flat(temporary((count,), INT32), k)
+    passing = put(of_key, of_all), put(of_all, plus(of_all, of_key))
+    totals = fill([some_keys], of_all, zero), in_order([each_part, some_keys], *passing, lanes=True)
     summing = (
         fill([], total, zero),
-        in_order([each_key], *starts, put(total, running)),
+        in_order([each_key], put(flat(offsets, k), total), put(total, plus(total, of_all))),
         fill([], flat(offsets, count), total),
     )
+    starting = fill([each_key], of_key, plus(of_key, flat(offsets, k)))
     place = put(flat(order, as_size(cursor)), Index(own.variable.size))
     # Places are scattered, so each is asked for some keys before it is written.
     later = flat(keys, sizes.minimum(own.variable.size + 16, edges - 1))
@@ -91,8 +124,9 @@ def _group_by(call: Call, machine: Machine) -> list[Kernel]:
     placing = dataclasses.replace(in_order([own], place, advance), prefetches=(ahead,))
     return [
         kernel(call, [each_part], 3 * edges, *counting),
-        kernel(call, [], 6 * parts * count, *summing),
-        kernel(call, [each_part], 14 * edges, placing),
+        kernel(call, [blocks], parts * count, *totals),
+        kernel(call, [], 2 * count, *summing),
+        kernel(call, [each_part], 14 * edges, starting, placing),
     ]
 
 
