@@ -8,6 +8,7 @@ peak, whichever is larger. The bytes are one read of each input and weight, one 
 and for training one write of each weight and a read and write of its optimizer state; a table with
 sparse gradients counts only the rows used. The FLOPs are those of products, convolutions and
 attention in eager PyTorch. Exponentials, sorting and gathers are not counted, so the floor is low.
+The field's workloads get none: opweld moves or skips many of eager's products there.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+from field_workloads import FIELD_GROUPS
 from race import GROUPS, Row, lead
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -65,7 +67,7 @@ def least_work(workload: Workload) -> tuple[float, int]:
 
 
 def cell(row: Row, key: str, digits: int) -> str:
-    return f"{row[key]:.{digits}f}" if "step_ms" in row else "wrong or failed" if row else ""
+    return f"{row[key]:.{digits}f}" if "step_ms" in row else "fails" if row else ""
 
 
 def print_tables(table: dict[str, dict[str, Row]]) -> None:
@@ -76,13 +78,13 @@ def print_tables(table: dict[str, dict[str, Row]]) -> None:
     for group, members in GROUPS.items():
         raced = [make for make in members if make.__name__ in table]
         for make in raced:
-            rows, (moved, flops) = table[make.__name__], least_work(make())
-            floor = 1e3 * max(moved / bandwidth, flops / peak)
+            rows, floor = table[make.__name__], " |"
+            if group not in FIELD_GROUPS:
+                moved, flops = least_work(make())
+                least = 1e3 * max(moved / bandwidth, flops / peak)
+                floor = f"{least:.3g} | {least / rows['opweld']['step_ms']:.0%}"
             times = " | ".join(cell(rows.get(x, {}), "step_ms", 2) for x in ("opweld", *PEERS))
-            share = floor / rows["opweld"]["step_ms"]
-            print(
-                f"| `{make.__name__}` | {times} | {lead(rows):.2f}x | {floor:.3g} | {share:.0%} |"
-            )
+            print(f"| `{make.__name__}` | {times} | {lead(rows):.2f}x | {floor} |")
         if raced:
             mean = statistics.geometric_mean(lead(table[make.__name__]) for make in raced)
             print(f"| **{group}**, geometric mean | | | | | **{mean:.2f}x** | | |")

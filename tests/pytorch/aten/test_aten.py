@@ -397,7 +397,7 @@ def test_a_transformer_layer_does_not_read_its_mask_while_traced():
 
 def test_a_distribution_checks_its_parameters_in_each_call():
     def density(x, scale):
-        return [torch.distributions.Normal(x, scale).log_prob(x * 2)]
+        return [torch.distributions.Normal(x, scale, validate_args=True).log_prob(x * 2)]
 
     compiled = assert_like_eager(density, noise(3), noise(3).exp())
     with pytest.raises(opweld.Error, match="constraints"):
