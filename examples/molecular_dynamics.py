@@ -1,9 +1,10 @@
 """Moves a cluster of atoms under the forces of an equivariant network. It needs e3nn.
 
 The network is untrained. Its forces are still the gradient of an energy, so the sum of that and the
-kinetic energy stays as it was.
+kinetic energy stays as it was. Given a path, this saves the network for molecular_dynamics.c.
 """
 
+import sys
 import time
 
 import torch
@@ -47,11 +48,24 @@ def neighbours(positions: Tensor) -> Tensor:
     return is_near.fill_diagonal_(False).nonzero().T.contiguous()
 
 
-def simulate(compiled: bool, steps: int = 100) -> tuple[float, float]:
-    """How far the total energy has drifted, and the seconds of a step in the second half."""
+def cluster() -> tuple[Potential, Tensor]:
     torch.manual_seed(0)
     potential, axis = Potential(), torch.arange(6.0)
-    positions = torch.cartesian_prod(axis, axis, axis) + 0.1 * torch.randn(216, 3)
+    return potential, torch.cartesian_prod(axis, axis, axis) + 0.1 * torch.randn(216, 3)
+
+
+def save(path: str) -> None:
+    potential, positions = cluster()
+    compiled = opweld.inference_model(potential)
+    # A second number of pairs makes that size symbolic.
+    for scale in (1.0, 1.05):
+        compiled(positions * scale, neighbours(positions * scale))
+    compiled.save(path)
+
+
+def simulate(compiled: bool, steps: int = 100) -> tuple[float, float]:
+    """How far the total energy has drifted, and the seconds of a step in the second half."""
+    potential, positions = cluster()
 
     if compiled:
         potential = opweld.inference_model(potential)  # the one line
@@ -69,7 +83,9 @@ def simulate(compiled: bool, steps: int = 100) -> tuple[float, float]:
     return drift.item(), (time.perf_counter() - start) / (steps - steps // 2)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:]:
+    save(sys.argv[1])
+elif __name__ == "__main__":
     for name in ("PyTorch", "opweld"):
         drift, seconds = simulate(name == "opweld")
         print(f"{name:8} drift {drift:.4f}, {seconds * 1e3:.1f} ms a step")

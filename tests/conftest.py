@@ -1,8 +1,11 @@
 import pytest
 
+from opweld.backends.cpu import threads
 from opweld.schedule import pipeline
 
 pipeline.verifies = True
+# Tests ask for more threads than a container may have.
+threads.cpu_quota = lambda: None
 
 
 @pytest.fixture(autouse=True, scope="session")

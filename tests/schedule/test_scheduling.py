@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 
 import opweld
 from opweld import ops, testing
+from opweld.backends.cpu.host import host_target
 from opweld.backends.cpu.planning import Planner
-from opweld.backends.cpu.target import host_target
 from opweld.ops.primitives.indexing import ScatterReduce, along_axis, check_index
 from opweld.runtime.driver import Driver
 from opweld.schedule.cost import GraphCosts

@@ -3,9 +3,16 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _renewed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def at_fork(**hooks: Callable[[], Any]) -> None:
+    """Windows has no fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
 
 
 def wait_at_forks(lock: Any) -> None:
@@ -14,7 +21,7 @@ def wait_at_forks(lock: Any) -> None:
     def release() -> None:
         lock.__exit__(None, None, None)
 
-    os.register_at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
+    at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
 
 
 def new_lock() -> "threading.RLock":
@@ -32,4 +39,4 @@ def _renew() -> None:
             lock._at_fork_reinit()
 
 
-os.register_at_fork(after_in_child=_renew)
+at_fork(after_in_child=_renew)

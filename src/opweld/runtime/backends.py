@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from opweld.backends.contract import Backend
 from opweld.backends.cpu.backend import CpuBackend
-from opweld.backends.cpu.target import host_target
+from opweld.backends.cpu.host import host_target
 from opweld.errors import Unsupported
 from opweld.ir.graph import reject
 from opweld.ir.source import current_source

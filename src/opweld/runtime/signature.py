@@ -30,7 +30,7 @@ class Signature:
         for x in graph.inputs:
             if not x.type.leaves <= known:
                 reject("a graph", "each named size to be a whole axis of some input", x.type)
-        self._conditions = [c for c in size_conditions(graph) if sizes.leaves(c.excess) <= known]
+        self.conditions = [c for c in size_conditions(graph) if sizes.leaves(c.excess) <= known]
         self.sizes_for = functools.lru_cache(maxsize=256)(self._find_sizes)
 
     def bind(self, arguments: Sequence[Any]) -> tuple[list[np.ndarray], tuple[int, ...]]:
@@ -54,7 +54,7 @@ class Signature:
         for symbol in self.symbols:
             if known[symbol] < symbol.least:
                 reject("the graph", f"{symbol} to be at least {symbol.least}", known[symbol])
-        for condition in self._conditions:
+        for condition in self.conditions:
             if sizes.evaluate(condition.excess, known) > 0:
                 message = f"{condition.message}, got {named}" if named else condition.message
                 raise InvalidArgument(message, condition.source)

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opweld.backends.cpu.target import host_target
+from opweld.backends.cpu.host import host_target
 from opweld.backends.cpu.threads import team
 from opweld.errors import Error, InvalidArgument
 from opweld.ir.source import at_source
@@ -23,6 +23,8 @@ from opweld.runtime import cache
 from opweld.runtime.archives.arguments import paths_in
 from opweld.runtime.archives.loaded import load
 from opweld.runtime.profiling.units import quantity
+from opweld.tools.export import library
+from opweld.tools.export.targets import CPUS, NATIVE
 from opweld.tools.input_files import check_output, read_inputs, write_outputs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode="markdown")
@@ -132,6 +134,24 @@ def show(
         typer.echo(step.graph(stage))
 
 
+@app.command(epilog="Example: `opweld export model.opweld --out build --cpu x86-64-v3`")
+def export(
+    archive: Annotated[Path, typer.Argument(help="An inference step from `step.save`.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for NAME.h and NAME.o.")],
+    name: Annotated[
+        str | None, typer.Option(help="A C identifier. By default it is the archive's name.")
+    ] = None,
+    cpu: Annotated[str, typer.Option(help=f"One of {', '.join(CPUS)}.")] = NATIVE,
+) -> None:
+    """Write a saved model as a C header and an object file, which need no Python."""
+    with _plain_errors(), _working("Compiling"):
+        paths = library.export(archive, out, name, cpu)
+    for path in paths:
+        typer.echo(f"Wrote {path} ({quantity(path.stat().st_size, 'B')})")
+    if cpu == NATIVE:
+        typer.echo(f"The code is for this CPU, {host_target().name}. For others, use --cpu.")
+
+
 @app.command()
 def info() -> None:
     """Show the CPU's features, the threads, the back ends and the cache."""
@@ -142,9 +162,7 @@ def info() -> None:
             "opweld": metadata.version("opweld"),
             "CPU": f"{target.name}, with {target.machine.vector_bytes * 8}-bit vectors",
             "CPU features": " ".join(sorted(target.features)),
-            "Threads": f"{threads.size()} (OpenMP)"
-            if threads.parallel
-            else "1 (no OpenMP library)",
+            "Threads": f"{threads.size()} ({threads.name})",
             "CPU back end": f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}",
             "GPU back end": f"Triton {_version('triton')}",
             "PyTorch": _version("torch"),

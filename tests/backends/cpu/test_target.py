@@ -5,7 +5,7 @@ import llvmlite.binding as llvm
 import pytest
 
 from opweld.backends.cpu import jit
-from opweld.backends.cpu.target import host_target
+from opweld.backends.cpu.host import host_target
 
 DOUBLING = """define <16 x float> @double(<16 x float> %x) "min-legal-vector-width"="512" {
   %y = fadd <16 x float> %x, %x
@@ -19,7 +19,7 @@ def test_a_feature_that_a_virtual_machine_masks_is_not_used():
         target = dataclasses.replace(
             host_target(), name="skylake-avx512", features=frozenset(), absent=frozenset(absent)
         )
-        return jit._machine(target).emit_assembly(llvm.parse_assembly(DOUBLING))
+        return jit.target_machine(target).emit_assembly(llvm.parse_assembly(DOUBLING))
 
     assert "zmm" in assembly() and "zmm" not in assembly("avx512f")
 

@@ -21,7 +21,7 @@ from torch_geometric.nn import (
 from torch_geometric.utils import to_torch_csr_tensor
 
 import opweld
-from opweld.backends.cpu.target import host_target
+from opweld.backends.cpu.host import host_target
 from opweld.ops.primitives.reductions import Reduce
 from opweld.schedule.cost import GraphCosts
 from opweld.transforms.pipeline import prepare_loops

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from opweld.ir.dtypes import DType
 from opweld.schedule.memory import ALIGNMENT
 
-_PAGE, _STAGGER = 4096, 5 * ALIGNMENT
-HUGE_PAGE, _MADV_HUGEPAGE, _LIBC = 2 << 20, 14, ctypes.CDLL(None)
+PAGE, STAGGER = 4096, 5 * ALIGNMENT
+HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_LINUX = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def allocate_array(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, int]:
@@ -27,8 +29,11 @@ def view(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
 
 def prefer_huge_pages(address: int, count: int) -> None:
     """Faulting in a large new result page by page takes longer than computing it."""
-    start = -address % HUGE_PAGE
-    _LIBC.madvise(ctypes.c_void_p(address + start), ctypes.c_size_t(count - start), _MADV_HUGEPAGE)
+    if _LINUX:
+        start = -address % HUGE_PAGE
+        _LINUX.madvise(
+            ctypes.c_void_p(address + start), ctypes.c_size_t(count - start), _MADV_HUGEPAGE
+        )
 
 
 def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:
@@ -37,7 +42,7 @@ def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:
     Large blocks come at one offset within a page, where they would compete for the same cache
     sets, so each `stagger` starts at another.
     """
-    skip = stagger * _STAGGER % _PAGE if count >= _PAGE else 0
+    skip = stagger * STAGGER % PAGE if count >= PAGE else 0
     raw = np.empty(count + skip + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT + skip
     return raw[start : start + count]
@@ -45,4 +50,4 @@ def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:
 
 def staggered(count: int) -> int:
     """The room for `count` bytes among blocks that follow each other, staggered as above."""
-    return count + -count % ALIGNMENT if count < _PAGE else count + -count % _PAGE + _STAGGER
+    return count + -count % ALIGNMENT if count < PAGE else count + -count % PAGE + STAGGER

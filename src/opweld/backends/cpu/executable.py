@@ -64,8 +64,8 @@ class CpuExecutable:
         self._inputs = slice(frame.HEADER, frame.HEADER + plan.input_count)
         self._key_words = (*plan.symbol_words, frame.THREAD_COUNT)
         # What every frame starts with: memory that outlives a call, and sizes read during setup.
-        self._held = dict(plan.constants)
-        self._settled: dict[int, int] = {}
+        self.held = dict(plan.constants)
+        self.settled: dict[int, int] = {}
         self._setting_up = new_lock()
         self._frames: list[Frame] = []
         self._arenas = idle_arenas()
@@ -78,7 +78,7 @@ class CpuExecutable:
         observe: Observe | None = None,
     ) -> list[Any]:
         if self._setup:
-            self._set_up(addresses, symbol_values)
+            self.set_up(addresses, symbol_values)
         try:
             own = self._frames.pop()
         except IndexError:
@@ -99,19 +99,19 @@ class CpuExecutable:
 
     def _new_frame(self) -> Frame:
         own = Frame(self.plan.frame_length)
-        for word, array in self._held.items():
+        for word, array in self.held.items():
             own.words[word] = array.ctypes.data
-        for word, size in self._settled.items():
+        for word, size in self.settled.items():
             own.words[word] = size
         return own
 
-    def _set_up(self, addresses: Sequence[int], values: tuple[int, ...]) -> None:
+    def set_up(self, addresses: Sequence[int], values: tuple[int, ...]) -> None:
         with self._setting_up:
             if self._setup:
                 own = self._new_frame()
                 self._run(self._setup, own, addresses, values, allocate_array, None)
                 read = (x.read_size[1] for x in self.plan.setup if x.read_size)
-                self._settled, self._setup = {word: own.words[word] for word in read}, []
+                self.settled, self._setup = {word: own.words[word] for word in read}, []
 
     def _run(
         self,
@@ -186,8 +186,8 @@ class CpuExecutable:
             memory.regions.append((word, offsets, count))
             words[word] = 0  # The slots have moved, even if the region has not.
         for word, count in zip(phase.kept, kept, strict=True):
-            self._held[word] = aligned_bytes(count, word)
-            words[word] = self._held[word].ctypes.data
+            self.held[word] = aligned_bytes(count, word)
+            words[word] = self.held[word].ctypes.data
         for (position, word, name), shape in zip(phase.results, shapes, strict=True):
             dtype = dtypes.BY_NAME[name]
             is_huge = math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE

@@ -12,22 +12,25 @@ from opweld.errors import InternalError
 
 # llvmlite holds this during every call, also when any thread frees compiled code.
 LLVM_LOCK = ffi.lib._lock
+# From a module in LLVM IR to what a plan holds for it, which is usually an object file.
+Translate = Callable[[str, Target], bytes]
 
 
 class CodeGenerator:
     """Makes an object file of each module, on the cores that the writer of modules leaves idle."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, translate: Translate) -> None:
+        self._translate = translate
         self._target, self._pool = target, ThreadPoolExecutor(target.machine.cores - 1)
         self._started: list[tuple[str, Future[bytes]]] = []
 
     def start(self, text: str) -> None:
-        self._started.append((text, self._pool.submit(_generate_object, text, self._target)))
+        self._started.append((text, self._pool.submit(self._translate, text, self._target)))
 
     def finish(self) -> list[bytes]:
         """This thread takes the modules that no other has begun, from the last."""
         own = {
-            job: _generate_object(text, self._target)
+            job: self._translate(text, self._target)
             for text, job in reversed(self._started)
             if job.cancel()
         }
@@ -37,9 +40,12 @@ class CodeGenerator:
         self._pool.shutdown(cancel_futures=True)
 
 
-def _generate_object(text: str, target: Target) -> bytes:
+def generate_object(text: str, target: Target) -> bytes:
     """The emitter has placed and vectorised everything, so only code generation runs."""
-    with _machine(target) as machine, llvm.parse_assembly(text, llvm.create_context()) as module:
+    with (
+        target_machine(target) as machine,
+        llvm.parse_assembly(text, llvm.create_context()) as module,
+    ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         # The module has a context and a machine to itself, so this needs no lock.
@@ -57,19 +63,32 @@ class NativeCode:
     """Object files, linked in memory. Their functions are valid for as long as this lives."""
 
     def __init__(self, code: Sequence[bytes], target: Target) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         for part in code:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(part))
         self._engine.finalize_object()
 
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)
+
     def function(self, name: str) -> Callable[[int], None]:
         """A function of one address. A call releases the GIL."""
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address(name))
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address(name))
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def target_machine(target: Target) -> llvm.TargetMachine:
+    """Code for a named triple is for a linker, which may put it anywhere, as in a shared library."""
     signed = ("+", target.features), ("-", target.absent)
     features = ",".join(sign + feature for sign, some in signed for feature in sorted(some))
-    return llvm.Target.from_default_triple().create_target_machine(
-        cpu=target.name, features=features, opt=2, jit=True
-    )
+    if target.triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        family, style = (
+            llvm.Target.from_triple(target.triple),
+            {"reloc": "pic", "codemodel": "small"},
+        )
+    else:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        family, style = llvm.Target.from_default_triple(), {"jit": True}
+    return family.create_target_machine(cpu=target.name, features=features, opt=2, **style)

@@ -7,7 +7,7 @@ from typing import Any
 
 from opweld.backends.contract import Compilation, Job
 from opweld.backends.cpu.frame import FrameLayout
-from opweld.backends.cpu.jit import CodeGenerator
+from opweld.backends.cpu.jit import CodeGenerator, Translate, generate_object
 from opweld.backends.cpu.module import Module
 from opweld.backends.cpu.plan import HostCall, Phase, Plan
 from opweld.backends.cpu.target import Target
@@ -22,7 +22,13 @@ from opweld.schedule.memory import capacity, slot_bytes
 class Planner:
     """Making one writes the LLVM `module` and compiles it, and `plan` gives the outcome."""
 
-    def __init__(self, job: Job, compilation: Compilation, target: Target) -> None:
+    def __init__(
+        self,
+        job: Job,
+        compilation: Compilation,
+        target: Target,
+        translate: Translate = generate_object,
+    ) -> None:
         self._job, self._compilation = job, compilation
         program = compilation.program
         self.layout = layout = FrameLayout()
@@ -45,7 +51,7 @@ class Planner:
         self._kept = set(program.kept)
         self._results = {program.outputs[at]: at for at in compilation.results}
         self._last_use: dict[int, Phase] = {}
-        with contextlib.closing(CodeGenerator(target)) as generator:
+        with contextlib.closing(CodeGenerator(target, translate)) as generator:
             self.module = Module(target, layout, generator.start)
             self._setup = self._split(program.setup, is_setup=True)
             self._phases = self._split(program.steps)

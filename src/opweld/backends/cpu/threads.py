@@ -1,38 +1,73 @@
-"""The OpenMP runtime that kernels run on. A second pool beside PyTorch's would fight it."""
+"""The threads that kernels run on. A second pool beside PyTorch's would fight it."""
 
+import contextlib
 import ctypes
-import ctypes.util
 import functools
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from threadpoolctl import ThreadpoolController
 
+from opweld.backends.cpu import pools
+from opweld.backends.cpu.jit import NativeCode, generate_object
+from opweld.backends.cpu.target import Target
+from opweld.process.forks import at_fork
+from opweld.process.quota import cpu_quota
+from opweld.schedule.machine import Machine
+
+COUNT_VARIABLE = "OMP_NUM_THREADS"
+# What each system has without PyTorch.
+_SYSTEM_POOLS = {
+    "darwin": ("Grand Central Dispatch", "libSystem.dylib", pools.DISPATCH),
+    "win32": ("Windows thread pool", "kernel32", pools.WINDOWS),
+}
+_ANY_CPU = Target("", frozenset(), Machine(16, 16, 0, 0, 0, cores=1))
+
 
 @dataclass
 class Team:
-    """`parallel` is the address of GOMP_parallel, which LLVM's runtime has too."""
+    """`parallel` is the address of a function like GOMP_parallel, which may be part of `code`."""
 
+    name: str
     parallel: int
     size: Callable[[], int]
+    code: NativeCode | None = None
 
 
 @functools.cache
 def team() -> Team:
-    """The runtime in this process, PyTorch's first, else the system's, else one thread."""
+    """The OpenMP runtime in this process, PyTorch's first, else the system's threads."""
+    found = _find_team()
+    most = 1 if _forked else None if os.environ.get(COUNT_VARIABLE) else cpu_quota()
+    if most:
+        wanted = found.size
+        found.size = lambda: min(wanted(), most)
+    return found
+
+
+def _find_team() -> Team:
     loaded = [info["filepath"] for info in ThreadpoolController().select(user_api="openmp").info()]
-    path = max(loaded, key=lambda path: "torch" in path, default=None)
-    path = path or ctypes.util.find_library("gomp")
-    library = ctypes.PyDLL(path) if path else None
-    if library is None or not hasattr(library, "GOMP_parallel"):
-        return Team(0, _one)
-    address = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
-    return Team(address, _one if _forked else library.omp_get_max_threads)
+    path = max(loaded, key=lambda path: "torch" in path, default="libgomp.so.1")
+    with contextlib.suppress(OSError):
+        library = ctypes.PyDLL(path)
+        if hasattr(library, "GOMP_parallel"):
+            start = pools.address_of(library, "GOMP_parallel")
+            return Team("OpenMP", start, library.omp_get_max_threads)
+        if hasattr(library, "__kmpc_fork_call"):
+            return on_pool("OpenMP", library, pools.INTEL_OPENMP, library.omp_get_max_threads)
+    if sys.platform not in _SYSTEM_POOLS:
+        return Team("no OpenMP library", 0, lambda: 1)
+    name, path, pool = _SYSTEM_POOLS[sys.platform]
+    given = os.environ.get(COUNT_VARIABLE, "").partition(",")[0].strip()
+    count = (int(given) if given.isdecimal() else os.cpu_count()) or 1
+    return on_pool(name, ctypes.CDLL(path), pool, lambda: count)
 
 
-def _one() -> int:
-    return 1
+def on_pool(name: str, library: object, pool: pools.Pool, size: Callable[[], int]) -> Team:
+    code = NativeCode([generate_object(pool.bound_to(library), _ANY_CPU)], _ANY_CPU)
+    return Team(name, code.address("parallel"), size, code)
 
 
 def _after_fork() -> None:
@@ -43,4 +78,4 @@ def _after_fork() -> None:
 
 
 _forked = False
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -5,15 +5,18 @@ It is written as Python, but only the few forms here are understood, and Python 
 
 import ast
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opweld.ir.sizes import ON_NUMBERS
 
 MAX_CHARACTERS, MAX_DEPTH = 20_000, 32
-Formula = Callable[[Sequence[int]], Any]
+Formula = Callable[[Sequence[Any]], Any]
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_OPERATORS: dict[Any, Callable[..., Any]] = {
+    int: int,
+    "min": min,
+    "max": max,
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -32,8 +35,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 
 
-def parse_condition(text: str, names: Sequence[str]) -> Formula:
-    """A function of the values of the sizes in `names`. Other text raises a ValueError."""
+def parse_condition(
+    text: str, names: Sequence[str], operators: Mapping[Any, Callable[..., Any]] = _OPERATORS
+) -> Formula:
+    """A function of the values of the sizes in `names`. Other text raises a ValueError.
+
+    With other `operators`, the values can be other things than numbers.
+    """
 
     def convert(node: ast.AST, depth: int) -> Formula:
         def apply(function: Callable[..., Any], *operands: ast.AST) -> Formula:
@@ -44,22 +52,22 @@ def parse_condition(text: str, names: Sequence[str]) -> Formula:
             raise ValueError(f"a condition on sizes is nested more than {MAX_DEPTH} deep")
         match node:
             case ast.Constant(int(number)):
-                return lambda _: number
+                return lambda _: operators[int](number)
             case ast.Name(name) if name in names:
                 return operator.itemgetter(names.index(name))
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return apply(_OPERATORS[type(op)], left, right)
-            case ast.Compare(left, [comparison], [right]) if type(comparison) in _OPERATORS:
-                return apply(_OPERATORS[type(comparison)], left, right)
+            case ast.BinOp(left, op, right) if type(op) in operators:
+                return apply(operators[type(op)], left, right)
+            case ast.Compare(left, [comparison], [right]) if type(comparison) in operators:
+                return apply(operators[type(comparison)], left, right)
             case ast.Compare(left, [first, *others], [middle, *rest]) if others:
                 pair = ast.Compare(left, [first], [middle]), ast.Compare(middle, others, rest)
-                return apply(_OPERATORS[ast.And], *pair)
-            case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
-                return apply(_OPERATORS[type(sign)], operand)
+                return apply(operators[ast.And], *pair)
+            case ast.UnaryOp(sign, operand) if type(sign) in operators:
+                return apply(operators[type(sign)], operand)
             case ast.BoolOp(joint, operands):
-                return apply(_OPERATORS[type(joint)], *operands)
+                return apply(operators[type(joint)], *operands)
             case ast.Call(ast.Name("min" | "max" as name), [_, _, *_] as operands, []):
-                return apply(min if name == "min" else max, *operands)
+                return apply(operators[name], *operands)
         raise ValueError(f"a condition on sizes cannot hold `{ast.unparse(node)[:80]}`")
 
     if len(text) > MAX_CHARACTERS:
