@@ -36,6 +36,15 @@ class InternalError(RuntimeError):
     """A broken invariant of the compiler: our bug, not the user's."""
 
 
+class Refused(Exception):
+    """Why a stored graph or step is not one that we load. Its reader words the error."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise Refused(problem)
+
+
 # A traceback shows the name that users catch an error by.
 for _public in (Error, *Error.__subclasses__()):
     _public.__module__ = "opweld"

@@ -272,3 +272,38 @@ def test_a_damaged_file_is_refused_or_loads_unchanged(path, tmp_path):
             continue
         step.save(path)
         assert path.read_bytes() == good
+
+
+def test_a_warm_cache_gives_a_result_without_the_compiler(path):
+    def top(x):
+        return x[:3] * 2, {"rest": x.softmax(0)}
+
+    x = np.arange(7, dtype="float32")
+    wanted = saved(top, path, [torch.ones(4)], [torch.ones(5)])(x)
+    script = f"""
+import sys, numpy as np, opweld
+step = opweld.load({str(path)!r})
+print(step(np.arange(7, dtype="float32")))
+assert not {{"opweld.ops", "opweld.schedule.pipeline", "rich"}} & sys.modules.keys()
+try:
+    step(np.ones(1, "float32"))
+except opweld.InvalidArgument:
+    print(len(step.report().kernels) > 0, step.graph("captured").inputs[0].name)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert done.stdout == f"{wanted}\nTrue x\n", done.stderr
+
+
+def test_every_op_that_can_be_saved_is_known_to_a_program_that_only_loads():
+    script = """
+import importlib, pkgutil
+from opweld.transforms.serialization import op_classes
+known = op_classes()
+from opweld import ops
+for module in pkgutil.walk_packages(ops.__path__, "opweld.ops."):
+    importlib.import_module(module.name)
+assert op_classes() == known
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -75,7 +75,7 @@ def test_every_setting_is_in_the_key(compiles, monkeypatch):
             patch.setenv("OPWELD_VECTOR_BITS", "32")
             build()
         with monkeypatch.context() as patch:
-            patch.setattr("opweld.runtime.fingerprint._COMPILER", "another release")
+            patch.setattr("opweld.runtime.cache._COMPILER", "another release")
             build()
         assert len(compiles) == 7
 
@@ -176,6 +176,7 @@ def test_processes_share_it():
     script = """
 import sys, numpy as np, opweld
 if sys.argv[1] == "warm":
+    import opweld.runtime.driver
     opweld.runtime.driver.compile_job = None
 for n in range(4):
     graph = opweld.trace(lambda x: (x.shape[0] * x * n)[x > 0], opweld.Spec(("a", "b")))

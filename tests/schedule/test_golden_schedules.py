@@ -34,7 +34,7 @@ def integers(*shape):
 def scheduled(function, *specs, backward=False, machine=MACHINE, scratch_limit=None):
     graph = opweld.trace(function, *specs)
     graph = opweld.vjp(graph) if backward else graph
-    job = Job(graph, tuple(Signature(graph).symbols), {}, (), scratch_limit)
+    job = Job(graph, tuple(Signature(graph.inputs).symbols), {}, (), scratch_limit)
     return compile_job(job, CpuBackend(Target("x86-64", frozenset(), machine))).program
 
 

@@ -118,9 +118,9 @@ def test_an_exported_program_with_no_lines_of_the_users():
 def test_info_and_clearing_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "cache"))
     invoke("run", STEP, "named.npz")
-    for text in ("CPU features", "Threads", "LLVM", "Triton", "1 entries", str(tmp_path / "cache")):
+    for text in ("CPU features", "Threads", "LLVM", "Triton", "2 entries", str(tmp_path / "cache")):
         assert text in invoke("info")
-    assert "Removed 1 entries" in invoke("cache", "clear")
+    assert "Removed 2 entries" in invoke("cache", "clear")
     assert "0 entries" in invoke("info")
 
 

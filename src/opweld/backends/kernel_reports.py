@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from opweld.ir.graph import Node
-from opweld.ir.loops import Kernel
 from opweld.ir.source import Source
-from opweld.ops.primitives.segments import SegmentReduce
+
+if TYPE_CHECKING:
+    from opweld.ir.loops import Kernel
 
 # Ops that cost nothing, which the table leaves out.
 FREE_OPS = ("broadcast", "reshape", "transpose", "slice", "full")
@@ -36,7 +38,7 @@ class KernelReport:
         return Counter(op for op in ops if op not in FREE_OPS)
 
 
-def describe_kernel(number: int, kernel: Kernel) -> KernelReport:
+def describe_kernel(number: int, kernel: "Kernel") -> KernelReport:
     sources = dict.fromkeys(node.source for node in kernel.nodes if node.source)
     return KernelReport(f"kernel{number}", tuple(map(op_name, kernel.nodes)), tuple(sources))
 
@@ -56,7 +58,7 @@ def main_sources(nodes: Iterable[Node]) -> list[Source]:
 
 def op_name(node: Node) -> str:
     # Users know a segment loop by the scatter that it carries out.
-    return "scatter_reduce" if isinstance(node.op, SegmentReduce) else node.op.name
+    return "scatter_reduce" if node.op.name == "segment_reduce" else node.op.name
 
 
 def is_collective(node: Node) -> bool:

@@ -25,7 +25,7 @@ from opweld.ir.graph_text import format_graph
 from opweld.ir.interning import Interned, cached, exact
 from opweld.ir.scalar import Expr, Loop, Write
 from opweld.ir.sizes import Atom, Poly, Shape, Size, Variable
-from opweld.ir.source import current_source
+from opweld.ir.source import Source, current_source
 
 Reader = Callable[[Shape], Expr]
 
@@ -49,6 +49,15 @@ class Type:
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class SizeCondition:
+    """Something that a graph assumes of its sizes. It holds when `excess` is at most 0."""
+
+    excess: Size
+    message: str
+    source: Source | None
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:

@@ -186,10 +186,10 @@ class Binary(Atom):
     def rebuild(self, change: Callable[[Size], Size]) -> Size:
         left, right = change(self.left), change(self.right)
         is_same = left is self.left and right is self.right
-        return self.size if is_same else _BINARY[self.function](left, right)
+        return self.size if is_same else ON_SIZES[self.function](left, right)
 
     def bounds(self) -> tuple[Size | None, Size | None]:
-        function = _BINARY[self.function]
+        function = ON_SIZES[self.function]
         low, high = (
             None if a is None or b is None else function(a, b)
             for a, b in zip(bounds(self.left), bounds(self.right), strict=True)
@@ -477,7 +477,7 @@ ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
 }
-_BINARY: dict[str, Callable[[Size, Size], Size]] = {
+ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "floordiv": _floor_divide,
     "min": minimum,
     "max": maximum,

@@ -2,10 +2,14 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import logging
 import os
 import tempfile
 from pathlib import Path
+
+import llvmlite
+import numpy as np
 
 from opweld.errors import InvalidArgument
 
@@ -16,6 +20,27 @@ _SUFFIX = ".opweld-code"
 _CHECKSUM_BYTES = 32
 
 logger = logging.getLogger("opweld")
+
+
+def _compiler_digest() -> str:
+    """Our own source stands in for a version number, so that an edited checkout is safe too."""
+    digest = hashlib.sha256()
+    for place, _, names in sorted(os.walk(Path(__file__).parents[1])):
+        for name in sorted(x for x in names if x.endswith(".py")):
+            with open(os.path.join(place, name), "rb", buffering=0) as file:
+                digest.update(file.read() + b"\0")
+    # Importing opt_einsum for its version would take as long as all of this.
+    spec = importlib.util.find_spec("opt_einsum")
+    installed = spec and spec.origin and os.stat(spec.origin).st_mtime_ns
+    return f"{digest.hexdigest()} {llvmlite.__version__} {np.__version__} {installed}"
+
+
+_COMPILER = _compiler_digest()
+
+
+def key_of(*lines: str) -> str:
+    """The name of what this compiler makes of the thing that `lines` describe."""
+    return hashlib.sha256("\n".join([_COMPILER, *lines]).encode(errors="surrogatepass")).hexdigest()
 
 
 def folder() -> Path:
@@ -36,6 +61,8 @@ def limit() -> int:
 
 
 def read(key: str) -> bytes | None:
+    if not limit():
+        return None
     path = folder() / f"{key}{_SUFFIX}"
     try:
         stored = path.read_bytes()

@@ -7,9 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from opweld.backends.contract import Allocate, Backend, Compilation, Executable, Job, Observe
-from opweld.backends.cpu import plan
 from opweld.backends.cpu.backend import CpuBackend
-from opweld.backends.cpu.executable import CpuExecutable
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Graph
 from opweld.ir.graph_verifier import verify
@@ -17,7 +15,7 @@ from opweld.ir.loop_text import format_program
 from opweld.ir.loops import Program
 from opweld.ir.sizes import Symbol
 from opweld.ir.source import current_source
-from opweld.runtime import cache
+from opweld.runtime import cache, stored_code
 from opweld.runtime.backends import CPU, backend_for
 from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.fingerprint import fingerprint, open_foreign_ops, source_files
@@ -49,7 +47,8 @@ class Driver:
     """Compiles a graph for a device, and runs it on raw memory. `Job` explains the settings.
 
     The code comes from the cache if it is there. Then the compiler's passes run only when
-    `compilation` is asked for.
+    `compilation` is asked for. The same goes for an `executable` that the caller has found,
+    under a `cache_key` of its own that stands for the job.
     """
 
     def __init__(
@@ -61,12 +60,14 @@ class Driver:
         updates: Mapping[int, int] | None = None,
         constants: Collection[int] = (),
         scratch_limit: int | None = None,
+        executable: Executable | None = None,
+        cache_key: str | None = None,
     ) -> None:
         self.backend, fixed = backend_for(device), tuple(sorted(constants))
         with compiler_settings():
             graph = open_foreign_ops(graph)
             self.job = Job(graph, tuple(symbols), dict(updates or {}), fixed, scratch_limit)
-            self.executable = self._load()
+            self.executable = executable or self._load(cache_key)
 
     @cached_property
     def compilation(self) -> Compilation:
@@ -115,20 +116,18 @@ class Driver:
             [own, *(x.driver.report() for body in bodies.values() for x in body)], 0
         )
 
-    def _load(self) -> Executable:
+    def _load(self, key: str | None) -> Executable:
         """Only a CPU's code goes into our cache. Triton has one of its own."""
-        backend = self.backend
+        backend, files = self.backend, list[str]()
         if not (isinstance(backend, CpuBackend) and cache.limit()):
             return backend.load(self.job, self.compilation)
-        key, files = fingerprint(self.job, backend.target), source_files(self.job.graph)
-        if key and (content := cache.read(key)):
-            stored, log = plan.from_bytes(content, files), RewriteLog()
-            for rewrite in stored.rewrites:
-                log.note(rewrite.name, rewrite.source)
-            return CpuExecutable(stored, backend.target)
+        if not key:
+            key, files = fingerprint(self.job, backend.target), source_files(self.job.graph)
+        if key and (found := stored_code.find(key, backend.target, files)):
+            return found
         made = backend.load(self.job, self.compilation)
-        if key and not any(phase.call for phase in (*made.plan.setup, *made.plan.phases)):
-            cache.write(key, plan.to_bytes(made.plan, files))
+        if key:
+            stored_code.keep(key, made, files)
         return made
 
 

@@ -4,30 +4,19 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import llvmlite
 import numpy as np
-import opt_einsum
 
 from opweld.backends.contract import Job
 from opweld.backends.cpu.target import Target
 from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.sizes import Poly
 from opweld.ir.source import Source
+from opweld.runtime import cache
 from opweld.transforms.decomposition import decompose
 from opweld.transforms.rewriting import rewrite
 
-
-def _compiler_digest() -> str:
-    """Our own source stands in for a version number, so that an edited checkout is safe too."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    digest = hashlib.sha256(b"\0".join(file.read_bytes() for file in files))
-    return " ".join([digest.hexdigest(), *(x.__version__ for x in (llvmlite, np, opt_einsum))])
-
-
-_COMPILER = _compiler_digest()
 _AS_WRITTEN = (int, str, float, type(None), np.generic)
 _dtype_name = functools.cache(str)
 
@@ -61,7 +50,7 @@ def fingerprint(job: Job, target: Target) -> str | None:
     values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
     numbers = {value: number for number, value in enumerate(values)}
     settings = [getattr(job, x.name) for x in dataclasses.fields(job) if x.name != "graph"]
-    parts = _COMPILER, [x.type for x in graph.inputs], graph.outputs, settings, target
+    parts = [x.type for x in graph.inputs], graph.outputs, settings, target
     files = source_files(graph)
 
     def place(node: Node) -> object:
@@ -76,7 +65,7 @@ def fingerprint(job: Job, target: Target) -> str | None:
         lines.append(_describe(parts, numbers))
     except _NotPlain:
         return None
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    return cache.key_of(*lines)
 
 
 def _is_plain(node: Node) -> bool:

@@ -32,7 +32,7 @@ class GraphFunction:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._signature = graph, Signature(graph)
+        self._graph, self._signature = graph, Signature.of(graph)
         self._structure = structure_of(graph)
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:

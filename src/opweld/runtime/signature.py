@@ -8,30 +8,36 @@ import numpy as np
 
 from opweld.errors import InvalidArgument
 from opweld.ir import dtypes, sizes
-from opweld.ir.graph import Graph, Type, Value, reject
+from opweld.ir.graph import Graph, SizeCondition, Type, Value, reject
 from opweld.ir.sizes import Atom, Symbol
-from opweld.transforms.size_conditions import size_conditions
 
 # The CPU's memory in DLPack, plain and pinned.
 _DLPACK_HOST = 1, 3
 
 
 class Signature:
-    def __init__(self, graph: Graph) -> None:
-        self.inputs = graph.inputs
+    def __init__(self, inputs: Sequence[Value], conditions: Sequence[SizeCondition] = ()) -> None:
+        self.inputs = inputs
         # Each named size is read from the first axis that has exactly that size.
         self._places: dict[Symbol, tuple[int, int]] = {}
-        for position, x in enumerate(graph.inputs):
+        for position, x in enumerate(inputs):
             for axis, size in enumerate(x.shape):
                 if isinstance(atom := sizes.as_atom(size), Symbol):
                     self._places.setdefault(atom, (position, axis))
         self.symbols = tuple(self._places)
         known = frozenset(self.symbols)
-        for x in graph.inputs:
+        for x in inputs:
             if not x.type.leaves <= known:
                 reject("a graph", "each named size to be a whole axis of some input", x.type)
-        self.conditions = [c for c in size_conditions(graph) if sizes.leaves(c.excess) <= known]
+        self.conditions = [c for c in conditions if sizes.leaves(c.excess) <= known]
         self.sizes_for = functools.lru_cache(maxsize=256)(self._find_sizes)
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Signature":
+        # This takes all ops, which an archive's cached code starts without.
+        from opweld.transforms.size_conditions import size_conditions
+
+        return cls(graph.inputs, size_conditions(graph))
 
     def bind(self, arguments: Sequence[Any]) -> tuple[list[np.ndarray], tuple[int, ...]]:
         """The arguments as dense arrays, and the value of each of `symbols`."""

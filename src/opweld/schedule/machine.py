@@ -7,6 +7,8 @@ from opweld.ir.dtypes import DType
 
 # The number of threads, which is known only at run time.
 THREADS = sizes.symbol("#threads", 1, 1)
+# Every buffer starts on a cache line.
+ALIGNMENT = 64
 
 
 @dataclass(frozen=True)

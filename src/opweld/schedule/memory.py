@@ -10,9 +10,7 @@ from opweld.ir.dtypes import UINT8
 from opweld.ir.loops import ReadSize, Region, Slot, Step, wave_numbers
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Atom, Size
-from opweld.schedule.machine import THREADS
-
-ALIGNMENT = 64
+from opweld.schedule.machine import ALIGNMENT, THREADS
 
 
 def capacity(buffer: Buffer) -> Size:

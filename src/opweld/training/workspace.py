@@ -111,7 +111,7 @@ def _copies(record: Mapping[str, Any], schema: Mapping[str, Any] | None) -> dict
         if given.keys() != specs.keys():
             reject("feed", f"the names {sorted(specs)}", sorted(given))
         inputs = tuple(Value(type_of(specs[name]), name=name) for name in given)
-        arrays, _ = Signature(Graph(inputs, ())).bind(list(given.values()))
+        arrays, _ = Signature(inputs).bind(list(given.values()))
         given = dict(zip(given, arrays, strict=True))
     copies = {name: np.array(array, order="C") for name, array in given.items()}
     for name, array in copies.items():

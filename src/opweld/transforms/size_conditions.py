@@ -1,27 +1,16 @@
 """What a graph assumes of its symbolic sizes, since it could not know them when it was built."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from opweld.ir import sizes
-from opweld.ir.graph import Graph, Node
+from opweld.ir.graph import Graph, Node, SizeCondition
 from opweld.ir.sizes import Size
-from opweld.ir.source import Source
 from opweld.ops.primitives.views import Reshape, Slice
 from opweld.ops.primitives.windows import Pad, Window
 from opweld.transforms.decomposition import to_prim
 
 # Far more than any memory holds, and small enough that no address overflows.
 MAX_ELEMENTS = 2**48
-
-
-@dataclass(frozen=True)
-class SizeCondition:
-    """Holds when `excess` is at most 0."""
-
-    excess: Size
-    message: str
-    source: Source | None
 
 
 def size_conditions(graph: Graph) -> list[SizeCondition]:

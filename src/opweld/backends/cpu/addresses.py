@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opweld.ir.dtypes import DType
-from opweld.schedule.memory import ALIGNMENT
+from opweld.schedule.machine import ALIGNMENT
 
 PAGE, STAGGER = 4096, 5 * ALIGNMENT
 HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14

@@ -17,3 +17,9 @@ class Target:
     machine: Machine
     absent: frozenset[str] = frozenset()
     triple: str = ""
+
+    def __str__(self) -> str:
+        """Equal in any process for equal targets, which the `repr` of a set is not."""
+        return str(
+            (self.name, sorted(self.features), self.machine, sorted(self.absent), self.triple)
+        )

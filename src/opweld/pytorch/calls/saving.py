@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from opweld.errors import Error, Unsupported
+from opweld.errors import Error, Refused, Unsupported
 from opweld.ir import sizes
 from opweld.ir.graph import Form, Graph, Node, Type, Value
 from opweld.ir.sizes import Size, Symbol
@@ -26,7 +26,6 @@ from opweld.runtime.archives.contents import Contents, Plain, Version
 from opweld.transforms.decomposition import decompose
 from opweld.transforms.rewriting import replay, rewrite
 from opweld.transforms.serialization import op_classes, to_json
-from opweld.transforms.serialization.schema import Refused
 from opweld.transforms.tracing import graph_of
 
 

@@ -8,12 +8,12 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
+from opweld.errors import require
 from opweld.process.files import replacing
-from opweld.transforms.serialization.schema import MAX_CHARACTERS, require
 
 FORMAT, VERSION = "opweld.step", 1
 HEADER, TENSORS = "opweld.json", "tensors.safetensors"
-MAX_MEMBERS, MAX_HEADER_BYTES = 128, 2**20
+MAX_MEMBERS, MAX_HEADER_BYTES, MAX_TEXT_BYTES = 128, 2**20, 64 * 2**20
 # Room for the zip's own records, beyond which a file holds something that is not listed.
 _OVERHEAD_BYTES = 1024
 
@@ -38,7 +38,7 @@ def read_members(path: str | os.PathLike[str]) -> dict[str, bytes]:
         require(len(entries) <= MAX_MEMBERS, f"it has more than {MAX_MEMBERS} members")
         limits = {HEADER: MAX_HEADER_BYTES, TENSORS: status.st_size}
         for entry in entries:
-            name, limit = entry.filename, limits.get(entry.filename, MAX_CHARACTERS)
+            name, limit = entry.filename, limits.get(entry.filename, MAX_TEXT_BYTES)
             require(entry.file_size <= limit, f"{name} is larger than {limit} bytes")
             is_stored = entry.compress_type == zipfile.ZIP_STORED and not entry.flag_bits & 1
             require(is_stored, f"{name} is compressed or encrypted")

@@ -1,5 +1,6 @@
 """What an archive holds, and its members. docs/saving.md describes the format."""
 
+import functools
 import json
 import os
 import zipfile
@@ -10,16 +11,15 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from opweld.errors import Error, InvalidArgument
+from opweld.errors import Error, InvalidArgument, Refused, require
 from opweld.ir import dtypes
 from opweld.ir.graph import Graph, Type, Value
 from opweld.ir.source import current_source
+from opweld.runtime import cache
+from opweld.runtime.archives import outlines
 from opweld.runtime.archives.conditions import parse_condition
 from opweld.runtime.archives.container import TENSORS, read_members, write_members
 from opweld.runtime.array_files import from_safetensors, to_safetensors
-from opweld.runtime.signature import Signature
-from opweld.transforms.serialization import from_json
-from opweld.transforms.serialization.schema import Refused, require
 
 STEP = "step.json"
 KINDS = ("inference", "training")
@@ -39,25 +39,41 @@ class Version:
 
     def __init__(self, text: str, count: int, condition: str, random: bool) -> None:
         self.text, self.condition, self.random = text, condition, random
-        self.graph = graph = from_json(text)
-        require(count + random <= len(graph.inputs), "a graph has too few inputs")
-        self.arguments = graph.inputs[:count]
-        self.state = graph.inputs[count : len(graph.inputs) - random]
-        require(not random or graph.inputs[-1].type == Type((), dtypes.INT64), "a seed is no int64")
-        self.signature = Signature(Graph(self.arguments, graph.outputs))
+        self.key = cache.key_of(text, str(count))
+        outline = self._outline(count)
+        self.signature, self.output_count = outline.signature, outline.output_count
+        self.arguments, others = self.signature.inputs, outline.others
+        require(
+            len(self.arguments) == count and len(others) >= random, "a graph has too few inputs"
+        )
+        self.state = others[: len(others) - random]
+        require(not random or others[-1].type == Type((), dtypes.INT64), "a seed is no int64")
         symbols = self.signature.symbols
         require(all(symbol.least > 0 for symbol in symbols), "a named size may be 0")
         self.holds = parse_condition(condition, [symbol.name for symbol in symbols])
 
         places = {x.name: position for position, x in enumerate(self.state, count)}
         require(len(places) == len(self.state), "a graph takes some state twice")
-        require(graph.structure.keys() == {"result", "state"}, "a graph is not that of a step")
-        self.result = graph.structure["result"]
-        self.written = set(graph.structure["state"])
-        self.updates = {at: places[name] for name, at in graph.structure["state"].items()}
-        for output, target in self.updates.items():
-            fits = graph.outputs[output].type == graph.inputs[target].type
-            require(fits, f"the new {graph.inputs[target].name} is of another type than the old")
+        self.result, written = outline.structure["result"], outline.structure["state"]
+        self.written = set(written)
+        self.updates = {at: places[name] for name, at in written.items()}
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        from opweld.ops.control.custom import Custom
+        from opweld.transforms.serialization import from_json
+
+        graph = from_json(self.text)
+        # So the text alone decides the graph, whatever ops this program has defined.
+        require(not any(isinstance(x.op, Custom) for x in graph.nodes), "a graph has a user's op")
+        return graph
+
+    def _outline(self, count: int) -> outlines.Outline:
+        if content := cache.read(self.key):
+            return outlines.from_bytes(content)
+        outline = outlines.outline_of(self.graph, count)
+        cache.write(self.key, outlines.to_bytes(outline))
+        return outline
 
 
 @dataclass(frozen=True)

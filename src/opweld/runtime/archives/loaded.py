@@ -1,27 +1,35 @@
 """A step that runs from an archive, on NumPy arrays."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
+import functools
 import os
 import types
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opweld.backends.cpu.addresses import aligned_bytes
+from opweld.backends.cpu.host import host_target
 from opweld.errors import InvalidArgument
 from opweld.ir.graph import reject
 from opweld.ir.source import current_source
 from opweld.ir.spec import Spec, map_nested, spec_of
 from opweld.process.forks import new_lock
+from opweld.runtime import cache, stored_code
 from opweld.runtime.archives.arguments import describe_call, paths_in
 from opweld.runtime.archives.contents import Contents, Version, read_archive, write_archive
-from opweld.runtime.driver import Driver
-from opweld.runtime.profiling.measuring import profile_call
-from opweld.runtime.profiling.results import Profile
-from opweld.runtime.report import Report, join_reports
-from opweld.schedule.memory import ALIGNMENT
+from opweld.schedule.machine import ALIGNMENT
+
+# With its code in the cache, a step gives results without importing these, or the compiler.
+if TYPE_CHECKING:
+    from opweld.backends.contract import Executable
+    from opweld.runtime.driver import Driver
+    from opweld.runtime.profiling.results import Profile
+    from opweld.runtime.report import Report
 
 
 class LoadedStep:
@@ -45,7 +53,8 @@ class LoadedStep:
             version: [state[x.name].ctypes.data for x in version.state]
             for version in contents.versions
         }
-        self._compiled: dict[Version, Driver] = {}
+        self._compiled: dict[Version, Executable] = {}
+        self._drivers: dict[Version, Driver] = {}
         self._causes: list[str] = []
         self._latest = contents.versions[-1]
         self._compiling = new_lock()
@@ -58,7 +67,7 @@ class LoadedStep:
         return {name: spec_of(x.type) for name, x in pairs}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._arrays_in(args, kwargs), np.random.randint)
+        return self._run(self._arrays_in(args, kwargs), lambda: np.random, self._code)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an archive with the state as it is now."""
@@ -67,12 +76,16 @@ class LoadedStep:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel of a call with these arguments. The state stays as it is."""
-        given = self._arrays_in(args, kwargs)
-        draw = np.random.RandomState(0).randint
-        return profile_call(lambda: self._run(given, draw), self._title, self._causes)
+        from opweld.runtime.profiling.measuring import profile_call
+
+        given, draws = self._arrays_in(args, kwargs), np.random.RandomState(0)
+        run = functools.partial(self._run, given, lambda: draws, self._driver)
+        return profile_call(run, self._title, self._causes)
 
     def report(self) -> Report:
         """The kernels, rewrites and memory of the version that ran last."""
+        from opweld.runtime.report import join_reports
+
         return join_reports([self._driver(self._latest).report()], len(self._compiled))
 
     def graph(self, stage: str = "optimized") -> Any:
@@ -99,16 +112,21 @@ class LoadedStep:
             reject("the step", f"the arrays {', '.join(names)}", ", ".join(found) or "none")
         return [found[name] for name in names]
 
-    def _run(self, given: Sequence[Any], draw: Any) -> Any:
+    def _run(
+        self,
+        given: Sequence[Any],
+        draws: Callable[[], Any],
+        find: Callable[[Version], Executable | Driver],
+    ) -> Any:
         version, arrays, values = self._choose(given)
-        driver, self._latest = self._driver(version), version
+        code, self._latest = find(version), version
         # An argument must not change under the kernels that read it.
         arrays = [x.copy() if np.may_share_memory(x, self._memory) else x for x in arrays]
-        seeds = [draw(2**63 - 1, size=1, dtype=np.int64)] if version.random else []
+        seeds = [draws().randint(2**63 - 1, size=1, dtype=np.int64)] if version.random else []
         addresses = [x.ctypes.data for x in arrays] + self._addresses[version]
         with self._stepping:
-            results = driver.run(addresses + [x.ctypes.data for x in seeds], values)
-        positions = (at for at in range(len(version.graph.outputs)) if at not in version.updates)
+            results = code.run(addresses + [x.ctypes.data for x in seeds], values)
+        positions = (at for at in range(version.output_count) if at not in version.updates)
         return map_nested(dict(zip(positions, results, strict=True)).__getitem__, version.result)
 
     def _choose(self, given: Sequence[Any]) -> tuple[Version, list[np.ndarray], tuple[int, ...]]:
@@ -133,18 +151,38 @@ class LoadedStep:
     def _takes(self, version: Version) -> str:
         return describe_call(self._contents.arguments, [x.type for x in version.arguments])
 
-    def _driver(self, version: Version) -> Driver:
+    def _code(self, version: Version) -> Executable:
         with self._compiling:
             if version not in self._compiled:
-                state = enumerate(version.state, len(version.arguments))
-                self._compiled[version] = Driver(
-                    version.graph,
-                    symbols=version.signature.symbols,
-                    updates=version.updates,
-                    constants=[position for position, x in state if x.name in self._frozen],
-                )
+                found = stored_code.find(self._key(version), host_target())
+                self._compiled[version] = found or self._new_driver(version).executable
                 self._causes.append(f"the first call with {self._takes(version)}")
             return self._compiled[version]
+
+    def _driver(self, version: Version) -> Driver:
+        with self._compiling:
+            code = self._code(version)
+            return self._drivers.get(version) or self._new_driver(version, code)
+
+    def _new_driver(self, version: Version, code: Executable | None = None) -> Driver:
+        from opweld.runtime.driver import Driver
+
+        self._drivers[version] = Driver(
+            version.graph,
+            symbols=version.signature.symbols,
+            updates=version.updates,
+            constants=self._constants(version),
+            executable=code,
+            cache_key=self._key(version),
+        )
+        return self._drivers[version]
+
+    def _constants(self, version: Version) -> list[int]:
+        state = enumerate(version.state, len(version.arguments))
+        return [position for position, x in state if x.name in self._frozen]
+
+    def _key(self, version: Version) -> str:
+        return cache.key_of(version.key, str(self._constants(version)), str(host_target()))
 
 
 def _in_one_block(arrays: Mapping[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:

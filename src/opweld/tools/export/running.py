@@ -10,8 +10,8 @@ from opweld.backends.cpu.writer import Register
 from opweld.errors import IndexOutOfRange
 from opweld.ir.loops import ReadSize
 from opweld.ir.sizes import Atom, Shape
-from opweld.schedule.machine import THREADS
-from opweld.schedule.memory import ALIGNMENT, slot_bytes
+from opweld.schedule.machine import ALIGNMENT, THREADS
+from opweld.schedule.memory import slot_bytes
 from opweld.tools.export.compiling import CompiledVersion
 from opweld.tools.export.interface import (
     MESSAGE,

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from opweld.errors import InternalError, Unsupported
-from opweld.schedule.memory import ALIGNMENT
+from opweld.schedule.machine import ALIGNMENT
 from opweld.tools.export.routine import byte_array
 
 # Code reaches its data through 32-bit offsets.

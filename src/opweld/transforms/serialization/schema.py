@@ -9,11 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from opweld import errors
+from opweld.errors import Refused as Refused
+from opweld.errors import require as require
 from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
+from opweld.ops.control import penalties  # noqa: F401 (no other module of ops loads it)
 from opweld.ops.control.ordering import After
 from opweld.ops.control.within import Within
+from opweld.ops.indexing import grouped_scatter  # noqa: F401 (nor this one)
 from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.primitives.pointwise import TABLE, Cast, Pointwise
@@ -40,15 +44,6 @@ _PRIMITIVES = (
     *(Pointwise, Cast, Check, Reduce, Matmul, Take, ScatterReduce, Scan, Argsort, Nonzero),
 )
 _ARITIES = {"erf": 1, "quotient": 2, "fma": 3, "where": 3}
-
-
-class Refused(Exception):
-    """Why a text is not a graph that we load."""
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise Refused(problem)
 
 
 def op_classes() -> dict[str, type[Op]]:
