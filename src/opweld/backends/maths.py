@@ -4,7 +4,6 @@ The coefficients are minimax or Chebyshev fits, or Taylor's. Each function is wi
 the last place, and treats NaN, infinities and subnormals as the C library does.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,10 +39,14 @@ _ERF_FAR = (0.21080636406114356, -0.3717367339489732, 0.251713193217456, -0.1250
             0.0008759154019168855, 0.00022837955896605415, -0.00012887649615317198,
             -3.4172229273553035e-05, 1.8609712314617464e-05, 7.48480117852628e-06,
             -2.2842173094341345e-06, -1.5625258507743158e-06, 8.134380709229634e-08)  # fmt: skip
-# sin(r) / r as a polynomial in r², for |r| <= pi / 2
-_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
-# 2**203 / (2 pi), which is cut into seven pieces of 29 bits
-_TURNS_PER_RADIAN = 0x145F306DC9C882A53F84EAFA3EA69BB81B6C52B3278872083FC
+# (log(1 + r) - r) / r² for r in [0, 1]
+_LOG_UNIT = (-0.49999648, 0.3332132, -0.24857157, 0.19153629, -0.13753743, 0.07920378,
+             -0.030065289, 0.0053646895)  # fmt: skip
+# (sin(r) / r - 1) / r² and (cos(r) - 1) / r² as polynomials in r², for |r| <= 0.83
+_SIN = (-0.1666665, 0.00833187, -0.00019477257)
+_COS = (-0.5, 0.0416666, -0.0013886126, 2.433412e-05)
+# pi / 2 in three positive parts, which are enough for an angle up to the second number
+_QUARTER_TURN, _FAR_ANGLE = (1.57079625, 7.5497894e-08, 5.3903025e-15), 2.0**20
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,23 @@ def expand(expr: Expr) -> Expr:
     if isinstance(expr, Apply) and (function := _FUNCTIONS.get(expr.dtype, {}).get(expr.function)):
         return function(*expr.operands)
     return expr
+
+
+def expand_on_cpu(can_scale: bool, expr: Expr) -> Expr:
+    """The same, with functions that only a CPU's emitter has.
+
+    `sin_if` and `cos_if` take a condition, an angle, and the result for where it does not hold.
+    If the CPU `can_scale`, `scale_if` gives `m * 2**n` where a condition holds, and elsewhere 0.
+    """
+    match expr:
+        case Apply("sin" | "cos" as name, (x,)) if x.dtype == FLOAT32:
+            is_far = _do("less", _FAR_ANGLE, _do("abs", x))
+            return apply(f"{name}_if", is_far, x, _sine(x, name == "cos"))
+        case Apply("exp", (x,)) if can_scale and x.dtype == FLOAT32:
+            return _scaled_exp(x)
+        case Apply("log1p_exp", (x,)) if can_scale and x.dtype == FLOAT32:
+            return _log1p_exp(x, _scaled_exp)
+    return expand(expr)
 
 
 def shorten(expr: Expr) -> Expr:
@@ -143,6 +163,23 @@ def _exp(x: Expr) -> Expr:
     vanishes = _do("less", x, form.least)
     p, a, b = _exp_parts(_do("where", vanishes, 0, _do("minimum", x, form.greatest)))
     return _do("where", vanishes, 0, _do("multiply", _do("fma", p, a, a), b))
+
+
+def _scaled_exp(x: Expr) -> Expr:
+    """The same bits in fewer steps."""
+    form = _FORMATS[x.dtype]
+    p, rounded = _exp_rest(_do("minimum", x, form.greatest))
+    n = _do("subtract", rounded.children[0], 1.5 * 2**form.fraction_bits)
+    return apply("scale_if", _do("invert", _do("less", x, form.least)), _do("add", p, 1), n)
+
+
+def _log1p_exp(x: Expr, exp: Callable[[Expr], Expr] = _exp) -> Expr:
+    r = exp(_do("negative", _do("abs", x)))
+    if x.dtype != FLOAT32:
+        return _do("add", _do("maximum", x, 0), _log1p(r))
+    # The square of a tiny r would underflow, which is slow.
+    rest = _do("multiply", r, _polynomial(r, (1, *_LOG_UNIT)))
+    return _do("add", _do("maximum", x, 0), rest)
 
 
 def _expm1(x: Expr) -> Expr:
@@ -228,35 +265,22 @@ def _power(x: Expr, y: Expr) -> Expr:
     return _do("where", is_whole, signed, _do("where", is_negative, math.nan, result))
 
 
-def _turns(x: Expr) -> Expr:
-    """The angle as a fraction of a turn in [-1/2, 1/2], in float64.
-
-    Each piece's product with a float32 is exact, so no angle is too large.
-    """
-
-    def fraction(turns: Expr) -> Expr:
-        return _do("subtract", turns, _do("round", turns))
-
-    pieces = (math.ldexp(_TURNS_PER_RADIAN >> 203 - n & 2**29 - 1, -n) for n in range(29, 204, 29))
-    parts = (fraction(_do("multiply", cast(x, FLOAT64), piece)) for piece in pieces)
-    return fraction(functools.reduce(functools.partial(_do, "add"), parts))
-
-
-def _sine_of_turns(turns: Expr) -> Expr:
-    """For up to a quarter of a turn either way."""
-    r = _do("multiply", turns, math.tau)
-    return cast(_do("multiply", r, _polynomial(_do("multiply", r, r), _SIN)), FLOAT32)
-
-
-def _sin(x: Expr) -> Expr:
-    turns = _turns(x)
-    below = _do("minimum", turns, _do("subtract", 0.5, turns))
-    result = _sine_of_turns(_do("maximum", below, _do("subtract", -0.5, turns)))
-    return _do("where", _do("less", _do("abs", x), 1e-4), x, result)
-
-
-def _cos(x: Expr) -> Expr:
-    return _sine_of_turns(_do("subtract", 0.25, _do("abs", _turns(x))))
+def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """The sine of `x` plus so many quarters of a turn."""
+    rounder = 1.5 * 2**23
+    rounded = _do("fma", x, 2 / math.pi, rounder)
+    n, r = _do("subtract", rounded, rounder), x
+    for part in _QUARTER_TURN:
+        r = _do("fma", n, -part, r)
+    square = _do("multiply", r, r)
+    sine, cosine = (
+        _do("multiply", r, _polynomial(square, (1, *_SIN))),
+        _polynomial(square, (1, *_COS)),
+    )
+    quadrant = _do("add", _bits(rounded, INT32), quarter_turns)
+    size = _do("where", _do("equal", _do("bitwise_and", quadrant, 1), 0), sine, cosine)
+    sign = _do("shift_left", _do("bitwise_and", quadrant, 2), 30)
+    return _bits(_do("bitwise_xor", _bits(size, INT32), sign), FLOAT32)
 
 
 _SHARED: dict[str, Callable[..., Expr]] = {
@@ -264,12 +288,11 @@ _SHARED: dict[str, Callable[..., Expr]] = {
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
+    "log1p_exp": _log1p_exp,
 }
 _FUNCTIONS: dict[DType, dict[str, Callable[..., Expr]]] = {
     FLOAT32: _SHARED
     | {
-        "sin": _sin,
-        "cos": _cos,
         "erf": _saturating(*_ERF),
         "tanh": _saturating(*_TANH),
         "power": _power,

@@ -50,9 +50,12 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
         name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
     }
     exact["erf"] = np.vectorize(math.erf)
+    exact["log1p_exp"] = lambda x: np.logaddexp(x, 0)
+    # Rounded multiples of a right angle leave the least after they are reduced.
+    angles = np.arange(0, 700_000, 7) * (np.pi / 2)
     edges = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -103.9, -104.1, 1e-45]
     every = np.arange(0, 2**32, 65_521, dtype=np.uint64).astype(np.uint32).view(np.float32)
-    x = np.concatenate([every, np.linspace(-12, 12, 40_001), edges], dtype=np.float32)
+    x = np.concatenate([every, np.linspace(-12, 12, 40_001), angles, edges], dtype=np.float32)
     results = run(lambda x: [pointwise(name, x) for name in exact], x)
     for (name, function), ours in zip(exact.items(), results, strict=True):
         with np.errstate(all="ignore"):

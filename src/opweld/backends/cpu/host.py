@@ -41,9 +41,9 @@ def _target(most_bits: int, cores: int) -> Target:
     bits = 512 if "avx512vl" in features else 256 if "avx2" in features else 128
     registers = 16 if is_x86 and bits < 512 else 32
     has_dot = "avx512bf16" in features
-    caches = map(_cache_bytes, (1, 2, 3), USUAL_CACHES)
+    first, second, third = map(_cache_bytes, (1, 2, 3), USUAL_CACHES)
     width = min(bits, most_bits)
-    machine = Machine(width // 8, registers, *caches, cores=cores, bfloat16_dot=has_dot)  # type: ignore[misc]
+    machine = Machine(width // 8, registers, first, second, third, cores, bfloat16_dot=has_dot)
     if width > _UNIT_BITS.get(host, width):
         machine = dataclasses.replace(machine, multiply_adds=1, bandwidths=(16, 10, 5))
     return Target(name, frozenset(features), machine, frozenset(known.keys() - features))

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from opweld.backends.cpu.writer import Function, Register
+from opweld.backends.cpu.writer import WIDE_VECTORS, Function, Register, Scope, suffix
 from opweld.errors import InternalError
 from opweld.ir import dtypes
 from opweld.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, DType
 
+# An instruction rounds as the CPU is set to.
+_AS_SET = 4
 _FLOAT_BINARY = {
     "add": "fadd",
     "subtract": "fsub",
@@ -72,7 +74,40 @@ def _on_floats(f: Function, function: str, operands: Sequence[Register]) -> Regi
         x, y = _held(f, (a, b))
         best = f.select(f.binary("fcmp ogt" if function == "maximum" else "fcmp olt", x, y), x, y)
         return f.select(f.binary("fcmp uno", a, a), a, best)
+    if function in ("sin_if", "cos_if"):
+        return _patched(f, function[:3], *f.align(*operands))
+    if function == "scale_if":
+        return _scaled(f, f.align(*operands))
     return _library_call(f, {"power": "pow"}.get(function, function), f.align(*operands))
+
+
+def _patched(f: Function, name: str, is_needed: Register, x: Register, usual: Register) -> Register:
+    """The C library's value in the rare lanes that need it. Its calls stand once, out of the way."""
+    intrinsic, own = f"llvm.{name}.{suffix(x.element, x.lanes)}", f"@{name}.{x.lanes}"
+    call = f.call(x.type, intrinsic, Register("%x", x.element, x.lanes, f.root))
+    head = f"define internal {x.type} {own}({x.type} %x) cold noinline {WIDE_VECTORS}"
+    f.declarations[f"{head} {{\n%y = {call}\nret {x.type} %y\n}}"] = None
+
+    def patch(scope: Scope) -> Register:
+        exact = f.emit(scope, f"call {x.type} {own}({x})", x.element, x.lanes)
+        return f.emit(scope, f"select {is_needed}, {exact}, {usual}", x.element, x.lanes)
+
+    return f.rarely(any_lane(f, is_needed)[0], patch, usual)
+
+
+def _scaled(f: Function, operands: Sequence[Register]) -> Register:
+    """AVX-512's instruction. A lane that it masks cannot underflow, which would be slow."""
+    lanes = operands[0].lanes
+    holds, m, n = (_repeated(f, x, 16) for x in operands)
+    given = m, n, f.constant(0, "float", 16), any_lane(f, holds)[1], f.constant(_AS_SET, "i32")
+    code = f.call(m.type, "llvm.x86.avx512.mask.scalef.ps.512", *given)
+    return f.shuffle(range(lanes), f.pure(code, "float", 16, *given))
+
+
+def _repeated(f: Function, x: Register, lanes: int) -> Register:
+    return (
+        f.splat(x, lanes) if x.lanes == 1 else f.shuffle([at % x.lanes for at in range(lanes)], x)
+    )
 
 
 def _held(f: Function, operands: Sequence[Register]) -> list[Register]:
@@ -172,10 +207,7 @@ def _round_to_half(f: Function, x: Register, target: DType) -> Register:
 def add_pairs(f: Function, total: Register, a: Register, b: Register) -> Register:
     """Adds the two products of the bfloat16 pairs in `a` and `b`."""
     lanes = max(4, total.lanes)
-    wide, *pairs = (
-        f.splat(x, lanes) if x.lanes == 1 else f.shuffle([at % x.lanes for at in range(lanes)], x)
-        for x in (total, a, b)
-    )
+    wide, *pairs = (_repeated(f, x, lanes) for x in (total, a, b))
     pairs = [
         f.pure(f"bitcast {x} to <{2 * lanes} x bfloat>", "bfloat", 2 * lanes, x) for x in pairs
     ]

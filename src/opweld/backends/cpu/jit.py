@@ -80,6 +80,7 @@ def target_machine(target: Target) -> llvm.TargetMachine:
     """Code for a named triple is for a linker, which may put it anywhere, as in a shared library."""
     signed = ("+", target.features), ("-", target.absent)
     features = ",".join(sign + feature for sign, some in signed for feature in sorted(some))
+    style: dict[str, object]
     if target.triple:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

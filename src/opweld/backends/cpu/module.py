@@ -19,7 +19,7 @@ from opweld.backends.cpu.kernels import (
 from opweld.backends.cpu.launching import CHECKING, launching
 from opweld.backends.cpu.outlines import Outline
 from opweld.backends.cpu.target import Target
-from opweld.backends.cpu.writer import Function, Register
+from opweld.backends.cpu.writer import WIDE_VECTORS, Function, Register
 from opweld.ir import sizes
 from opweld.ir.loops import Kernel, Nest, wave_numbers
 from opweld.ir.scalar import Buffer
@@ -31,7 +31,7 @@ _SHORTEST_MODULE = 60_000
 _HEAVY_NEST, _MOST_NESTS = 4000, 32
 _OURS = re.compile(r"@((?:kernel|nest)\d+)")
 _UNTUNED = "noinline optnone"
-_TUNED = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+_TUNED = f"nounwind {WIDE_VECTORS}"
 
 
 class Module:

@@ -4,6 +4,7 @@ The same mechanism gives matmul its tile, a segment sum its accumulators, and a 
 its square.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluato
 from opweld.backends.cpu.folds import WOVEN, evaluate_all, outside_folds, run_folds
 from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
 from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
+from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import sizes
@@ -39,7 +41,7 @@ class Level:
 
 
 def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
-    evaluator, stores = Evaluator(environment, scope), _with_polynomials(nest)
+    evaluator, stores = Evaluator(environment, scope), _with_polynomials(nest, environment.target)
     evaluator.written = {store.buffer for store in nest.stores}
     levels, turned = _plan(nest, environment.target.machine)
     if nest.lanes:
@@ -95,10 +97,11 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     enter(scope, 0, [{}])
 
 
-def _with_polynomials(nest: Nest) -> list[tuple[Load, Expr]]:
+def _with_polynomials(nest: Nest, target: Target) -> list[tuple[Load, Expr]]:
     values = [store.new_value for store in nest.stores]
     has_exp = any(isinstance(x, Apply) and x.function == "exp" for x in nest.exprs)
-    for rule in (maths.shorten, maths.expand)[not has_exp :]:
+    expand = functools.partial(maths.expand_on_cpu, "avx512f" in target.features)
+    for rule in (maths.shorten, expand)[not has_exp :]:
         values = list(map(Rewriter(rule=rule).expr, values))
     return [(store.target, value) for store, value in zip(nest.stores, values, strict=True)]
 

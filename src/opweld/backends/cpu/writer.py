@@ -7,6 +7,9 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+# Without these attributes, LLVM cuts vectors of 512 bits in two.
+WIDE_VECTORS = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
 
 @dataclass(eq=False)
 class Scope:
@@ -184,3 +187,13 @@ class Function:
         scope.lines += [f"br {condition}, label %then{number}, label %end{number}, {weights}"]
         scope.lines += [f"then{number}:", *inner.lines, f"br label %end{number}", f"end{number}:"]
         scope.label = f"end{number}"
+
+    def rarely(
+        self, condition: Register, other: Callable[[Scope], Register], usual: Register
+    ) -> Register:
+        """`usual`, unless the condition holds. Only then is the other value computed."""
+        scope, found = self.deepest((condition, usual)), []
+        before = scope.label
+        self.when(scope, condition, lambda inner: found.append(other(inner)))
+        edges = f"[{usual.name}, %{before}], [{found[0].name}, %{found[0].scope.label}]"
+        return self.emit(scope, f"phi {usual.type} {edges}", usual.element, usual.lanes)

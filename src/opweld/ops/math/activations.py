@@ -13,7 +13,7 @@ from opweld.ops.primitives.pointwise import (
     erf,
     exp,
     expm1,
-    log1p,
+    log1p_exp,
     maximum,
     minimum,
     tanh,
@@ -44,13 +44,13 @@ silu = formula(
 log_sigmoid = formula(
     "log_sigmoid",
     lambda x: -np.logaddexp(0, -x),
-    lambda x: minimum(x, 0) - log1p(exp(-abs(x))),
+    lambda x: minimum(x, 0) - log1p_exp(-abs(x)),
     lambda g, y, x: g * sigmoid(-x),
 )
 _softplus = formula(
     "softplus",
     lambda x, beta, limit: np.where(x * beta > limit, x, np.logaddexp(0, x * beta) / beta),
-    lambda x, beta, limit: where(x * beta > limit, x, log1p(exp(x * beta)) * (1 / beta)),
+    lambda x, beta, limit: where(x * beta > limit, x, log1p_exp(x * beta) * (1 / beta)),
     lambda g, y, x, beta, limit: where(x * beta > limit, g, g * sigmoid(x * beta)),
 )
 _elu = formula(

@@ -15,6 +15,7 @@ from opweld.ops.primitives.pointwise import (
     expm1,
     log,
     log1p,
+    log1p_exp,
     maximum,
     minimum,
     pointwise,
@@ -62,7 +63,7 @@ def _hypot(a: Value, b: Value) -> Value:
 
 
 def _logaddexp(a: Value, b: Value) -> Value:
-    return maximum(a, b) + log1p(exp(where(equal(a, b), 0, -abs(a - b))))
+    return maximum(a, b) + log1p_exp(where(equal(a, b), 0, -abs(a - b)))
 
 
 def _whole_logarithm(x: Value, base: float) -> Value:

@@ -53,6 +53,7 @@ def _flat(g: Value, *_: Value) -> list[Value]:
 
 # The gradients below use these, which are made at the end of the file.
 exp: Callable[..., Value]
+expm1: Callable[..., Value]
 sin: Callable[..., Value]
 cos: Callable[..., Value]
 equal: Callable[..., Value]
@@ -71,6 +72,10 @@ TABLE = {
     "expm1": Row(FLOATS, np.expm1, lambda g, y, x: [g * (y + 1)]),
     "log": Row(FLOATS, np.log, lambda g, y, x: [g / x]),
     "log1p": Row(FLOATS, np.log1p, lambda g, y, x: [g / (x + 1)]),
+    # log(1 + exp(x)), in fewer steps than its parts take.
+    "log1p_exp": Row(
+        FLOATS, lambda x: np.logaddexp(x, x.dtype.type(0)), lambda g, y, x: [-g * expm1(-y)]
+    ),
     "tanh": Row(FLOATS, np.tanh, lambda g, y, x: [g * (1 - y * y)]),
     "erf": Row(FLOATS, _from_math(math.erf), lambda g, y, x: [g * exp(-x * x) * _ERF_SLOPE]),
     "sin": Row(FLOATS, np.sin, lambda g, y, x: [g * cos(x)]),
@@ -260,6 +265,7 @@ def _function(name: str) -> Callable[..., Value]:
     return function
 
 
+log1p_exp = _function("log1p_exp")
 exp, expm1, log, log1p = map(_function, ("exp", "expm1", "log", "log1p"))
 sqrt, tanh, erf, sin, cos = map(_function, ("sqrt", "tanh", "erf", "sin", "cos"))
 maximum, minimum, where = map(_function, ("maximum", "minimum", "where"))

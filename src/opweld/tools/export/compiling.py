@@ -26,7 +26,7 @@ class CompiledVersion:
     def __init__(self, version: Version, state: Mapping[str, np.ndarray], target: Target) -> None:
         graph = open_foreign_ops(Graph(version.graph.inputs, tuple(results_of(version).values())))
         weights = {
-            at: np.require(state[x.name], requirements="CA")
+            at: np.require(state[x.name], requirements=["C", "A"])
             for at, x in enumerate(version.state, len(version.arguments))
         }
         job = Job(graph, version.signature.symbols, {}, tuple(weights), None)
