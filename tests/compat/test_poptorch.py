@@ -272,3 +272,22 @@ def test_hooks_parsers_and_floating_point_exceptions():
         with pytest.raises(poptorch.UnrecoverableError, match="floating point"):
             model(Pair(torch.zeros(4)))
     assert calls == ["before", "after"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"  deviceIterations(4", r"conf:3:19 is not a setting: '\(' was never closed"),
+        (b"deviceIteration(4)", "conf:3:1 is not a setting: there is no setting deviceIteration"),
+        ("logDir('é'); deviceIterations(0)".encode(), "conf:3:14 .* a positive integer"),
+        ("logDir(“a”)".encode(), "conf:3:8 .* invalid character"),
+        (b"anchorTensor('a', 'b')", "conf:3:1: anchorTensor is not available"),
+        ("# café".encode("cp1252"), "conf: the byte at offset 35 is not text"),
+    ],
+)
+def test_a_bad_file_of_options_is_refused_with_the_place(line, message, tmp_path):
+    # A form feed does not end a line.
+    start = "replicationFactor(5)\r\n# \f\r\n".encode("utf-8-sig")
+    (settings := tmp_path / "settings.conf").write_bytes(start + line)
+    with pytest.raises(poptorch.Error, match=message):
+        poptorch.Options().loadFromFile(settings)

@@ -1,6 +1,7 @@
 """Saved graphs: what survives, what is refused, and that no edit makes one unsafe."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -124,8 +125,52 @@ def first(document, op):
 def test_a_damaged_graph_is_refused(damage, message):
     document = json.loads(opweld.to_json(GRAPH))
     damage(document)
-    with pytest.raises(opweld.InvalidArgument, match=message):
+    with pytest.raises(opweld.InvalidArgument, match=rf"graph at \$.*{message}"):
         opweld.from_json(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    ("damage", "place"),
+    [
+        (lambda d: d.update(version="1"), "$.version:"),
+        (lambda d: d["inputs"][1].update(dtype="flaot32"), "$.inputs[1].dtype:"),
+        (lambda d: d["inputs"][1].pop("name"), "$.inputs[1]: it is malformed: it lacks the key"),
+        (lambda d: d["nodes"][2].update(inputs=["0"]), "$.nodes[2].inputs[0]:"),
+        (lambda d: d["nodes"][2]["attributes"].update(x={}), "$.nodes[2].attributes.x:"),
+        (lambda d: d["nodes"].insert(3, None), "$.nodes[3]: it needs an object"),
+        (lambda d: d.update(outputs=[0, 999]), "$.outputs[1]:"),
+        (lambda d: d.update(outputs=0), "$.outputs: it needs a list"),
+        (lambda d: d.update(structure=[0, 0]), "$.structure:"),
+    ],
+)
+def test_a_wrong_value_is_refused_with_its_path(damage, place):
+    document = json.loads(opweld.to_json(GRAPH))
+    damage(document)
+    with pytest.raises(opweld.InvalidArgument, match=re.escape(f"graph at {place}")):
+        opweld.from_json(json.dumps(document))
+
+
+def test_a_fault_that_shows_only_in_the_whole_graph_is_traced_to_its_node():
+    graph = opweld.trace(lambda mask: Nonzero(1)(mask[::-1]) + 1, IDS > 0)
+    number = [type(node.op) for node in graph.nodes].index(Nonzero)
+    with pytest.raises(opweld.InvalidArgument, match=rf"\$\.nodes\[{number}\]: the size of a"):
+        opweld.from_json(opweld.to_json(graph))
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("", "line 1, column 1 is not JSON"),
+        ('{\r\n  "format": “x”}', "line 2, column 13 is not JSON"),
+        (b'\xef\xbb\xbf{"caf\xe9": 1}', "the byte at offset 8 is not text"),
+        ('["[", ' + "[" * 100_000, "nested more than 32 deep at offset 37"),
+        ("[1, " + "9" * 5000 + "]", "the number at offset 4 has too many digits"),
+    ],
+    ids=["empty", "curly quotes", "cp1252", "deep", "long number"],
+)
+def test_text_that_is_not_json_is_refused_with_the_place(text, place):
+    with pytest.raises(opweld.InvalidArgument, match=place):
+        opweld.from_json(text)
 
 
 def test_text_that_is_cut_deep_or_long_is_refused(monkeypatch):

@@ -158,15 +158,16 @@ class Options(_Group):
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
         """Applies one setting from each line, such as `deviceIterations(4)`. It runs no code."""
-        lines = Path(filepath).read_text("utf-8-sig", errors="replace").splitlines()
+        try:
+            # Unlike "utf-8-sig", this counts a byte order mark in an error's offset.
+            text = Path(filepath).read_text("utf-8").removeprefix("\ufeff")
+        except UnicodeDecodeError as error:
+            message = f"{filepath}: the byte at offset {error.start} is not text; save it as UTF-8"
+            raise InvalidArgument(message) from None
         # A copy goes first, so that a bad line leaves these options as they were.
         for options in (copy.deepcopy(self), self):
-            for number, line in enumerate(lines, start=1):
-                try:
-                    options._apply(line.strip())
-                except (SyntaxError, AttributeError, TypeError, ValueError) as error:
-                    message = f"{filepath}:{number} is not a setting: {error}"
-                    raise InvalidArgument(message) from None
+            for number, line in enumerate(text.split("\n"), start=1):
+                options._apply(line, f"{filepath}:{number}")
         return self
 
     def clone(self) -> Self:
@@ -187,11 +188,23 @@ class Options(_Group):
             if isinstance(group, _Group):
                 group.frozen = frozen
 
-    def _apply(self, line: str) -> None:
-        for statement in ast.parse(line).body:
-            if not isinstance(statement, ast.Expr) or not isinstance(statement.value, ast.Call):
-                raise TypeError("it must be a call, such as deviceIterations(4)")
-            self._evaluate(statement.value)
+    def _apply(self, line: str, place: str) -> None:
+        code = line.lstrip()
+        first = column = len(line) - len(code) + 1
+        try:
+            for statement in ast.parse(code).body:
+                column = first + len(code.encode()[: statement.col_offset].decode())
+                if not isinstance(statement, ast.Expr) or not isinstance(statement.value, ast.Call):
+                    raise TypeError("it must be a call, such as deviceIterations(4)")
+                self._evaluate(statement.value)
+        except SyntaxError as error:
+            column += (error.offset or 1) - 1
+            raise InvalidArgument(f"{place}:{column} is not a setting: {error.msg}") from None
+        except Unsupported as error:
+            raise Unsupported(f"{place}:{column}: {error.message}") from None
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            problem = getattr(error, "message", error)
+            raise InvalidArgument(f"{place}:{column} is not a setting: {problem}") from None
 
     def _evaluate(self, node: ast.expr) -> Any:
         match node:
@@ -206,6 +219,8 @@ class Options(_Group):
                 return getattr(torch, name)
             case ast.Name(name) if name in ("_Popart", *_SETTINGS):
                 return getattr(self, name)
+            case ast.Name(name):
+                raise ValueError(f"there is no setting {name}")
             case ast.Attribute(owner, name) if not name.startswith("_"):
                 return getattr(self._evaluate(owner), name)
             case ast.Call(function, args, keywords):

@@ -1,15 +1,16 @@
 """Reads a graph from JSON. Every node is built anew, so its types are inferred and not believed."""
 
 import base64
-import json
+import bisect
 import math
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from opweld.errors import Error, InternalError, InvalidArgument
 from opweld.ir import dtypes, sizes
-from opweld.ir.graph import Graph, Node, Type, Value, reject
+from opweld.ir.graph import Graph, Node, Op, Type, Value, reject
 from opweld.ir.graph_verifier import verify
 from opweld.ir.sizes import Poly, Size
 from opweld.ir.source import Source, at_source, current_source
@@ -17,6 +18,7 @@ from opweld.ir.spec import leaves_of, map_nested
 from opweld.ops.control.custom import DEFINITIONS
 from opweld.ops.primitives.sources import as_size
 from opweld.transforms.serialization import schema
+from opweld.transforms.serialization.parsing import parse
 from opweld.transforms.serialization.schema import Refused, require
 from opweld.transforms.serialization.validation import guard
 
@@ -31,6 +33,8 @@ _MALFORMED = (
     TypeError,
     ValueError,
 )
+_FAULTS = (Refused, Error, *_MALFORMED)
+T = TypeVar("T")
 
 
 def from_json(text: str | bytes) -> Graph:
@@ -44,71 +48,100 @@ def from_json(text: str | bytes) -> Graph:
     try:
         limit = schema.MAX_CHARACTERS
         require(len(text) <= limit, f"it is longer than {limit} characters")
-        # Given bytes, the parser skips the byte order mark that some editors add.
-        return reader.graph(json.loads(text.encode() if isinstance(text, str) else text))
+        return reader.graph(parse(text))
     except Refused as error:
         problem = str(error)
     except Error as error:
         problem = error.message
     except _MALFORMED as error:
         problem = f"it is malformed ({type(error).__name__}: {error})"
-    message = f"cannot load the graph{reader.place}: {problem[:500]}"
-    raise InvalidArgument(message, current_source())
+    place = f" at {''.join(reader.path)[:200]}" if reader.path else ""
+    raise InvalidArgument(f"cannot load the graph{place}: {problem[:500]}", current_source())
 
 
 class _Reader:
+    """`path` is the JSON path of what is being read. An error leaves it at the fault."""
+
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.classes = schema.op_classes()
-        self.place = ""
+        self.path: list[str] = []
+
+    def field(self, record: Any, key: str, read: Callable[[Any], T]) -> T:
+        require(key in _object(record), f"it is malformed: it lacks the key {key!r}")
+        self.path.append(f".{key}")
+        result = read(record[key])
+        self.path.pop()
+        return result
+
+    def items(self, record: Any, key: str, read: Callable[[Any], T]) -> tuple[T, ...]:
+        def each(items: Any) -> Iterator[T]:
+            require(isinstance(items, list), "it needs a list")
+            require(len(items) <= schema.MAX_NODES, f"it has more than {schema.MAX_NODES} {key}")
+            for position, item in enumerate(items):
+                self.path.append(f"[{position}]")
+                yield read(item)
+                self.path.pop()
+
+        return self.field(record, key, lambda items: tuple(each(items)))
 
     def graph(self, document: Any) -> Graph:
-        is_ours = isinstance(document, dict) and document.get("format") == schema.FORMAT
-        require(is_ours, f"its format is not {schema.FORMAT!r}")
-        version = document["version"]
-        require(
-            version == schema.VERSION,
-            f"it has version {version!r}, and this release reads version {schema.VERSION}",
-        )
-        for part in ("inputs", "nodes", "outputs"):
-            limit = schema.MAX_NODES
-            require(len(document[part]) <= limit, f"it has more than {limit} {part}")
-        _check_nesting(document)
-
-        inputs = tuple(map(self.input, document["inputs"]))
+        self.path.append("$")
+        self.field(document, "format", _check_format)
+        self.field(document, "version", _check_version)
+        self.check_nesting(document, 1)
+        inputs = self.items(document, "inputs", self.input)
         self.values.extend(inputs)
-        for number, record in enumerate(document["nodes"]):
-            self.place = f" at node {number}"
-            self.values.extend(self.node(record).outputs)
-        self.place = ""
-        outputs = tuple(map(self.value, document["outputs"]))
-        structure = map_nested(_integer, document["structure"])
-        positions = list(range(len(outputs)))
-        require(sorted(leaves_of(structure)) == positions, "its structure misses an output")
+        nodes = self.items(document, "nodes", self.node)
+        outputs = self.items(document, "outputs", self.value)
+        structure = self.field(document, "structure", lambda x: _structure(x, len(outputs)))
         graph = Graph(inputs, outputs, structure)
-        verify(graph)
-        return guard(graph)
+        try:
+            return _made_safe(graph)
+        except _FAULTS:
+            self.path.append(_culprit(graph, nodes))
+            raise
+
+    def check_nesting(self, parent: Any, depth: int) -> None:
+        require(depth <= schema.MAX_NESTING, f"it is nested more than {schema.MAX_NESTING} deep")
+        for key, item in parent.items() if isinstance(parent, dict) else enumerate(parent):
+            if isinstance(item, dict | list):
+                self.path.append(f".{key}" if isinstance(key, str) else f"[{key}]")
+                self.check_nesting(item, depth + 1)
+                self.path.pop()
 
     def input(self, record: Any) -> Value:
-        shape = self.attribute(record["shape"])
+        shape = self.field(record, "shape", self.shape)
+        dtype = self.field(record, "dtype", lambda name: dtypes.as_dtype(_text(name)))
+        return Value(Type(shape, dtype), name=self.field(record, "name", _text))
+
+    def shape(self, encoded: Any) -> tuple[Size, ...]:
+        shape = self.attribute(encoded)
         require(isinstance(shape, tuple), "a shape is not a list")
         for size in shape:
             require(isinstance(size, Poly) or _integer(size) >= 0, "a size is negative")
-        return Value(
-            Type(shape, dtypes.as_dtype(_text(record["dtype"]))), name=_text(record["name"])
-        )
+        return shape
 
     def node(self, record: Any) -> Node:
-        require(record["op"] in self.classes, f"there is no op {record['op']!r}")
-        attributes = {name: self.attribute(x) for name, x in record["attributes"].items()}
-        op = self.classes[record["op"]](**attributes)
-        schema.check_attributes(op)
-        with at_source(record["source"] and _source(*record["source"])):
-            node = Node(op, tuple(map(self.value, record["inputs"])))
+        kind = self.field(record, "op", self.op_class)
+        op = self.field(record, "attributes", lambda attributes: self.op(kind, attributes))
+        inputs = self.items(record, "inputs", self.value)
+        with at_source(self.field(record, "source", lambda x: x and _source(*x))):
+            node = Node(op, inputs)
         schema.check_primitive(node)
         for output in node.outputs:
             schema.check_shape(output.shape)
+        self.values.extend(node.outputs)
         return node
+
+    def op_class(self, name: Any) -> type[Op]:
+        require(_text(name) in self.classes, f"there is no op {name!r}")
+        return self.classes[name]
+
+    def op(self, kind: type[Op], record: Any) -> Op:
+        op = kind(**{name: self.field(record, name, self.attribute) for name in _object(record)})
+        schema.check_attributes(op)
+        return op
 
     def value(self, number: Any) -> Value:
         require(0 <= _integer(number) < len(self.values), f"the value {number} is not defined yet")
@@ -159,12 +192,47 @@ class _Reader:
         return {"min": sizes.minimum, "max": sizes.maximum}[kind](left, right)
 
 
-def _check_nesting(document: Any) -> None:
-    level = [document]
-    for _ in range(schema.MAX_NESTING):
-        inside = (x.values() if isinstance(x, dict) else x for x in level)
-        level = [item for items in inside for item in items if isinstance(item, dict | list)]
-    require(not level, f"it is nested more than {schema.MAX_NESTING} deep")
+def _check_format(name: Any) -> None:
+    require(name == schema.FORMAT, f"its format is not {schema.FORMAT!r}")
+
+
+def _check_version(version: Any) -> None:
+    problem = f"it has version {version!r}, and this release reads version {schema.VERSION}"
+    require(version == schema.VERSION, problem)
+
+
+def _structure(encoded: Any, count: int) -> Any:
+    structure = map_nested(_integer, encoded)
+    require(sorted(leaves_of(structure)) == list(range(count)), "its structure misses an output")
+    return structure
+
+
+def _made_safe(graph: Graph) -> Graph:
+    verify(graph)
+    return guard(graph)
+
+
+def _culprit(graph: Graph, listed: Sequence[Node]) -> str:
+    """The path of the node from which on a graph fails the checks that need all of it."""
+
+    def fails(count: int) -> bool:
+        try:
+            _made_safe(
+                Graph(graph.inputs, tuple(y for x in graph.nodes[:count] for y in x.outputs))
+            )
+        except _FAULTS:
+            return True
+        return False
+
+    count = bisect.bisect_left(range(len(graph.nodes)), True, key=fails)
+    if count and (node := graph.nodes[count - 1]) in listed:
+        return f".nodes[{listed.index(node)}]"
+    return ".nodes" if count else ".inputs"
+
+
+def _object(record: Any) -> dict[str, Any]:
+    require(isinstance(record, dict), "it needs an object")
+    return record
 
 
 def _integer(number: Any) -> int:
