@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchscript
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -38,7 +39,7 @@ def theirs(x, weight, bias):
     "wrap",
     [
         lambda function: function,
-        torch.jit.script,
+        torchscript.script,
         lambda function: torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True),
         lambda function: opweld.compile(function, options=opweld.Options(strict=True)),
     ],

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from eager import assert_same
 from scripts import gradients, leaf, numbers, whole
 from torch import nn
@@ -33,7 +34,7 @@ class Scripted(nn.Module):
 
 @whole(compilations=3)
 def test_a_scripted_module_has_symbolic_sizes_and_gradients(system):
-    run, seen = system.compile(model := torch.jit.script(Scripted())), []
+    run, seen = system.compile(model := torchscript.script(Scripted())), []
     for rows in (2, 3, 4, 5):
         if rows == 5:
             model.scale = 3.0
@@ -44,11 +45,11 @@ def test_a_scripted_module_has_symbolic_sizes_and_gradients(system):
 
 @whole
 def test_a_traced_module_and_a_scripted_function_train(system):
-    @torch.jit.script
+    @torchscript.script
     def swish(x):
         return x * x.sigmoid()
 
-    layer = torch.jit.trace(nn.Linear(4, 2), numbers(4))
+    layer = torchscript.trace(nn.Linear(4, 2), numbers(4))
     step = system.step(lambda x: swish(layer(x)).mean(), torch.optim.SGD(layer.parameters(), 0.1))
     return [step(numbers(3, 4)) for _ in range(4)], layer.state_dict()
 

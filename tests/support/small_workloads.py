@@ -87,6 +87,7 @@ def einsum_infer():
 
 
 def _graph_network(name, layers, **options):
+    import geometric  # noqa: F401
     from torch_geometric.nn import models
 
     network = getattr(models, name)(8, 8, num_layers=layers, out_channels=4, **options)

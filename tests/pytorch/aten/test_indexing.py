@@ -3,6 +3,7 @@
 import copy
 import logging
 
+import geometric  # noqa: F401
 import pytest
 import torch
 import torch.nn.functional as F

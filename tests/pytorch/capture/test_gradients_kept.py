@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from scripts import eager_step, falls_back, gradients, leaf, numbers, whole
 from torch import nn
 from torch.autograd import forward_ad
@@ -103,7 +104,7 @@ def test_a_compiled_module_has_its_models_class_and_attributes():
 
 @whole
 def test_a_torchscript_submodule_trains(system):
-    model = nn.Sequential(torch.jit.script(nn.Linear(4, 2)), nn.Tanh())
+    model = nn.Sequential(torchscript.script(nn.Linear(4, 2)), nn.Tanh())
     step = system.step(model, sgd(model), loss_fn=F.mse_loss)
     return [step(X, Y) for _ in range(4)], model.state_dict()
 

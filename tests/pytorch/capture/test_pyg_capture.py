@@ -1,5 +1,6 @@
 """PyTorch Geometric code as people write it."""
 
+import geometric  # noqa: F401
 import pytest
 import torch
 import torch.nn.functional as F

@@ -15,7 +15,9 @@ from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.capture.geometric import declare_caches
 from opweld.pytorch.capture.lazy import materialize
 from opweld.pytorch.capture.operands import Variation
+from opweld.pytorch.capture.patch_checks import fault_in_tracing
 from opweld.pytorch.capture.recording import Recording, Request, record
+from opweld.pytorch.guards.watcher import EagerOnly
 from opweld.pytorch.survey import Call, Survey
 
 logger = logging.getLogger("opweld")
@@ -55,6 +57,9 @@ class Catalogue:
         takes_target: bool,
     ) -> tuple[Version | Departure, Recording | None]:
         """A new version, or else why there is none. `failed` has the versions that raised."""
+        if fault := fault_in_tracing():
+            self._exhausted = Departure(EagerOnly(fault))
+            return self._exhausted, None
         self.cause, for_sizes = history.explain(self.versions, function, call, mode)
         if not failed and not self.history.allows_trace(for_sizes):
             message = f"the model keeps being compiled anew, last because {self.cause}"

@@ -12,7 +12,7 @@ from torch import Tensor
 from opweld.errors import Error, Unsupported
 from opweld.ir.source import Source, current_source
 from opweld.options import Options
-from opweld.pytorch import private
+from opweld.pytorch.capture import patch_checks, patches
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.guards.guard import Guard
 from opweld.pytorch.guards.trust import is_users_own
@@ -25,12 +25,6 @@ running_pieces: contextvars.ContextVar[dict[Any, bool] | None] = contextvars.Con
     "running_pieces", default=None
 )
 Cut = Callable[[Callable[..., Any], Options], Callable[..., Any]]
-_DYNAMO_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,
-    "suppress_errors": True,
-    # Otherwise a counter in a module has its pieces compiled at each call.
-    "allow_unspec_int_on_nn_module": True,
-}
 
 
 @dataclass(frozen=True)
@@ -93,12 +87,16 @@ class LowerTiers:
             self._announce(departure, False)
             return result
         cut = None if isinstance(departure.error, EagerOnly) else self._cut
+        fault = patch_checks.fault_in_cutting() if cut else None
+        cut = None if fault else cut
         self._announce(departure, cut is not None)
+        if fault:
+            self._announce(Departure(Unsupported(fault)), False)
         if cut is None:
             return function(*args, **kwargs)
         token = running_pieces.set(self._pieces)
         try:
-            with private.dynamo_config.patch(_DYNAMO_SETTINGS):
+            with patches.dynamo_settings():
                 if self._compiled is None or self._compiled[0] is not function:
                     self._compiled = function, cut(function, self._options)
                 return self._compiled[1](*args, **kwargs)

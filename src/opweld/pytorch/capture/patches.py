@@ -1,8 +1,8 @@
 """Every change that a trace makes to PyTorch itself. Each lasts only for its block.
 
 A release of PyTorch may stop looking where a patch is. `gradient_check` then notices the gradient
-that would be lost, and each patch has a test that fails when it has no effect. Calls that the model
-makes need no patch: the watcher hands them to `interception`.
+that would be lost, and `patch_checks` tries each patch on a release that is not tested. Calls that
+the model makes need no patch: the watcher hands them to `interception`.
 """
 
 import contextlib
@@ -57,6 +57,16 @@ def plain_modules() -> contextlib.AbstractContextManager[None]:
 def without_dynamo() -> Any:
     """`torch.cond` would hand its branches to Dynamo."""
     return torch.compiler.set_stance("force_eager")
+
+
+def dynamo_settings() -> contextlib.AbstractContextManager[Any]:
+    """For a call in pieces, which must do as eager does, and raise nothing that eager does not."""
+    return private.dynamo_config.patch(
+        skip_nnmodule_hook_guards=False,
+        suppress_errors=True,
+        # Otherwise a counter in a module has its pieces compiled at each call.
+        allow_unspec_int_on_nn_module=True,
+    )
 
 
 @contextlib.contextmanager
