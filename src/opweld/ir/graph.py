@@ -139,6 +139,7 @@ class Form(enum.Enum):
     STORED = enum.auto()  # has loops of its own
     ROUTINE = enum.auto()  # an algorithm that each back end supplies, such as a sort
     HOST = enum.auto()  # its reference runs in Python, between native phases
+    CONTROL = enum.auto()  # a branch or a loop, whose bodies are scheduled as programs
 
 
 @dataclass(frozen=True)

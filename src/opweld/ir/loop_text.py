@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from opweld.ir import sizes
+from opweld.ir.control import Block, Branch, Control, Place, Repeat
 from opweld.ir.graph import DataSize
 from opweld.ir.loops import Call, Kernel, Nest, Program, Step
 from opweld.ir.scalar import Apply, Buffer, Checked, Computed, Const, Expr, Fold, Index, Load, Loop
@@ -52,8 +53,28 @@ class _Writer:
             yield from (f"  {line}" for line in self._kernel(step))
         elif isinstance(step, Call):
             yield f"{', '.join(new)} = {step.node.op.name}({', '.join(map(self.name, step.reads))})"
+            if isinstance(step, Control):
+                yield from (f"  {self._atom(x)} = {self._size(n)}" for x, n in step.sizes.items())
+                yield from self._block(step.block)
         else:
             yield f"size {self._atom(step.size)} = {self.name(step.reads[0])}[0]"
+
+    def _block(self, block: Block) -> Iterator[str]:
+        for statement in block:
+            self._bound = {}
+            match statement:
+                case Place(buffer, within, offset):
+                    further = "" if offset == 0 else f" + {self._size(offset)} bytes"
+                    lines = [f"{self.name(buffer)} at {self.name(within)}{further}"]
+                case Branch(condition, then, otherwise):
+                    lines = [f"if {self._expr(condition)}:", *self._block(then)]
+                    lines += ["else:", *self._block(otherwise)] if otherwise else []
+                case Repeat(head, condition, body):
+                    lines = ["repeat:", *self._block(head)]
+                    lines += [f"  stop unless {self._expr(condition)}", *self._block(body)]
+                case _:
+                    lines = list(self.step(statement))
+            yield from (f"  {line}" for line in lines)
 
     def _kernel(self, kernel: Kernel) -> Iterator[str]:
         yield from (f"private {self.declare(buffer, 'p')}" for buffer in kernel.private)

@@ -63,7 +63,7 @@ def verify_program(program: Program) -> None:
 
 
 def _is_routine(step: Step) -> bool:
-    return isinstance(step, Call) and step.node.op.form is not Form.HOST
+    return isinstance(step, Call) and step.node.op.form is Form.ROUTINE
 
 
 def _verify_steps(steps: Sequence[Step], written: set[Buffer], known: set[Atom]) -> None:

@@ -1,9 +1,11 @@
 """The way from a graph of primitives to a program, step by step."""
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from opweld.ir import sizes
+from opweld.ir.control import Control
 from opweld.ir.graph import Form, Graph
 from opweld.ir.loop_verifier import verify_nest, verify_program
 from opweld.ir.loops import Call, Nest, Program, ReadSize, Step, Store
@@ -18,6 +20,7 @@ from opweld.schedule.lower.packing import Packer
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import plan_regions
 from opweld.schedule.routines.looping import loop_kernels
+from opweld.schedule.routines.nesting import control_step
 from opweld.schedule.routines.table import routine_kernels
 from opweld.schedule.stages import Stage, Unit
 from opweld.schedule.tile.assembly import build_kernel
@@ -51,9 +54,9 @@ def schedule(
 
     owned = {*given, *outputs, *kept}
     regions = (*plan_regions(setup, owned), *plan_regions(steps, owned))
-    program = Program(
-        lowered.inputs, outputs, lowered.constants, setup, steps, regions, kept, tuple(refusals)
-    )
+    inner = (x.constants.items() for x in steps if isinstance(x, Control))
+    arrays = dict(itertools.chain(lowered.constants.items(), *inner))
+    program = Program(lowered.inputs, outputs, arrays, setup, steps, regions, kept, tuple(refusals))
     if verifies:
         verify_program(program)
     return program
@@ -102,6 +105,8 @@ def _steps(
             shared_inputs = range(op.states + op.sequences, len(first.reads))
             step = schedule(op.step, {}, shared_inputs, machine, None, as_one_task=True)
             steps += loop_kernels(first, step, machine)
+        elif isinstance(first, Call) and first.node.op.form is Form.CONTROL:
+            steps.append(control_step(first, lambda x, same: schedule(x, {}, same, machine, None)))
         elif isinstance(first, Call) and first.node.op.form is Form.ROUTINE and not machine.is_gpu:
             steps += routine_kernels(first, machine)
         else:
@@ -121,10 +126,10 @@ def _split_setup(
     results = set(outputs)
     for unit in units:
         settled = all(b in fixed or b in unit.writes for b in unit.reads)
-        is_host = isinstance(unit, Call) and unit.node.op.form is Form.HOST
+        is_whole = isinstance(unit, Call) and unit.node.op.form in (Form.HOST, Form.CONTROL)
         # A value far larger than its sources is better recomputed than kept.
         keepable = all(b not in results and b.likely_bytes <= largest for b in unit.writes)
-        if not settled or is_host or not keepable or not unknown_sizes(unit) <= known:
+        if not settled or is_whole or not keepable or not unknown_sizes(unit) <= known:
             continue
         if isinstance(unit, ReadSize):
             once.add(unit)

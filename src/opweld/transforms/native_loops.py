@@ -1,9 +1,11 @@
-"""Takes a recurrent layer's loop away from Python, where a thread can keep its rows to the end."""
+"""Takes branches and loops away from Python, unless their bodies need it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 
 from opweld.ir import sizes
-from opweld.ir.graph import Form, Graph, Node, Type, Value, as_tuple
+from opweld.ir.graph import DataSize, Form, Graph, Node, Type, Value, as_tuple
+from opweld.ops.control.nested import Nesting
 from opweld.ops.control.steps import Repeating, Steps
 from opweld.ops.primitives.sources import Constant
 from opweld.ops.primitives.views import narrow
@@ -11,40 +13,66 @@ from opweld.transforms.rewriting import rewrite_nodes, specialise
 
 # With this many rows, a thread's share of them hides its reading of any weights.
 _MANY_ROWS = 64
+# From a body to the primitives that the scheduler takes.
+Prepare = Callable[[Graph], Graph]
 
 
-def compile_loops(graph: Graph, prepare: Callable[[Graph], Graph], most_bytes: int) -> Graph:
-    """A loop with few rows and over `most_bytes` of weights stays: its threads share each step.
+def compile_loops(graph: Graph, prepare: Prepare, most_bytes: int) -> Graph:
+    """A recurrent layer becomes one kernel, in which a thread keeps its rows to the end.
 
-    Either way the bits are the same.
+    With few rows and over `most_bytes` of weights it is a loop like any other, whose threads share
+    each step. Either way the bits are the same.
     """
 
-    def as_steps(node: Node) -> list[Value]:
-        op, results = node.op, list(node.outputs)
-        assert isinstance(op, Repeating)
-        (step, rows), shared = op.step(), node.inputs[op.states + op.sequences :]
-        kept = [at for at in range(len(results)) if at < op.states or (op, at) in used]
-        weights = sum(sizes.estimate(sizes.product(x.shape)) * x.dtype.itemsize for x in shared)
-        if weights > most_bytes and sizes.estimate(results[0].shape[1]) < _MANY_ROWS:
-            return results
-        # All steps use a weight, so laying it out pays as it does for many rows.
-        many = sizes.Symbol("step rows", _MANY_ROWS, 1)
-        step = Graph(step.inputs, tuple(step.outputs[at] for at in kept))
-        step = prepare(specialise(step, {rows: many.size}))
-        if any(
-            x.op.form in (Form.HOST, Form.ROUTINE) or isinstance(x.op, Constant) for x in step.nodes
-        ):
-            return results
-        stacks = (results[at] for at in kept)
-        types = tuple(Type((y.shape[0] + 1, *y.shape[1:]), y.dtype) for y in stacks)
-        found = as_tuple(Steps(step, many, op.states, op.sequences, types)(*node.inputs))
-        for at, y in zip(kept, found, strict=True):
-            results[at] = narrow(y, 0, 1, y.shape[0] - 1)
-        return results
+    def rule(node: Node) -> list[Value]:
+        wanted = {at for at in range(len(node.outputs)) if (node.op, at) in used}
+        found = None
+        if isinstance(node.op, Repeating):
+            found = _as_steps(node, wanted, prepare, most_bytes)
+        found = found or _as_nested(node, wanted, prepare) or {}
+        return [found.get(at, y) for at, y in enumerate(node.outputs)]
 
-    chosen = {node for node in graph.nodes if isinstance(node.op, Repeating)}
+    chosen = {node for node in graph.nodes if isinstance(node.op, Nesting)}
     if not chosen:
         return graph
     uses = graph.uses()
     used = {(node.op, at) for node in chosen for at, y in enumerate(node.outputs) if uses[y]}
-    return rewrite_nodes(graph, chosen, as_steps)
+    return rewrite_nodes(graph, chosen, rule)
+
+
+def _as_steps(
+    node: Node, used: Container[int], prepare: Prepare, most_bytes: int
+) -> dict[int, Value] | None:
+    op, results = node.op, node.outputs
+    assert isinstance(op, Repeating)
+    (step, rows), shared = op.step(), node.inputs[op.states + op.sequences :]
+    kept = [at for at in range(len(results)) if at < op.states or at in used]
+    weights = sum(sizes.estimate(sizes.product(x.shape)) * x.dtype.itemsize for x in shared)
+    if weights > most_bytes and sizes.estimate(results[0].shape[1]) < _MANY_ROWS:
+        return None
+    # All steps use a weight, so laying it out pays as it does for many rows.
+    many = sizes.Symbol("step rows", _MANY_ROWS, 1)
+    step = Graph(step.inputs, tuple(step.outputs[at] for at in kept))
+    step = prepare(specialise(step, {rows: many.size}))
+    whole = Form.HOST, Form.ROUTINE, Form.CONTROL
+    if any(x.op.form in whole or isinstance(x.op, Constant) for x in step.nodes):
+        return None
+    stacks = (results[at] for at in kept)
+    types = tuple(Type((y.shape[0] + 1, *y.shape[1:]), y.dtype) for y in stacks)
+    found = as_tuple(Steps(step, many, op.states, op.sequences, types)(*node.inputs))
+    return {at: narrow(y, 0, 1, y.shape[0] - 1) for at, y in zip(kept, found, strict=True)}
+
+
+def _as_nested(node: Node, used: Container[int], prepare: Prepare) -> dict[int, Value] | None:
+    assert isinstance(node.op, Nesting)
+    op, positions = node.op.nested(used)
+    bodies = tuple(map(prepare, op.bodies))
+    if any(_needs_python(x) for body in bodies for x in body.nodes):
+        return None
+    found = zip(positions, as_tuple(replace(op, bodies=bodies)(*node.inputs)), strict=True)
+    return {at: y for at, y in found if at is not None}
+
+
+def _needs_python(node: Node) -> bool:
+    """Only Python can allocate for a size that depends on data."""
+    return node.op.form is Form.HOST or any(isinstance(x, DataSize) for x in node.op.leaves)

@@ -20,7 +20,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _ask_op(node: Node) -> Value | Sequence[Value] | None:
-    if node.op.form is not Form.HOST and all(0 in y.shape for y in node.outputs):
+    if node.op.form not in (Form.HOST, Form.CONTROL) and all(0 in y.shape for y in node.outputs):
         return [full_like(y, 0) for y in node.outputs]
     return node.op.simplify(*node.inputs)
 

@@ -30,15 +30,11 @@ class CpuBackend:
         # The graph does not depend on the number of threads.
         costs = GraphCosts(replace(self.machine, cores=1))
 
-        def prepare(graph: Graph) -> Graph:
-            return pipeline.prepare_loops(
-                graph, costs, job.scratch_limit, self.machine.bfloat16_dot
-            )
+        def prepare_body(body: Graph) -> Graph:
+            return self.prepare_loops(pipeline.optimize(to_prim(body), RewriteLog()), job)
 
-        def prepare_step(step: Graph) -> Graph:
-            return prepare(pipeline.optimize(to_prim(step), RewriteLog()))
-
-        return prepare(compile_loops(graph, prepare_step, 4 * self.machine.level2_bytes))
+        graph = compile_loops(graph, prepare_body, 4 * self.machine.level2_bytes)
+        return pipeline.prepare_loops(graph, costs, job.scratch_limit, self.machine.bfloat16_dot)
 
     def load(self, job: Job, compilation: Compilation) -> CpuExecutable:
         return CpuExecutable(Planner(job, compilation, self.target).plan(), self.target)

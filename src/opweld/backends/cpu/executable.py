@@ -22,6 +22,7 @@ from opweld.backends.cpu.addresses import (
 from opweld.backends.cpu.arena import Arena, idle_arenas
 from opweld.backends.cpu.jit import NativeCode
 from opweld.backends.cpu.plan import HostCall, Phase, Plan
+from opweld.backends.cpu.polling import STOPPED, Poll
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.threads import team
 from opweld.backends.kernel_reports import is_collective
@@ -52,6 +53,7 @@ class Frame:
         self.address = ctypes.addressof(self.words)
         self.key: tuple[int, ...] = ()
         self.memory: dict[Phase, _Memory] = {}
+        self.poll: Poll | None = None
 
 
 class CpuExecutable:
@@ -103,6 +105,9 @@ class CpuExecutable:
             own.words[word] = array.ctypes.data
         for word, size in self.settled.items():
             own.words[word] = size
+        if self.plan.poll_word is not None:
+            own.poll = Poll(own.words)
+            own.words[self.plan.poll_word] = own.poll.address
         return own
 
     def set_up(self, addresses: Sequence[int], values: tuple[int, ...]) -> None:
@@ -150,6 +155,8 @@ class CpuExecutable:
                     else:
                         native(own.address)
                     if number := words[frame.FAILED]:
+                        if own.poll and number == STOPPED:
+                            raise own.poll.raised.pop()
                         failure = self.plan.failures[number - 1]
                         raise failure.exception(*words[frame.VALUE : frame.BOUND + 1])
                 elif phase.read_size:

@@ -27,6 +27,26 @@ done:
 }}
 """
 
+# An observer sees a branch or a loop as one step, since it cannot know which kernels will run.
+CONTROLLING = f"""
+define internal void @enter(ptr %frame, ptr %control) {{
+entry:
+  {_read("observer", "ptr", "frame", frame.OBSERVER)}
+  %is_observed = icmp ne ptr %observer, null
+  br i1 %is_observed, label %observe, label %plain
+observe:
+  call void %observer()
+  store ptr null, ptr %observer.at
+  call void %control(ptr %frame)
+  store ptr %observer, ptr %observer.at
+  call void %observer()
+  ret void
+plain:
+  call void %control(ptr %frame)
+  ret void
+}}
+"""
+
 
 def launching(least_for_threads: int) -> str:
     """`prepare` resets a kernel's words, and copies in those of the frame in a list that ends in -1.

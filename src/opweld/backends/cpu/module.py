@@ -3,8 +3,10 @@
 import itertools
 import re
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from opweld.backends.cpu import frame
+from opweld.backends.cpu.controlling import ControlWriter
 from opweld.backends.cpu.expressions import Environment, Evaluator
 from opweld.backends.cpu.frame import FrameLayout
 from opweld.backends.cpu.kernels import (
@@ -16,11 +18,12 @@ from opweld.backends.cpu.kernels import (
     write_kernel,
     write_nest,
 )
-from opweld.backends.cpu.launching import CHECKING, launching
+from opweld.backends.cpu.launching import CHECKING, CONTROLLING, launching
 from opweld.backends.cpu.outlines import Outline
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.writer import WIDE_VECTORS, Function, Register
 from opweld.ir import sizes
+from opweld.ir.control import Control
 from opweld.ir.loops import Kernel, Nest, wave_numbers
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Variable
@@ -29,7 +32,7 @@ from opweld.ir.sizes import Variable
 _SHORTEST_MODULE = 60_000
 # A nest of this many cycles hides the cost of a call, and LLVM is slow on more nests than this.
 _HEAVY_NEST, _MOST_NESTS = 4000, 32
-_OURS = re.compile(r"@((?:kernel|nest)\d+)")
+_OURS = re.compile(r"@((?:kernel|nest|phase|control)\d+)")
 _UNTUNED = "noinline optnone"
 _TUNED = f"nounwind {WIDE_VECTORS}"
 
@@ -52,6 +55,7 @@ class Module:
         others = (x for x in dict.fromkeys(_OURS.findall(own)) if x not in self._unsent)
         declared = (f"declare void @{name}({self._signatures[name]})" for name in others)
         support = {"@fail(": CHECKING, "@launch(": launching(2 * self.target.machine.grain)}
+        support["@enter("] = CONTROLLING
         used = (text for name, text in support.items() if name in own)
         if own:
             self._compile("\n\n".join([*self._declarations, *declared, *used, own]))
@@ -61,18 +65,17 @@ class Module:
         names = dict.fromkeys(_OURS.findall(self._functions[self._names[kernel]]))
         return "\n\n".join(map(self._functions.__getitem__, names))
 
-    def add_phase(self, kernels: Sequence[Kernel]) -> str:
-        """A function of the frame that runs `kernels` in order, until a check has failed."""
+    def add_phase(self, steps: Sequence[Kernel | Control]) -> str:
+        """A function of the frame that runs `steps` in order, until a check has failed."""
         f = Function(self._declarations)
         base, lines = Register("%frame", "ptr", 1, f.root), f.root.lines
-        written = {kernel: self._kernel(kernel) for kernel in kernels}
-        numbered = itertools.groupby(
-            zip(wave_numbers(kernels), kernels, strict=True), lambda x: x[0]
-        )
-        waves = [[kernel for _, kernel in wave] for _, wave in numbered]
+        written = {x: self._kernel(x) for x in steps if isinstance(x, Kernel)}
+        controls = {x: self._control(x) for x in steps if isinstance(x, Control)}
+        numbered = itertools.groupby(zip(wave_numbers(steps), steps, strict=True), lambda x: x[0])
+        waves: list[list[Any]] = [[step for _, step in wave] for _, wave in numbered]
         # Each kernel's words fill whole cache lines.
-        lengths = {x: -(-(FIRST_OPERAND + len(written[x][1])) // 8) * 8 for x in kernels}
-        length = max(sum(map(lengths.__getitem__, wave)) for wave in waves)
+        lengths = {x: -(-(FIRST_OPERAND + len(written[x][1])) // 8) * 8 for x in written}
+        length = max(sum(lengths.get(x, 0) for x in wave) for wave in waves)
         arguments = f.emit(f.root, f"alloca i64, i32 {length}, align 64", "ptr")
 
         def place(word: int) -> Register:
@@ -84,10 +87,18 @@ class Module:
         def size(key: Hashable) -> Register:
             return read(self.layout.word(key))
 
+        def leave_if_failed() -> None:
+            failed = f.binary("icmp ne", read(frame.FAILED), 0)
+            f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
+
         evaluator = Evaluator(Environment(f, self.target, size, size, {}, base), f.root)
         # The words of the frame that are each kernel's operands. As data they cost LLVM no time.
         table, sources = f"@operands{len(self._functions)}", list[int]()
         for wave in waves:
+            if wave[0] in controls:
+                lines.append(f"call void @enter({base}, ptr @{controls[wave[0]]})")
+                leave_if_failed()
+                continue
             starts = itertools.accumulate(map(lengths.__getitem__, wave), initial=0)
             for kernel, (start, end) in zip(wave, itertools.pairwise(starts), strict=True):
                 self._names[kernel], operands = written[kernel]
@@ -104,12 +115,17 @@ class Module:
                     lines.append(f"store {value}, {place(start + word)}")
             lines.append(f"call void @launch({base}, {arguments})")
             if any(kernel.can_fail for kernel in wave):
-                failed = f.binary("icmp ne", read(frame.FAILED), 0)
-                f.when(f.root, failed, lambda scope: scope.lines.append("ret void"))
+                leave_if_failed()
         lines.append("ret void")
         listed = ", ".join(f"i32 {word}" for word in sources)
         data = f"{table} = private constant [{len(sources)} x i32] [{listed}]\n"
         return self._define("phase", f, [base], _UNTUNED, data)
+
+    def _control(self, control: Control) -> str:
+        f = Function(self._declarations)
+        writer = ControlWriter(f, self.target, self.layout, self.add_phase)
+        writer.write(control)
+        return self._define("control", f, [writer.frame], _UNTUNED)
 
     def _kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
         """The function's name and its operands. Like layers share one function."""

@@ -34,7 +34,7 @@ class Phase:
     """One thing to do, and the memory that comes into being for it.
 
     It calls the native `function`, which runs `kernels`, or copies the size at one word's address
-    into another (`read_size`), or makes a host `call`.
+    into another (`read_size`), or makes a host `call`. A whole branch or loop is one of `kernels`.
 
     Each of `regions` is the word of its first slot, and `frees` has those that end here. `kept`
     has the words of memory that outlives the call. Each of `results` is an output's position, word
@@ -55,7 +55,10 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
-    """`code` holds object files. `setup` runs once, and `phases` on every call."""
+    """`code` holds object files. `setup` runs once, and `phases` on every call.
+
+    A long loop calls the function whose address is in `poll_word`, unless that word holds 0.
+    """
 
     code: Sequence[bytes]
     constants: Mapping[int, np.ndarray]
@@ -68,6 +71,7 @@ class Plan:
     failures: Sequence[Failure]
     kernels: tuple[KernelReport, ...]
     rewrites: tuple[Rewrite, ...]
+    poll_word: int | None = None
 
 
 def to_bytes(plan: Plan, files: Sequence[str]) -> bytes:

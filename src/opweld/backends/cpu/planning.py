@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opweld.backends.contract import Compilation, Job
+from opweld.backends.cpu.controlling import POLL
 from opweld.backends.cpu.frame import FrameLayout
 from opweld.backends.cpu.jit import CodeGenerator, Translate, generate_object
 from opweld.backends.cpu.module import Module
@@ -13,6 +14,7 @@ from opweld.backends.cpu.plan import HostCall, Phase, Plan
 from opweld.backends.cpu.target import Target
 from opweld.backends.kernel_reports import describe_kernel
 from opweld.ir import sizes
+from opweld.ir.control import Control, kernels_in
 from opweld.ir.graph import leaves_in
 from opweld.ir.loops import Call, Kernel, ReadSize, Step
 from opweld.ir.sizes import Size
@@ -42,7 +44,7 @@ class Planner:
         for symbol in job.symbols:
             layout.word(symbol)
 
-        kernels = (step for step in program.steps if isinstance(step, Kernel))
+        kernels = kernels_in(program.steps)
         self._reports = {x: describe_kernel(number, x) for number, x in enumerate(kernels)}
         self._region_of = {
             b: at for at, x in enumerate(program.regions) for b in itertools.chain(*x)
@@ -75,15 +77,16 @@ class Planner:
             failures=list(self.layout.failures),
             kernels=tuple(self._reports.values()),
             rewrites=self._compilation.rewrites,
+            poll_word=words.get(POLL),
         )
 
     def _split(self, steps: Sequence[Step], *, is_setup: bool = False) -> list[Phase]:
-        runs = itertools.groupby(steps, lambda step: None if isinstance(step, Kernel) else step)
+        runs = itertools.groupby(steps, lambda step: None if _is_native(step) else step)
         phases = [list(run) for _, run in runs]
         if is_setup:
             return [self._phase(x, False) for x in phases]
         # Nothing writes an empty result. It is allocated before any input is overwritten.
-        if not phases or not isinstance(phases[-1][0], Kernel):
+        if not phases or not _is_native(phases[-1][0]):
             phases.append([])
         return [self._phase(x, x is phases[-1]) for x in phases]
 
@@ -93,14 +96,19 @@ class Planner:
             phase = Phase()
         elif isinstance(first, ReadSize):
             phase = Phase(read_size=(words[first.reads[0]], words[first.size]))
-        elif isinstance(first, Call):
+        elif not _is_native(first):
             phase = Phase(call=self._host_call(first))
         else:
-            names = [self._reports[x].label for x in steps if x in self._reports]
+            names = [self._label(x) for x in steps if x in self._reports or isinstance(x, Control)]
             phase = Phase(self.module.add_phase(steps), names)
 
         self._add_memory(phase, steps, is_last)
         return phase
+
+    def _label(self, step: Kernel | Control) -> str:
+        if isinstance(step, Control):
+            return f"opweld::{step.node.op.title}"
+        return self._reports[step].label
 
     def _add_memory(self, phase: Phase, steps: Sequence[Step], is_last: bool) -> None:
         """Memory is allocated for the first phase that writes it, when its size is known."""
@@ -140,6 +148,10 @@ class Planner:
             [words[buffer] for buffer in call.writes],
             {leaf: words[leaf] for leaf in (*leaves, *node.op.leaves)},
         )
+
+
+def _is_native(step: Step) -> bool:
+    return isinstance(step, Kernel | Control)
 
 
 def _as_tuple(items: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Traces `torch.cond`, `torch.while_loop` and checkpoints as regions of the one graph.
+"""Traces `torch.cond`, `torch.while_loop`, `scan` and checkpoints as regions of the one graph.
 
 A region is the nodes between a `begin` and an `end` marker. `regions.py` imports them.
 """
@@ -30,6 +30,12 @@ for _schema, _shapes in {
     ),
     "while_loop(Tensor[] ends, Tensor[] slots, Tensor[] initial) -> Tensor[]": (
         lambda _, slots, __: list(map(torch.empty_like, slots))
+    ),
+    "scan(Tensor end, Tensor[] slots, Tensor[] initial, Tensor[] xs, Tensor[] like) -> Tensor[]": (
+        lambda _, __, initial, xs, like: [
+            *(x.new_empty(x.shape) for x in initial),
+            *(y.new_empty(xs[0].shape[0], *y.shape) for y in like),
+        ]
     ),
 }.items():
     _library.impl(_library.define(_schema), _shapes, "Meta")
@@ -84,10 +90,7 @@ class ControlFlow:
         self, test: Body, step: Body, carried: Sequence[Any], fixed: Sequence[Any], **_: Any
     ) -> tuple[Any, ...]:
         initial = list(map(_as_tensor, carried))
-        slots = [incoming(torch.empty(x.shape, dtype=x.dtype)) for x in initial]
-        for slot in slots:
-            # A value that starts with no gradient may have one after the first step.
-            slot.requires_grad = slot.is_floating_point() and torch.is_grad_enabled()
+        slots = [_slot(x.shape, x.dtype) for x in initial]
 
         def on_slots(body: Body) -> Body:
             return lambda: running_watcher().call(body, *_like(carried, slots), *fixed)
@@ -97,10 +100,25 @@ class ControlFlow:
         if [(x.dtype, x.numel()) for x in tested.tensors] != [(torch.bool, 1)]:
             refuse("while_loop needs a condition that gives one bool")
         results = _markers.while_loop([tested.end, stepped.end], slots, initial)
-        others = (x for x in stepped.read if not any(x is slot for slot in slots))
-        if not any(x.requires_grad for x in (*initial, *others)):
-            results = [y.detach() for y in results]
-        return tuple(_like(carried, results))
+        return tuple(_like(carried, _detached_if_idle(results, initial, stepped, slots)))
+
+    def scan(
+        self,
+        step: Body,
+        initial: Sequence[Tensor],
+        sequences: Sequence[Tensor],
+        additional_inputs: Sequence[Any],
+    ) -> Any:
+        lengths, count = [x.shape[0] for x in sequences], len(initial)
+        if any(length != lengths[0] for length in lengths):
+            refuse(f"scan needs sequences of one length, got {lengths}")
+        slots = [_slot(x.shape, x.dtype) for x in initial]
+        slots += [_slot(x.shape[1:], x.dtype) for x in sequences]
+        stepped = self._region(step, (*slots, *additional_inputs), repeats=True)
+        states, stacked = stepped.tensors[:count], stepped.tensors[count:]
+        self._require_alike("scan needs a body whose carries", states, initial)
+        results = _markers.scan(stepped.end, slots, initial, sequences, stacked)
+        return stepped.rebuild(_detached_if_idle(results, [*initial, *sequences], stepped, slots))
 
     def _region(self, body: Body, operands: Sequence[Any], repeats: bool = False) -> "_Traced":
         begin = _markers.begin(torch.empty(0), repeats)
@@ -159,6 +177,23 @@ def checkpoint(function: Body, *args: Any, use_reentrant: bool | None = None, **
     has_gradient = use_reentrant is False or any(getattr(x, "requires_grad", False) for x in args)
     with checkpoint_region(), torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()):
         return running_watcher().call(function, *args, **kwargs)
+
+
+def _slot(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Stands for what a loop hands to its body."""
+    slot = incoming(torch.empty(shape, dtype=dtype))
+    # A value that starts with no gradient may have one after the first step.
+    slot.requires_grad = slot.is_floating_point() and torch.is_grad_enabled()
+    return slot
+
+
+def _detached_if_idle(
+    results: Sequence[Tensor], given: Sequence[Tensor], body: _Traced, slots: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """A loop's results take a gradient only if something that goes into it does."""
+    others = (x for x in body.read if not any(x is slot for slot in slots))
+    is_idle = not any(x.requires_grad for x in (*given, *others))
+    return [y.detach() for y in results] if is_idle else results
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -20,6 +20,7 @@ from opweld.pytorch.aten.scalars import Symbols
 from opweld.pytorch.capture.fallback import Carried
 from opweld.pytorch.private import tree_leaves
 from opweld.runtime.control.branches import Cond, WhileLoop
+from opweld.runtime.control.scans import scan
 from opweld.runtime.control.subgraphs import Closure, close_over
 from opweld.transforms.autodiff.checkpoints import Checkpoint, Distinct
 from opweld.transforms.autodiff.custom_gradient import Incoming
@@ -27,7 +28,7 @@ from opweld.transforms.autodiff.custom_gradient import Incoming
 # From the name of a marker op to its method in `Regions`.
 MARKERS = {
     f"opweld.{name}.default": name
-    for name in ("begin", "end", "end_checkpoint", "cond", "while_loop")
+    for name in ("begin", "end", "end_checkpoint", "cond", "while_loop", "scan")
 }
 
 
@@ -99,15 +100,30 @@ class Regions:
         self, _: Node, ends: Sequence[_Region], slots: list[Value], initial: list[Value]
     ) -> list[Value]:
         test, step, count = [reshape(ends[0].results[0], ())], ends[1].results, len(slots)
-        seed = self._loop_seed(self._depth + 1)
-        if any(seed in x.inputs for x in nodes_behind([*test, *step], ends[1].outside)):
-            # The key is carried too, so that each step draws other numbers.
-            slots, initial = [*slots, seed], [*initial, self.random_key()]
-            step = [*step, random.split(seed, next(self._streams))]
+        if key := self._carried_key([*test, *step], ends[1]):
+            slots, initial, step = [*slots, key[0]], [*initial, key[1]], [*step, key[2]]
         ends[0].outer_sizes |= leaves_in(slots)
         closure = _close(ends, [test, step], slots)
-        op = WhileLoop(tuple(closure.subgraphs), closure.extents, tuple(x.type for x in slots))
-        return list(as_tuple(op(*initial, *closure.captured)))[:count]
+        types = *(x.type for x in slots), Type((), INT64)
+        op = WhileLoop(tuple(closure.subgraphs), closure.extents, types)
+        return list(op(*initial, *closure.captured))[:count]
+
+    def scan(
+        self,
+        _: Node,
+        end: _Region,
+        slots: list[Value],
+        initial: list[Value],
+        sequences: list[Value],
+        like: Any,
+    ) -> list[Value]:
+        step = end.results
+        if key := self._carried_key(step, end):
+            slots, initial, step = [key[0], *slots], [key[1], *initial], [key[2], *step]
+        closure = close_over([step], slots, end.outside, end.outer_sizes | leaves_in(slots))
+        given = sequences[0].shape[0], initial, sequences, closure.captured
+        outputs = scan(closure.subgraphs[0], closure.extents, *given).outputs
+        return list(outputs[bool(key) : len(step)])
 
     def end_checkpoint(self, node: Node, region: _Region) -> None:
         """Routes all that later nodes take from the region through a `Checkpoint`."""
@@ -141,6 +157,13 @@ class Regions:
                     seen.add(node)
                     (pending if node in self._ended else found).append(node)
         return found
+
+    def _carried_key(self, results: Sequence[Value], step: _Region) -> list[Value]:
+        """If a loop draws random numbers, one more state: its slot, its first value and its next."""
+        seed = self._loop_seed(self._depth + 1)
+        if not any(seed in x.inputs for x in nodes_behind(results, step.outside)):
+            return []
+        return [seed, self.random_key(), random.split(seed, next(self._streams))]
 
     def _loop_seed(self, depth: int) -> Value:
         return Incoming(f"seed {depth}", Type((), INT64))()

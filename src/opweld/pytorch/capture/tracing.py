@@ -222,8 +222,8 @@ class Tracer(TorchFunctionMode):
         if name == "tag_activation_checkpoint":  # Dynamo's form of a checkpoint
             with control_flow.checkpoint_region():
                 return self._watcher.call(*args)
-        if name not in ("cond", "while_loop"):
-            refuse(f"{name} cannot be compiled; write it as a Python loop, or with while_loop")
+        if name not in ("cond", "while_loop", "scan"):
+            refuse(f"{name} cannot be compiled; write it as a Python loop, or with scan")
         return getattr(self._control_flow, name)(*args, **kwargs)
 
     def _credit_new_nodes(self) -> None:

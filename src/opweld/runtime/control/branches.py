@@ -1,29 +1,18 @@
-"""Branches and loops. The host makes each choice, and compiled subgraphs do the work."""
+"""`cond` and `while_loop`, where data makes the choice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
 
-from opweld.ir.dtypes import FLOAT32, HALVES
-from opweld.ir.graph import Form, Node, Op, Type, Value, as_tuple
-from opweld.ir.sizes import Shape, evaluate
-from opweld.runtime.control.subgraphs import Subgraph
+from opweld.ir.graph import Node, Value
+from opweld.ops.control.nested import Choice, TestedLoop
+from opweld.ops.primitives.sources import as_size
+from opweld.runtime.control.scans import scan
+from opweld.runtime.control.subgraphs import Arrays, ControlFlow, placed, reached
 
-Arrays = Sequence[np.ndarray]
-
-
-@dataclass(frozen=True)
-class ControlFlow(Op):
-    """`extents` gives the value of each symbol of the subgraphs."""
-
-    subgraphs: tuple[Subgraph, ...]
-    extents: Shape
-    types: tuple[Type, ...]
-    form = Form.HOST
-
-    def infer(self, *inputs: Type) -> tuple[Type, ...]:
-        return self.types
+# A guess, for the plan of memory.
+_TYPICAL_ROUNDS = 16
 
 
 @dataclass(frozen=True)
@@ -35,87 +24,44 @@ class Cond(ControlFlow):
     def reference(self, predicate: np.ndarray, *arrays: np.ndarray) -> Arrays:
         return self.subgraphs[0 if predicate else 1].run(arrays, self.extents)
 
+    def nested(self, used: Container[int]) -> tuple[Choice, range]:
+        bodies, symbols = tuple(x.graph for x in self.subgraphs), self.subgraphs[0].symbols
+        return Choice(bodies, symbols, self.extents, self.types), range(len(self.types))
+
     def gradient(self, node: Node, *grads: Value | None) -> list[Value | None]:
         used = [position for position, grad in enumerate(grads) if grad is not None]
-        operands, wanted = node.inputs[1:], _reached(self.subgraphs, used)
+        operands, wanted = node.inputs[1:], reached(self.subgraphs, used)
         if not wanted:
             return [None] * len(node.inputs)
         pullbacks = tuple(branch.pullback(used, wanted) for branch in self.subgraphs)
         backward = Cond(pullbacks, self.extents, tuple(operands[i].type for i in wanted))
         results = backward(*node.inputs, *(grad for grad in grads if grad is not None))
-        return [None, *_placed(results, wanted, len(operands))]
+        return [None, *placed(results, wanted, len(operands))]
 
 
 @dataclass(frozen=True)
 class WhileLoop(ControlFlow):
-    """The subgraphs are a test and a step. Both take the carried inputs, then the fixed ones."""
+    """The subgraphs are a test and a step. Both take the carried inputs, then the fixed ones.
+
+    The last output is the number of rounds.
+    """
 
     name = "while_loop"
 
     def reference(self, *arrays: np.ndarray) -> Arrays:
-        for state in _states(self, arrays):
-            last = state
-        return last[: len(self.types)]
+        (test, step), count, rounds = self.subgraphs, len(self.types) - 1, 0
+        state, fixed = list(arrays[:count]), arrays[count:]
+        while test.run([*state, *fixed], self.extents)[0]:
+            state, rounds = step.run([*state, *fixed], self.extents), rounds + 1
+        return [*state, np.array(rounds)]
+
+    def nested(self, used: Container[int]) -> tuple[TestedLoop, range]:
+        bodies, symbols = tuple(x.graph for x in self.subgraphs), self.subgraphs[0].symbols
+        return TestedLoop(bodies, symbols, self.extents, self.types), range(len(self.types))
 
     def gradient(self, node: Node, *grads: Value | None) -> list[Value | None]:
-        step = self.subgraphs[1]
-        # Whatever an output depends on in one step has a gradient in the step before.
-        used: list[int] = []
-        wanted = [position for position, grad in enumerate(grads) if grad is not None]
-        while (carried := [i for i in wanted if i < len(grads)]) != used:
-            used, wanted = carried, sorted({*carried, *_reached([step], carried)})
-        given = {i: grad for i, grad in enumerate(grads) if grad is not None}
-        backward = WhileLoopGradient(
-            (*self.subgraphs, step.pullback(used, wanted)),
-            self.extents,
-            tuple(node.inputs[i].type for i in wanted),
-            tuple(i in given for i in used),
-        )
-        return _placed(backward(*node.inputs, *given.values()), wanted, len(node.inputs))
-
-
-@dataclass(frozen=True)
-class WhileLoopGradient(ControlFlow):
-    """Runs the loop again, then the step's pullback on each state from the last.
-
-    The inputs are the loop's, then the gradient of each carried value that has `arrives` set.
-    """
-
-    arrives: tuple[bool, ...]
-    name = "the gradient of while_loop"
-
-    def reference(self, *arrays: np.ndarray) -> Arrays:
-        _, step, pullback = self.subgraphs
-        count, carried = len(step.graph.inputs), len(self.arrives)
-        incoming = iter(arrays[count:])
-        zeros = [np.zeros([evaluate(n, {}) for n in x.shape], x.dtype) for x in self.types]
-        grads = [next(incoming) if x else zeros[i] for i, x in enumerate(self.arrives)]
-        totals = [x.astype(FLOAT32) if x.dtype in HALVES else x for x in zeros[carried:]]
-        for state in reversed(list(_states(self, arrays[:count]))[:-1]):
-            found = pullback.run([*state, *grads], self.extents)
-            grads = found[:carried]
-            for total, part in zip(totals, found[carried:], strict=True):
-                total += part
-        return [*grads, *totals]
-
-
-def _states(loop: ControlFlow, state: Arrays) -> Iterator[Arrays]:
-    """The inputs of each test, including the last one, which fails."""
-    test, step, *_ = loop.subgraphs
-    yield state
-    while test.run(state, loop.extents)[0]:
-        carried = step.run(state, loop.extents)
-        state = [*carried, *state[len(carried) :]]
-        yield state
-
-
-def _reached(subgraphs: Sequence[Subgraph], used: Sequence[int]) -> list[int]:
-    """The inputs that get a gradient from the `used` outputs of any of the subgraphs."""
-
-    found = (enumerate(subgraph.gradients(used)[1]) for subgraph in subgraphs)
-    return sorted({position for grads in found for position, grad in grads if grad is not None})
-
-
-def _placed(results: Value | Sequence[Value], at: Sequence[int], count: int) -> list[Value | None]:
-    found = dict(zip(at, as_tuple(results), strict=True))
-    return [found.get(position) for position in range(count)]
+        """Once its length is known the loop is a scan, which has room to keep each state."""
+        count, length = len(grads) - 1, as_size(node.outputs[-1], _TYPICAL_ROUNDS)
+        first, fixed = node.inputs[:count], node.inputs[count:]
+        again = scan(self.subgraphs[1], self.extents, length, first, (), fixed)
+        return list(again.op.gradient(again, *grads[:count], *[None] * count))

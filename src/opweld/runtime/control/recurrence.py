@@ -4,7 +4,7 @@ Because rows are independent, whatever does not depend on the carried state can 
 once, as one taller batch. That takes the input's product and every weight's gradient out of the loop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,15 @@ import numpy as np
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Node, Type, Value, as_tuple, nodes_behind
-from opweld.ir.sizes import Size, Symbol
+from opweld.ir.sizes import Symbol
 from opweld.ir.source import current_source
+from opweld.ops.control.nested import CountedLoop
 from opweld.ops.control.steps import Repeating
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.sources import zeros_like
-from opweld.ops.primitives.views import concat, expand_dims, flip, narrow, reshape, squeeze
-from opweld.runtime.control.branches import Arrays, ControlFlow
-from opweld.runtime.control.subgraphs import Subgraph
+from opweld.ops.primitives.views import concat, expand_dims, flip, narrow, reshape
+from opweld.runtime.control.scans import element
+from opweld.runtime.control.subgraphs import Arrays, ControlFlow, Subgraph
 from opweld.transforms.rewriting import replay
 
 
@@ -58,6 +59,16 @@ class Recurrence(ControlFlow, Repeating):
             before = places[: len(state)]
         return results
 
+    def nested(self, used: Container[int]) -> tuple[CountedLoop, list[int | None]]:
+        (step,), count, length = self.subgraphs, self.states, self.types[0].shape[0]
+        kept = [at for at in range(len(self.types)) if at in used]
+        last = (Type(x.shape[1:], x.dtype) for x in self.types[:count])
+        body, types = step.giving([*range(count), *kept]), (*last, *(self.types[i] for i in kept))
+        op = CountedLoop(
+            (body,), step.symbols, self.extents, types, count, self.sequences, length, False
+        )
+        return op, [*[None] * count, *kept]
+
     def decompose(self, *inputs: Value) -> list[Value]:
         """The steps written out, for where Python cannot run between them."""
         (step,), length = self.subgraphs, self.types[0].shape[0]
@@ -67,7 +78,7 @@ class Recurrence(ControlFlow, Repeating):
         state, sequences, shared = self._split(inputs)
         states = []
         for position in range(length):
-            given = *state, *(_element(x, position) for x in sequences), *shared
+            given = *state, *(element(x, position) for x in sequences), *shared
             pairs = dict(zip(step.graph.inputs, given, strict=True))
             outputs = replay(step.graph.outputs, pairs, sizes={step.symbols[0]: self.extents[0]})
             state = outputs[: self.states]
@@ -104,7 +115,7 @@ class Recurrence(ControlFlow, Repeating):
         rest = [None if g is None else next(results) for g in found[count:]]
         forwards = (None if g is None else flip(g, 0) for g in rest[: self.sequences])
         last = node.outputs[0].shape[0] - 1
-        return [*(_element(g, last) for g in carried), *forwards, *rest[self.sequences :]]
+        return [*(element(g, last) for g in carried), *forwards, *rest[self.sequences :]]
 
     def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         count, end = self.states, self.states + self.sequences
@@ -187,10 +198,6 @@ def _on_all_steps(values: Sequence[Value], rows: Symbol, given: dict[Value, Valu
 
 def _has_rows(x: Value, rows: Symbol) -> bool:
     return x.shape[:1] == (rows.size,)
-
-
-def _element(sequence: Value, position: Size) -> Value:
-    return squeeze(narrow(sequence, 0, position, 1), [0])
 
 
 def _delayed(first: Value, sequence: Value) -> Value:

@@ -10,18 +10,21 @@ import numpy as np
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
-from opweld.ir.graph import DataSize, Graph, Value, leaves_in, nodes_behind
-from opweld.ir.sizes import Atom, Size, Symbol
+from opweld.ir.graph import DataSize, Form, Graph, Type, Value, as_tuple, leaves_in, nodes_behind
+from opweld.ir.sizes import Atom, Shape, Size, Symbol
 from opweld.ir.source import current_source
+from opweld.ops.control.nested import Nesting
 from opweld.ops.primitives.sources import full, zeros_like
 from opweld.runtime.driver import Driver
 from opweld.transforms.autodiff.backpropagation import backpropagate
 from opweld.transforms.rewriting import replay
 
+Arrays = Sequence[np.ndarray]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Subgraph:
-    """A graph that is compiled when it is first needed."""
+    """A graph that is compiled by itself if Python has to run it."""
 
     graph: Graph
     symbols: tuple[Symbol, ...]
@@ -38,6 +41,9 @@ class Subgraph:
         values = tuple(map(sizes.estimate, extents))
         return self.driver.run([x.ctypes.data for x in dense], values)
 
+    def giving(self, positions: Sequence[int]) -> Graph:
+        return Graph(self.graph.inputs, tuple(self.graph.outputs[at] for at in positions))
+
     def gradients(self, used: Sequence[int]) -> tuple[tuple[Value, ...], list[Value | None]]:
         """The inputs and one more for the gradient of each `used` output; each input's gradient."""
         outputs = [self.graph.outputs[position] for position in used]
@@ -50,6 +56,30 @@ class Subgraph:
         inputs, found = self.gradients(used)
         outputs = (zeros_like(inputs[i]) if (g := found[i]) is None else g for i in wanted)
         return Subgraph(Graph(inputs, tuple(outputs)), self.symbols)
+
+
+@dataclass(frozen=True)
+class ControlFlow(Nesting):
+    """`extents` gives the value of each symbol of the subgraphs."""
+
+    subgraphs: tuple[Subgraph, ...]
+    extents: Shape
+    types: tuple[Type, ...]
+    form = Form.HOST
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        return self.types
+
+
+def reached(subgraphs: Sequence[Subgraph], used: Sequence[int]) -> list[int]:
+    """The inputs that get a gradient from the `used` outputs of any of the subgraphs."""
+    found = (enumerate(subgraph.gradients(used)[1]) for subgraph in subgraphs)
+    return sorted({position for grads in found for position, grad in grads if grad is not None})
+
+
+def placed(results: Value | Sequence[Value], at: Sequence[int], count: int) -> list[Value | None]:
+    found = dict(zip(at, as_tuple(results), strict=True))
+    return [found.get(position) for position in range(count)]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from opweld.backends.kernel_reports import (
 )
 from opweld.errors import Unsupported
 from opweld.ir import sizes
+from opweld.ir.control import Control
 from opweld.ir.dtypes import FLOAT32, UINT8
 from opweld.ir.graph import Graph, Node, Type, Value
 from opweld.ir.loops import Call, Kernel
@@ -155,8 +156,9 @@ class _Session:
             else:
                 node, nodes, main = step.node, (step.node,), main_sources([step.node])
                 kind = "fallback" if isinstance(node.op, Opaque) else "python"
+                kind = "control" if isinstance(step, Control) else kind
                 about = kind, node.op.title, (node.source,) if node.source else ()
-                touched, cycles = (*step.reads, *step.writes), 0
+                touched, cycles = (*step.reads, *step.writes[: len(node.outputs)]), 0
                 moved, flops, code = sum(sizes.evaluate(x.bytes, known) for x in touched), 0, ""
             work = took, cycles / hertz, moved, flops, moved / took / bandwidth, flops / took / peak
             inputs = tuple(names[buffer] for buffer in step.reads if buffer in names)

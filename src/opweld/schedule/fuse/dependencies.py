@@ -71,10 +71,10 @@ def needed(units: Sequence[Unit], outputs: Collection[Buffer]) -> list[Unit]:
 
 
 def _can_fail(unit: Unit) -> bool:
-    """A step on the host can fail too, if only for lack of memory."""
+    """A step on the host can fail too, if only for lack of memory, and a loop can be interrupted."""
     if isinstance(unit, Stage):
         return unit.can_fail
-    return isinstance(unit, ReadSize) or unit.node.op.form is Form.HOST
+    return isinstance(unit, ReadSize) or unit.node.op.form in (Form.HOST, Form.CONTROL)
 
 
 def _accesses(

@@ -64,7 +64,7 @@ class Lowering:
             if isinstance(node.op, Constant):
                 self._stored[node.outputs[0]] = buffer = self._buffer_like(node.outputs[0])
                 self.constants[buffer] = np.ascontiguousarray(node.op.array)
-            elif node.op.form in (Form.ROUTINE, Form.HOST):
+            elif node.op.form in (Form.ROUTINE, Form.HOST, Form.CONTROL):
                 reads = tuple(map(self._copy, node.inputs))
                 writes = tuple(map(self._buffer_like, node.outputs))
                 self._stored.update(zip(node.outputs, writes, strict=True))
