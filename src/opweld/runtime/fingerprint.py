@@ -36,7 +36,14 @@ def open_foreign_ops(graph: Graph) -> Graph:
 
 def source_files(graph: Graph) -> list[str]:
     """The cache knows a file by its place here, since PyG's have a new name in each process."""
-    return list(dict.fromkeys(x.file for x in map(_own_source, graph.nodes) if x))
+    nodes = (node for each in _with_bodies(graph) for node in each.nodes)
+    return list(dict.fromkeys(x.file for x in map(_own_source, nodes) if x))
+
+
+def _with_bodies(graph: Graph) -> list[Graph]:
+    """The graph, and those of its branches and loops at any depth."""
+    bodies = (x for node in graph.nodes for x in node.op.attributes.get("subgraphs", ()))
+    return [graph, *(inner for x in bodies for inner in _with_bodies(x.graph))]
 
 
 def _own_source(node: Node) -> Source | None:
@@ -47,10 +54,12 @@ def _own_source(node: Node) -> Source | None:
 def fingerprint(job: Job, target: Target) -> str | None:
     """None if the graph holds a callback."""
     graph = job.graph
-    values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
+    graphs = _with_bodies(graph)
+    inputs, nodes = [x for g in graphs for x in g.inputs], [x for g in graphs for x in g.nodes]
+    values = (*inputs, *(y for node in nodes for y in node.outputs))
     numbers = {value: number for number, value in enumerate(values)}
     settings = [getattr(job, x.name) for x in dataclasses.fields(job) if x.name != "graph"]
-    parts = [x.type for x in graph.inputs], graph.outputs, settings, target
+    parts = [x.type for x in inputs], graph.inputs, graph.outputs, settings, target
     files = source_files(graph)
 
     def place(node: Node) -> object:
@@ -60,7 +69,7 @@ def fingerprint(job: Job, target: Target) -> str | None:
     try:
         lines = [
             f"{_describe(node.op, numbers)}{[numbers[x] for x in node.inputs]}{place(node)}"
-            for node in graph.nodes
+            for node in nodes
         ]
         lines.append(_describe(parts, numbers))
     except _NotPlain:

@@ -25,19 +25,19 @@ def compile_loops(graph: Graph, prepare: Prepare, most_bytes: int) -> Graph:
     """
 
     def rule(node: Node) -> list[Value]:
-        wanted = {at for at in range(len(node.outputs)) if (node.op, at) in used}
-        found = None
+        wanted, found = next(used), None
         if isinstance(node.op, Repeating):
             found = _as_steps(node, wanted, prepare, most_bytes)
         found = found or _as_nested(node, wanted, prepare) or {}
         return [found.get(at, y) for at, y in enumerate(node.outputs)]
 
-    chosen = {node for node in graph.nodes if isinstance(node.op, Nesting)}
+    chosen = [node for node in graph.nodes if isinstance(node.op, Nesting)]
     if not chosen:
         return graph
     uses = graph.uses()
-    used = {(node.op, at) for node in chosen for at, y in enumerate(node.outputs) if uses[y]}
-    return rewrite_nodes(graph, chosen, rule)
+    # The rule meets the nodes in this order, but anew: their inputs and sizes may have changed.
+    used = ({at for at, y in enumerate(node.outputs) if uses[y]} for node in chosen)
+    return rewrite_nodes(graph, set(chosen), rule)
 
 
 def _as_steps(
