@@ -1,6 +1,7 @@
 """Runs a model in plain PyTorch and in opweld, and compares all that a user can see."""
 
 import copy
+import sys
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -24,6 +25,17 @@ def observe(model, run, args):
     tensors = [x for x in (*tree_leaves(args), *state) if torch.is_tensor(x)]
     grads = [x.grad for x in tensors if x.is_leaf and x.grad is not None]
     return [x.detach().clone() for x in (*outputs, *grads, *tensors)]
+
+
+def python_calls(run):
+    """How many functions of Python or C the interpreter enters during `run`."""
+    events = []
+    sys.setprofile(lambda _, event, __: events.append(event))
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return events.count("call") + events.count("c_call")
 
 
 def assert_like_eager(model, *batches):

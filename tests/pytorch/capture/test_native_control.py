@@ -3,13 +3,12 @@
 import copy
 import os
 import signal
-import sys
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import STRICT, assert_same, observe
+from eager import STRICT, assert_same, observe, python_calls
 from torch import nn
 from torch._higher_order_ops import scan
 
@@ -60,17 +59,6 @@ def assert_like_python(function, *batches, options=STRICT):
         expected = observe(None, lambda *xs: function(Python, *xs), copy.deepcopy(batch))
         assert_same(observe(None, compiled, batch), expected)
     return compiled
-
-
-def python_calls(run):
-    """How many functions of Python or C the interpreter enters during `run`."""
-    events = []
-    sys.setprofile(lambda _, event, __: events.append(event))
-    try:
-        run()
-    finally:
-        sys.setprofile(None)
-    return events.count("call") + events.count("c_call")
 
 
 def cell(control, xs, h, weight, reverse=False):
@@ -235,7 +223,7 @@ def test_a_step_trains_and_a_bad_index_in_a_round_names_its_line_and_changes_not
 def test_a_step_trains_through_a_loop_whose_length_is_data(host_calls):
     def loss_of(control, weight, h, limit):
         start = h, torch.zeros(())
-        step = lambda h, total: ((h @ weight).tanh(), total + h.square().mean() + 1)  # noqa: E731
+        step = lambda h, total: ((h @ weight).tanh(), total + h.square().mean() + 1)
         return control.while_loop(lambda _, total: total < limit, step, start)[0].square().sum()
 
     _, h, weight = operands(1)

@@ -23,6 +23,7 @@ from opweld.backends.cpu.arena import Arena, idle_arenas
 from opweld.backends.cpu.jit import NativeCode
 from opweld.backends.cpu.plan import HostCall, Phase, Plan
 from opweld.backends.cpu.polling import STOPPED, Poll
+from opweld.backends.cpu.series import Series
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.threads import team
 from opweld.backends.kernel_reports import is_collective
@@ -59,6 +60,7 @@ class Frame:
 class CpuExecutable:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self._code = plan, NativeCode(plan.code, target)
+        self._target = target
         self.kernels, self.rewrites, self.scratch_bytes = plan.kernels, plan.rewrites, 0
         calls = (phase.call.node for phase in plan.phases if phase.call)
         self.host_nodes = tuple(node for node in calls if not is_collective(node))
@@ -90,6 +92,30 @@ class CpuExecutable:
         results = self._run(self._phases, own, addresses, symbol_values, allocate, observe)
         self._frames.append(own)
         return list(map(results.__getitem__, self.plan.result_positions))
+
+    @property
+    def is_one_phase(self) -> bool:
+        """Whether a run is by now a single call of native code."""
+        return not self._setup and [bool(native) for _, native, _ in self._phases] == [True]
+
+    def run_series(
+        self, series: Series, addresses: Sequence[int], values: tuple[int, ...], allocate: Allocate
+    ) -> None:
+        """For code that `is_one_phase`. `allocate` is asked once for each result of all runs."""
+        ((phase, native, find_sizes),) = self._phases
+
+        def run_all(address: int) -> None:
+            assert native
+            steps = {frame.HEADER + at: step for at, step in series.input_steps.items()}
+            steps |= {word: series.result_steps[at] for at, word, _ in phase.results}
+            series.run(self._target, native, steps, address)
+
+        try:
+            own = self._frames.pop()
+        except IndexError:
+            own = self._new_frame()
+        self._run([(phase, run_all, find_sizes)], own, addresses, values, allocate, None)
+        self._frames.append(own)
 
     def latest_frame(self) -> list[int]:
         return list(self._frames[-1].words)

@@ -30,7 +30,7 @@ def _handle_signals(words: Any, raised: list[BaseException]) -> Iterator[None]:
             ctypes.pythonapi.PyErr_CheckSignals()
     except GeneratorExit:
         return
-    except BaseException as error:
+    except BaseException as error:  # noqa: BLE001  (it is raised again once native code returns)
         words[frame.FAILED] = STOPPED
         raised.append(error)
     yield

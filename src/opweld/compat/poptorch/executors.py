@@ -70,9 +70,7 @@ class _NotingLosses(TorchFunctionMode):
 
 
 class _Predictor(_Hooked, InferenceModel):
-    def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        calls = split_call((args, kwargs), self._options.device_iterations)
-        return [self._run(*call) for call in calls]
+    """An inference model that runs the compile hooks."""
 
 
 class PoplarExecutor:
@@ -118,7 +116,7 @@ class PoplarExecutor:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         share = replicas.own_share((args, kwargs), self._options.micro_batches, self._ranks)
         with share as call, self._in_own_modes():
-            results = self._compiled._run_all(*call)
+            results = self._compiled._run_all(*call).each()
         self._is_attached = True
         if self._options.Precision.floating_point_exceptions:
             require_numbers(Survey(results, data=True).tensors)

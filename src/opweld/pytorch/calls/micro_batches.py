@@ -16,29 +16,42 @@ from opweld.pytorch.survey import Call, Survey
 REBUILDERS: dict[type, Callable[[Any, Callable[[Tensor], Tensor]], Any]] = {}
 
 
-def split_call(call: Call, count: int) -> list[Call]:
+class MicroBatches:
     """`count` calls on equal parts of each tensor. A tensor with no axes goes whole to each."""
-    if count == 1:
-        return [call]
-    survey, op = Survey(call, data=True), f"a call of {count} micro-batches"
-    tensors = [x for x in survey.tensors if x.ndim]
-    if survey.sparse or not tensors:
-        reject(op, "dense tensors to cut", "a sparse one" if survey.sparse else "none")
-    for tensor in tensors:
-        if len(tensor) % count:
-            reject(op, f"a multiple of {count} along axis 0 of each tensor", tuple(tensor.shape))
-    whole = {id(x): x for x in (*survey.opaque, *survey.tensors)}
-    pieces = {id(x): x.tensor_split(count) for x in tensors}
-    special = [x for x in tree_leaves(call) if type(x) in REBUILDERS]
 
-    def part(number: int) -> Call:
-        def cut(x: Tensor) -> Tensor:
-            return x.tensor_split(count)[number] if x.ndim else x
+    def __init__(self, call: Call, count: int) -> None:
+        self._call, self.count, self.has_own_parsers = call, count, False
+        if count == 1:
+            return
+        survey, op = Survey(call, data=True), f"a call of {count} micro-batches"
+        self._tensors = [x for x in survey.tensors if x.ndim]
+        if survey.sparse or not self._tensors:
+            reject(op, "dense tensors to cut", "a sparse one" if survey.sparse else "none")
+        for tensor in self._tensors:
+            if len(tensor) % count:
+                needed = f"a multiple of {count} along axis 0 of each tensor"
+                reject(op, needed, tuple(tensor.shape))
+        self._whole = {id(x): x for x in (*survey.opaque, *survey.tensors)}
+        self._special = [x for x in tree_leaves(call) if type(x) in REBUILDERS]
+        self.has_own_parsers = bool(self._special)
 
-        made = {id(x): REBUILDERS[type(x)](x, cut) for x in special}
-        return rebuild(call, whole | {x: own[number] for x, own in pieces.items()} | made)
+    def part(self, number: int) -> Call:
+        return self._call if self.count == 1 else self.cut(number)[0]
 
-    return list(map(part, range(count)))
+    def cut(self, number: int) -> tuple[Call, dict[int, Tensor]]:
+        """One of several calls, and by the id of each part in it the tensor that it is from."""
+
+        def piece(x: Tensor) -> Tensor:
+            return x.narrow(0, number * (rows := len(x) // self.count), rows) if x.ndim else x
+
+        pieces = {id(x): piece(x) for x in self._tensors}
+        made = {id(x): REBUILDERS[type(x)](x, piece) for x in self._special}
+        wholes = {id(pieces[id(x)]): x for x in self._tensors}
+        return rebuild(self._call, self._whole | pieces | made), wholes
+
+
+def split_call(call: Call, count: int) -> list[Call]:
+    return list(map(MicroBatches(call, count).part, range(count)))
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opweld.options import Options
 from opweld.pytorch.calls.compiled import CompiledModel
+from opweld.pytorch.calls.iterations import IteratingModel, Results
 from opweld.pytorch.calls.layer import Layer
-from opweld.pytorch.calls.micro_batches import join_results, split_call
 from opweld.pytorch.calls.runnable import Runnable
 from opweld.pytorch.calls.saving import Part
 from opweld.pytorch.calls.stand_ins import standing_in
@@ -29,7 +29,7 @@ class CompiledLayer(CompiledModel, Layer):
         return torch.is_grad_enabled()
 
 
-class InferenceModel(CompiledModel):
+class InferenceModel(IteratingModel):
     def __init__(self, model: Callable[..., Any], options: Options | None) -> None:
         super().__init__(model, options)
         # From the id of a frozen tensor to itself and its snapshot, which all versions share.
@@ -40,9 +40,12 @@ class InferenceModel(CompiledModel):
         if torch.compiler.is_dynamo_compiling():
             with torch.no_grad():
                 return self._function(*args, **kwargs)
-        if (count := self._options.device_iterations) == 1 or current_watcher.get():
+        if self._options.device_iterations == 1 or current_watcher.get():
             return self._run(args, kwargs)
-        return join_results([self._run(*call) for call in split_call((args, kwargs), count)])
+        return self._run_all(args, kwargs).joined()
+
+    def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+        return self._iterate((args, kwargs), lambda call: self._run(*call))
 
     def _differentiates(self) -> bool:
         return False

@@ -14,6 +14,7 @@ from opweld.ir.graph import Form, Graph, Node, Type, Value
 from opweld.ir.sizes import Size, Symbol
 from opweld.ir.source import Source, current_source
 from opweld.ops.control.custom import Custom
+from opweld.ops.control.nested import Nesting
 from opweld.ops.primitives.pointwise import as_value, where
 from opweld.ops.primitives.views import narrow
 from opweld.pytorch.calls import versions
@@ -214,6 +215,8 @@ def _serialized(graph: Graph, count: int, condition: str, random: bool) -> Versi
     def open_unknown(node: Node) -> Value | Sequence[Value] | None:
         if node.op.form is Form.HOST and node.op.defines("decompose"):
             return node.op.decompose(*node.inputs)
+        if isinstance(node.op, Nesting):
+            refuse(f"an archive cannot hold the bodies of {node.op.title}", node.source)
         if node.op.form is Form.HOST:
             refuse(f"{node.op.title} has no native form, so it runs in Python", node.source)
         is_known = known.get(type(node.op).__name__) is type(node.op)

@@ -14,7 +14,7 @@ from opweld.ir.source import current_source
 from opweld.options import Options
 from opweld.process.interrupts import uninterrupted
 from opweld.pytorch import private
-from opweld.pytorch.calls.compiled import CompiledModel
+from opweld.pytorch.calls.iterations import IteratingModel, Results, Rounds
 from opweld.pytorch.calls.micro_batches import split_call
 from opweld.pytorch.calls.runnable import Runnable
 from opweld.pytorch.calls.saving import Part, refuse
@@ -36,7 +36,7 @@ from opweld.pytorch.survey import Call, Survey
 from opweld.runtime.report import Report, join_reports
 
 
-class TrainingModel(CompiledModel):
+class TrainingModel(IteratingModel):
     """One call is one step of `optimizer`, or `device_iterations` of them.
 
     A step is one compiled runnable. It is a `SplitStep` with accumulation, several ranks, hooks, an
@@ -111,18 +111,37 @@ class TrainingModel(CompiledModel):
         if self._options.device_iterations == 1 and not self._always_in_parts:
             with self._lock:
                 return self._update(((args, kwargs),))[0]
-        return self._run_all(args, kwargs)[-1]
+        return self._run_all(args, kwargs).last()
 
     def _together(self) -> contextlib.AbstractContextManager[None]:
         return self._ranks.together() if self._ranks else contextlib.nullcontext()
 
-    def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _run_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
         """Makes all the updates of a call, and gives the result of every micro-batch."""
-        size = self._options.gradient_accumulation
+        size, results = self._options.gradient_accumulation, Results()
         with self._lock, self._together():
+            if size == 1:
+                return self._iterate((args, kwargs), lambda call: self._update([call])[0])
             calls = split_call((args, kwargs), self._options.device_iterations * size)
-            updates = [self._update(calls[at : at + size]) for at in range(0, len(calls), size)]
-        return [result for results in updates for result in results]
+            for at in range(0, len(calls), size):
+                for result in self._update(calls[at : at + size]):
+                    results.add(result)
+        return results
+
+    def _may_repeat(self) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        self._read_settings()
+        # After a skipped first step, Python has yet to hand the optimizer its state.
+        has_python = self._settings.scales_loss or self._settings.counts_in_python
+        return not (has_python or self._in_parts or self._has_parts())
+
+    def _run_rounds(self, rounds: Rounds) -> None:
+        # Nothing has run then, and a single update knows what to do.
+        with contextlib.suppress(NeedsParts, StateMoved):
+            rounds.run()
+        if len(rounds):
+            private.note_step(self._settings.optimizer)
 
     def _update(self, calls: Sequence[Call]) -> list[Any]:
         if not torch.is_grad_enabled():
