@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from small_workloads import ADAMW, SGD, WORKLOADS, Calls, scored
 from torch import nn
+from torch._higher_order_ops import scan
 
 import opweld
 from opweld import regularizers
@@ -113,6 +114,20 @@ def test_attention_gives_zeros_where_no_key_may_be_seen(on_device):
     inputs = *torch.randn(3, 2, 2, 5, 8), mask
     step = assert_like_cpu(on_device, Calls(F.scaled_dot_product_attention), inputs, None)
     assert ("attention",) in [kernel.ops for kernel in step.report().kernels]
+
+
+def test_branches_and_loops_have_their_gradients(on_device):
+    def function(xs):
+        h, ys = scan(lambda h, x: ((h + x).sin(), h * x), xs[0], xs)
+        (h,) = torch.while_loop(lambda h: h.sum() < 9, lambda h: (h.abs() * 2 + 1,), (h,))
+        return torch.cond(ys.sum() > 0, torch.neg, torch.square, (h,)).sum()
+
+    def observed(xs):
+        loss = opweld.compile(function)(xs := xs.detach().requires_grad_())
+        return loss, torch.autograd.grad(loss, xs)
+
+    expected = observed(xs := torch.randn(3, 2))
+    assert_close(observed(on_device(xs)), expected)
 
 
 def test_recurrent_cells_and_batch_norms_need_no_fallback(on_device):

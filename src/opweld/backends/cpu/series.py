@@ -34,7 +34,7 @@ class Series:
         self, target: Target, phase: Callable[[int], None], steps: Mapping[int, int], address: int
     ) -> None:
         """Stops at the first run that fails. `steps` go by the words of the frame at `address`."""
-        code = ctypes.cast(phase, ctypes.c_void_p).value  # type: ignore[arg-type]
+        code = ctypes.cast(phase, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
         pairs = (number for pair in steps.items() for number in pair)
         numbers = 0, self.count, address, code, _CLOCK, _LONGEST_STRETCH, *pairs, -1
         words = (ctypes.c_int64 * len(numbers))(*numbers)
