@@ -1,6 +1,5 @@
 """What only a card would run, with stand-ins for Triton's driver and for `torch.cuda`."""
 
-import gc
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -52,26 +51,14 @@ def test_a_kernel_is_launched_by_address_on_the_current_stream(interpreter, monk
     triton.compiler.compiler.max_shared_mem.cache_clear()
 
 
-def test_work_is_recorded_inside_a_capture_and_streams_keep_their_order(monkeypatch):
-    stand_ins = {
-        name: mock.create_autospec(getattr(torch.cuda, name))
-        for name in ("CUDAGraph", "Stream", "graph", "current_stream")
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    capture = stand_ins["graph"].return_value
-    capture.__exit__.return_value = False
-    card, during = Cuda("cuda:0"), []
-    replay = card.record(
-        lambda: during.append((capture.__enter__.called, capture.__exit__.called, gc.isenabled()))
-    )
-    assert during == [(True, False, False)] and gc.isenabled()
-    assert replay == stand_ins["CUDAGraph"].return_value.replay
-
-    current = stand_ins["current_stream"].return_value = mock.Mock()
-    assert card.follow(card.follow(None)) is current and not current.wait_stream.called
-    card.follow(earlier := object())
+def test_streams_keep_their_order_and_the_memory_that_they_use(monkeypatch):
+    current, tensor, card = mock.Mock(), mock.Mock(), Cuda("cuda:0")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda place: current)
+    assert card.follow(card.follow(None), [tensor]) is current
+    assert not current.wait_stream.called and not tensor.record_stream.called
+    card.follow(earlier := object(), [tensor])
     current.wait_stream.assert_called_once_with(earlier)
+    tensor.record_stream.assert_called_once_with(current)
 
 
 def test_a_thread_runs_plainly_before_it_records(interpreter):

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,14 +12,17 @@ import torch
 from torch import Tensor
 
 from opweld.backends.gpu import toolchain
+from opweld.backends.gpu.cuda_graphs import CudaGraph
 from opweld.backends.gpu.kernels import KernelText
 from opweld.errors import Unsupported
 from opweld.ir.dtypes import BY_NAME, DType
 from opweld.ir.graph import reject
 from opweld.ir.source import current_source
 
-# PyTorch allows one recording at a time in a process.
-_recording = threading.Lock()
+
+def allows_tf32() -> bool:
+    """For products. This also follows `allow_tf32` and `set_float32_matmul_precision`."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @functools.cache
@@ -107,8 +109,11 @@ class Device:
         """Returns once the current stream has done its work."""
         raise NotImplementedError
 
-    def follow(self, stream: Any) -> Any:
-        """Makes the current stream wait for `stream`, if that is another. Gives the current one."""
+    def follow(self, stream: Any, tensors: Sequence[Tensor] = ()) -> Any:
+        """Makes the current stream wait for `stream`, if that is another. Gives the current one.
+
+        If `tensors` are freed, their memory is then kept until the current stream has done its work.
+        """
         raise NotImplementedError
 
 
@@ -129,21 +134,17 @@ class Cuda(Device):
         return torch.cuda.is_current_stream_capturing()
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.place)
-        # A data loader's thread may use CUDA meanwhile.
-        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        # The collector might destroy an old graph, and that would spoil the recording.
-        with _recording, toolchain.collector_paused(), capture:
-            work()
-        return graph.replay
+        return CudaGraph(self.place, work)
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.place).synchronize()
 
-    def follow(self, stream: Any) -> Any:
+    def follow(self, stream: Any, tensors: Sequence[Tensor] = ()) -> Any:
         current = torch.cuda.current_stream(self.place)
         if stream is not None and stream != current:
             current.wait_stream(stream)
+            for tensor in tensors:
+                tensor.record_stream(current)
         return current
 
 
@@ -174,5 +175,5 @@ class Interpreter(Device):
     def wait(self) -> None:
         pass
 
-    def follow(self, stream: Any) -> Any:
+    def follow(self, stream: Any, tensors: Sequence[Tensor] = ()) -> Any:
         return None

@@ -27,7 +27,7 @@ class GpuExecutable:
         self.scratch_bytes = 0
         self.runner = Runner(compilation.program, compilation.results, device)
         waits = any(action.needs_host for action in self.runner.actions)
-        self.replay = None if self.symbols or waits else Replay(self.runner)
+        self.replay = None if waits else Replay(self.runner)
         self._talks = waits or bool(self.runner.failures)
         self._is_set_up, self._setting_up = False, threading.Lock()
 
@@ -48,10 +48,8 @@ class GpuExecutable:
                 if not self._is_set_up:
                     self.runner.set_up(addresses, on_host, known)
                     self._is_set_up = True
-            if self.replay:
-                results = self.replay.run(addresses, on_host, allocate or self._allocate)
-            else:
-                results = self.runner.run(addresses, on_host, known, allocate or self._allocate)
+            run = (self.replay or self.runner).run
+            results = run(addresses, on_host, known, allocate or self._allocate)
         self.scratch_bytes = self.runner.scratch_bytes
         return results
 

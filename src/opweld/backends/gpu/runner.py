@@ -77,12 +77,13 @@ class Runner:
         self.written = {at for at, buffer in enumerate(program.inputs) if buffer in written}
         used = written.union(*(step.reads for step in (*program.setup, *program.steps)))
         self.used = {at: buffer for at, buffer in enumerate(program.inputs) if buffer in used}
+        self.unused = set(range(len(program.inputs))) - self.used.keys()
         self.scratch_bytes = 0
         self._positions = {program.outputs[at]: at for at in results}
         self._elements = cache(lambda buffer: sizes.product(buffer.shape))
         self._silent = Mailbox(device, {}, {}, ())
         self._held: dict[Buffer, Tensor] = {}
-        self._settled: dict[Atom, int] = {}
+        self.settled: dict[Atom, int] = {}
 
     def set_up(
         self, addresses: Sequence[int], on_host: Collection[int], known: Mapping[Atom, int]
@@ -103,7 +104,7 @@ class Runner:
         # The next call may come on another stream.
         self.device.wait()
         self._held |= {buffer: frame.tensors[buffer] for buffer in self.program.kept}
-        self._settled = frame.known
+        self.settled = frame.known
 
     def run(
         self,
@@ -131,7 +132,7 @@ class Runner:
     def frame(
         self, addresses: Sequence[int], on_host: Collection[int], known: Mapping[Atom, int]
     ) -> Frame:
-        known, hosted = {**self._settled, **known}, {at: self.used[at] for at in on_host}
+        known, hosted = {**self.settled, **known}, {at: self.used[at] for at in on_host}
         talks = hosted or self.failures
         mailbox = Mailbox(self.device, hosted, known, self.failures) if talks else self._silent
         frame = Frame({**self._held, **mailbox.tensors}, known, mailbox)
