@@ -38,8 +38,15 @@ DIED, LATE = "the process died", "out of time; name this workload to run it alon
 def run_tests() -> bool:
     files = sorted(map(str, ROOT.glob("tests/backends/gpu/test_*.py")))
     workers = str(min(os.cpu_count() or 1, 12))
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "cuda", "-n", workers]
-    with subprocess.Popen([*command, *files], cwd=ROOT) as tests:
+    passed = run_pytest("-n", workers, *files)
+    if torch.cuda.device_count() > 1:  # These share one pair of processes, so they take no workers.
+        passed &= run_pytest(str(ROOT / "tests/pytorch/ranks/test_uneven_ranks.py"))
+    return passed
+
+
+def run_pytest(*arguments: str) -> bool:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "cuda"]
+    with subprocess.Popen([*command, *arguments], cwd=ROOT) as tests:
         try:
             return tests.wait(TEST_SECONDS) == 0
         except subprocess.TimeoutExpired:

@@ -172,6 +172,43 @@ def customizes_reduction(wrapper: Any) -> bool:
     return bool(wrapper._comm_hooks or wrapper.parameters_to_ignore or wrapper.mixed_precision)
 
 
+def backend_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def timeout_of(backend: Any) -> Any:
+    return backend.options._timeout
+
+
+def in_join(wrappers: Sequence[Any]) -> list[Any]:
+    """Those that `join` has been entered for, the one that counts the ranks first."""
+    found = (x for x in wrappers if x._join_config.enable)
+    return sorted(found, key=lambda x: not x._join_config.is_first_joinable)
+
+
+def join_counts_all_ranks(wrapper: Any) -> bool:
+    return bool(wrapper._divide_by_initial_world_size)
+
+
+def start_round_of_join(wrapper: Any) -> None:
+    """Matches what a rank that has run out does before it asks, and after any answer but yes."""
+    wrapper.reducer._rebuild_buckets()
+    if wrapper._check_sync_bufs_pre_fwd():
+        wrapper._sync_buffers()
+    wrapper.require_forward_param_sync = False
+
+
+def replace_question_of_join(ask: Callable[[Any], bool]) -> None:
+    """`ask` becomes how a rank that has run out learns whether the others will sum gradients."""
+    kind: Any = torch.nn.parallel.DistributedDataParallel
+    original = kind._check_global_requires_backward_grad_sync
+
+    def check(wrapper: Any, is_joined_rank: bool) -> Any:
+        return ask(wrapper) if is_joined_rank else original(wrapper, is_joined_rank)
+
+    kind._check_global_requires_backward_grad_sync = check
+
+
 def note_step(optimizer: Any) -> None:
     """Tells learning-rate schedulers that the optimizer has stepped."""
     optimizer._opt_called = True

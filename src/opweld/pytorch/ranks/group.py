@@ -21,7 +21,10 @@ from torch.nn.parameter import is_lazy
 from opweld.errors import RankFailed, Unsupported
 from opweld.ir.source import current_source
 from opweld.pytorch import private
+from opweld.pytorch.ranks import joining
+from opweld.pytorch.ranks.channel import Channel
 from opweld.pytorch.ranks.gradient_sums import Gradients, RowTensors, join_rows
+from opweld.pytorch.ranks.joining import Meeting
 
 BUCKET_BYTES = 25 * 2**20
 _MESSAGE_BYTES = 1024
@@ -33,17 +36,27 @@ active_ranks: ContextVar["Ranks"] = ContextVar("active_ranks")
 
 
 class Ranks:
-    """The processes that train one model. `buffers` are kept equal to those of the first."""
+    """The processes that train one model. `buffers` are kept equal to those of one of them.
+
+    `sharers` is the number of ranks that the latest gradients are to be averaged over.
+    """
 
     def __init__(
-        self, group: Any, buffers: Callable[[], list[Tensor]], weights: Sequence[Tensor]
+        self,
+        group: Any,
+        buffers: Callable[[], list[Tensor]],
+        weights: Sequence[Tensor],
+        wrappers: Sequence[DistributedDataParallel],
     ) -> None:
-        self._group, self._buffers = group, buffers
-        self.members = dist.get_process_group_ranks(group)
-        self.size, self.rank = len(self.members), dist.get_rank(group)
-        # NCCL needs each rank on a card of its own, and that is the one with the rank's model.
-        cards = [x.device for x in weights if x.is_cuda]
-        self._device = cards[0] if cards and "nccl" in dist.get_backend_config(group) else "cpu"
+        self._buffers, self._wrappers = buffers, wrappers
+        self._channel = channel = Channel(
+            group, next((x.device for x in weights if x.is_cuda), None)
+        )
+        self.members, self.size, self.rank = channel.members, channel.size, channel.rank
+        self.sharers = self.size
+        self._joined_ranks_stay = False
+        if wrappers and self.size > 1:
+            joining.let_joined_ranks_attend()
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -53,8 +66,10 @@ class Ranks:
             yield
         except RankFailed:
             raise
+        except joining.RanOut as carrier:
+            raise carrier.__cause__ or carrier from None
         except Exception as error:
-            with contextlib.suppress(RankFailed), self._meeting("", error):
+            with contextlib.suppress(RankFailed, joining.RanOut), self._meeting("", error):
                 pass
             raise
         finally:
@@ -66,13 +81,24 @@ class Ranks:
         if any(map(is_lazy, tensors)):
             message = "a lazy module must run once before it is trained on several ranks"
             raise Unsupported(message, current_source())
-        with self._meeting("the model's tensors", about=[(x.shape, x.dtype) for x in tensors]):
-            self._broadcast(tensors)
+        about = [(x.shape, x.dtype) for x in tensors]
+        with self._meeting("the model's tensors", about=about) as meeting:
+            self._broadcast(meeting, tensors, meeting.active[0])
+
+    def start_update(self, before_writing: Callable[[Iterable[Tensor]], None]) -> None:
+        """Under `join`, the last rank that has a batch gives its buffers, as in PyTorch.
+
+        Who that is cannot be known at the end of the update before.
+        """
+        if private.in_join(self._wrappers) and (buffers := self._buffers()):
+            before_writing(buffers)
+            with self._meeting("the buffers", about=len(buffers), stay=True) as meeting:
+                self._broadcast(meeting, buffers, meeting.active[-1])
 
     def add_up(self, x: Tensor, purpose: str = "the loss") -> Tensor:
-        with self._meeting(purpose, about=(x.shape, x.dtype)):
-            total = x.to(self._device, copy=True)
-            dist.all_reduce(total, group=self._group)
+        total = x.to(self._channel.device, copy=True, memory_format=torch.contiguous_format)
+        with self._meeting(purpose, about=(x.shape, x.dtype)) as meeting:
+            meeting.start_sum(total.view(-1))()
         return total.to(x.device)
 
     def combine(
@@ -86,90 +112,99 @@ class Ranks:
         """The sum of all ranks' gradients. One that a rank lacks counts as zero.
 
         The ranks must agree on the `settings` of the update, or their weights would drift apart.
-        Each buffer that some rank has `changed`, by id, gets the first rank's value.
+        Each buffer that some rank has `changed`, by id, gets the first rank's value, unless `join`
+        leaves that to `start_update`.
         """
-        buffers = self._buffers()
+        buffers, joins = self._buffers(), private.in_join(self._wrappers)
         own = [_describe(grads.get(member)) for member in range(len(weights))]
-        own += [id(x) in changed for x in buffers]
-        with self._meeting("the gradients", about=(len(weights), len(buffers), settings)):
-            held = list(zip(*self._gather(torch.tensor(own)).tolist(), strict=True))
+        own += [id(x) in changed and not joins for x in buffers]
+        about = len(weights), len(buffers), settings
+        with self._meeting("the gradients", about=about) as meeting:
+            held = list(zip(*meeting.gather(torch.tensor(own)).tolist(), strict=True))
             dense: dict[int, Tensor] = {}
             totals: Gradients = {}
             for member, (weight, kinds) in enumerate(zip(weights, held, strict=False)):
                 if _DENSE in kinds:
                     dense[member] = _as_dense(grads.get(member), weight)
                 elif max(kinds) != _NOTHING:
-                    totals[member] = self._exchange_rows(grads.get(member), weight, kinds)
-            totals |= self._reduce_in_buckets(dense)
+                    totals[member] = _exchange_rows(meeting, grads.get(member), weight, kinds)
+            totals |= self._reduce_in_buckets(meeting, dense)
             stale = list(itertools.compress(buffers, map(any, held[len(weights) :])))
             before_writing(stale)
-            self._broadcast(stale)
+            self._broadcast(meeting, stale, meeting.active[0])
+        counts_all = all(map(private.join_counts_all_ranks, joins))
+        self.sharers = self.size if counts_all else len(meeting.active)
         return dict(sorted(totals.items()))
 
     @contextlib.contextmanager
     def _meeting(
-        self, purpose: str, failure: Exception | None = None, about: object = None
-    ) -> Iterator[None]:
-        """Opens once every rank has come with the same `purpose`, about the same things."""
+        self,
+        purpose: str,
+        failure: Exception | None = None,
+        about: object = None,
+        stay: bool = False,
+    ) -> Iterator[Meeting]:
+        """Opens once every active rank has come with the same `purpose`, about the same things."""
         sign = _FAILED if failure else zlib.crc32(repr((purpose, about)).encode())
-        own = torch.full((self.size,), sign, dtype=torch.int64, device=self._device)
-        try:
-            # Each rank talks to every other itself, so each notices a dead one at once.
-            dist.all_to_all_single(signs := torch.empty_like(own), own, group=self._group)
-            if _FAILED in (found := signs.tolist()):
-                raise self._hear_failure(found.index(_FAILED), failure)
-            if len(set(found)) > 1:
+        channel, refusal = self._channel, None
+        with channel.exchange(harmless=(joining.RanOut,)):
+            if not self._joined_ranks_stay:
+                joining.call_joined_ranks(channel, private.in_join(self._wrappers))
+            meeting = Meeting(channel, signs := channel.swap(sign))
+            if _FAILED in signs:
+                refusal = self._hear_failure(meeting, signs.index(_FAILED), failure)
+            elif any(signs[rank] != sign for rank in meeting.active):
                 message = f"the ranks disagree where this one exchanges {purpose}"
                 needs = "the same model, learning rate and other settings, and as many calls"
-                raise RankFailed(f"{message}; all need {needs}", current_source())
-            yield
-        except RankFailed:
-            raise
-        except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise RankFailed(f"another rank has died or timed out: {reason}") from error
+                refusal = RankFailed(f"{message}; all need {needs}", current_source())
+            else:
+                yield meeting
+            # Other hooks of `join`, such as a sharded optimizer's, count on one round for a step.
+            self._joined_ranks_stay = stay and not refusal
+            meeting.end(self._joined_ranks_stay)
+        if refusal:
+            raise refusal
 
-    def _hear_failure(self, culprit: int, failure: Exception | None) -> RankFailed:
+    def _hear_failure(
+        self, meeting: Meeting, culprit: int, failure: Exception | None
+    ) -> RankFailed:
         text = f"{type(failure).__name__}: {failure}".encode(errors="replace")[:_MESSAGE_BYTES]
         padded = torch.tensor(list(text.ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
-        heard = bytes(self._gather(padded)[culprit].tolist()).decode(errors="replace").rstrip()
-        return RankFailed(f"rank {self.members[culprit]} failed with {heard}")
+        heard = bytes(meeting.gather(padded)[meeting.active.index(culprit)].tolist())
+        reason = heard.decode(errors="replace").rstrip()
+        return RankFailed(f"rank {self.members[culprit]} failed with {reason}")
 
-    def _gather(self, x: Tensor) -> Tensor:
-        gathered = torch.empty((self.size, *x.shape), dtype=x.dtype, device=self._device)
-        dist.all_gather(list(gathered), x.to(self._device), group=self._group)
-        return gathered.to(x.device)
-
-    def _broadcast(self, tensors: Sequence[Tensor]) -> None:
+    def _broadcast(self, meeting: Meeting, tensors: Sequence[Tensor], source: int) -> None:
         for bucket in _buckets(dict(enumerate(x.detach() for x in tensors))):
-            flat = _flatten(bucket).to(self._device)
-            dist.broadcast(flat.view(torch.uint8), self.members[0], group=self._group)
+            flat = _flatten(bucket).to(self._channel.device)
+            meeting.broadcast(flat, source)
             for key, received in _unflatten(flat, bucket).items():
                 bucket[key].copy_(received)
 
-    def _reduce_in_buckets(self, dense: dict[int, Tensor]) -> Gradients:
+    def _reduce_in_buckets(self, meeting: Meeting, dense: dict[int, Tensor]) -> Gradients:
         """A bucket travels while the next is packed."""
         started = []
         totals: Gradients = {}
         for bucket in _buckets(dense):
-            flat = _flatten(bucket).to(self._device)
-            started.append((dist.all_reduce(flat, group=self._group, async_op=True), flat, bucket))
-        for work, flat, bucket in started:
-            work.wait()
+            flat = _flatten(bucket).to(self._channel.device)
+            started.append((meeting.start_sum(flat), flat, bucket))
+        for wait, flat, bucket in started:
+            wait()
             totals |= _unflatten(flat, bucket)
         return totals
 
-    def _exchange_rows(self, own: Any, weight: Tensor, counts: Sequence[int]) -> RowTensors:
-        """Every rank's rows, in the order of the ranks."""
-        longest = max(counts)
-        padded = RowTensors(
-            weight.new_zeros(longest, dtype=torch.int64),
-            weight.new_zeros(longest, *weight.shape[1:], dtype=_gradient_dtype(weight)),
-        )
-        for room, part in zip(padded, own or (), strict=False):
-            room[: len(part)] = part
-        parts = zip(*map(self._gather, padded), (max(n, 0) for n in counts), strict=True)
-        return join_rows(RowTensors(ids[:n], values[:n]) for ids, values, n in parts)
+
+def _exchange_rows(meeting: Meeting, own: Any, weight: Tensor, counts: Sequence[int]) -> RowTensors:
+    """Every active rank's rows, in the order of the ranks."""
+    longest = max(counts)
+    padded = RowTensors(
+        weight.new_zeros(longest, dtype=torch.int64),
+        weight.new_zeros(longest, *weight.shape[1:], dtype=_gradient_dtype(weight)),
+    )
+    for room, part in zip(padded, own or (), strict=False):
+        room[: len(part)] = part
+    parts = zip(*map(meeting.gather, padded), (max(n, 0) for n in counts), strict=True)
+    return join_rows(RowTensors(ids[:n], values[:n]) for ids, values, n in parts)
 
 
 def find_ranks(modules: Sequence[nn.Module]) -> Ranks | None:
@@ -191,7 +226,7 @@ def find_ranks(modules: Sequence[nn.Module]) -> Ranks | None:
 
     parameters = [x for module in modules for x in module.parameters(recurse=False)]
     shares_buffers = all(x.broadcast_buffers for x in wrappers)
-    ranks = Ranks(groups.pop(), buffers if shares_buffers else list, parameters)
+    ranks = Ranks(groups.pop(), buffers if shares_buffers else list, parameters, wrappers)
     return ranks if ranks.size > 1 else None
 
 

@@ -62,7 +62,6 @@ class SplitStep:
         If it raises, the buffers that those runs changed are as they were.
         """
         ranks, sums, settings = self._ranks, self.sums, self._settings
-        divisor = len(calls) * (ranks.size if ranks else 1) if averages else 1
         settings.share = 1 / len(calls) if averages else 1.0
 
         def evaluate() -> tuple[list[Any], Gradients]:
@@ -71,12 +70,16 @@ class SplitStep:
             grads = sums.totals()
             if ranks:
                 weights = [member.tensor for member in settings.members]
-                alike = settings.rules, settings.values, settings.options.max_grad_norm, divisor
+                terms = len(calls) if averages else None
+                alike = settings.rules, settings.values, settings.options.max_grad_norm, terms
                 grads = ranks.combine(grads, weights, alike, sums.overwritten, sums.remember)
             return results, grads
 
         try:
+            if ranks:
+                ranks.start_update(sums.remember)
             results, grads = evaluate()
+            divisor = len(calls) * (ranks.sharers if ranks else 1) if averages else 1
             has_hooks = any(private.step_hooks(settings.optimizer)) and not settings.is_rehearsal
             if settings.is_fused and has_hooks:
                 self._step_between_hooks(grads, divisor)
