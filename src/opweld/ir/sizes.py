@@ -354,6 +354,10 @@ def maximum(a: Size, b: Size) -> Size:
     return b if known_at_most(a, b) else a if known_at_most(b, a) else Binary("max", a, b).size
 
 
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def ceil_divide(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 

@@ -156,7 +156,8 @@ class Demand(NamedTuple):
     Of the `cycles` of instructions, `lane_cycles` have their vectors along the rows. A matmul takes
     `refills` over again with each tile, to bring its panels into the first cache. The stages move
     `moved` bytes along with the rows, at most `widest` of one buffer. Those in `pieces` do not
-    follow each other in memory from row to row. Every tile reads all of `shared`.
+    follow each other in memory from row to row. Every tile reads all of `shared`. On a GPU, the
+    largest value has `block` points.
     """
 
     cycles: float = 0
@@ -167,6 +168,7 @@ class Demand(NamedTuple):
     pieces: float = 0
     shared: float = 0
     stages: int = 0
+    block: float = 0
 
     def beside(self, other: "Demand") -> "Demand":
         return Demand(
@@ -178,6 +180,7 @@ class Demand(NamedTuple):
             self.pieces + other.pieces,
             self.shared + other.shared,
             self.stages + other.stages,
+            max(self.block, other.block),
         )
 
     @property
@@ -198,6 +201,23 @@ def tiled_cycles(
         is_cached = footprint <= machine.level2_bytes and reused < demand.moved
         cycles += demand.pieces / height * _JUMP * (1 - is_cached * reused / demand.moved)
     return cycles
+
+
+def block_cycles(
+    demand: Demand, rows: int, height: int, is_ragged: bool, reused: float, machine: Machine
+) -> float:
+    """The same for a GPU, where a tile is a block in the registers of a program of its own."""
+    tiles, share = math.ceil(rows / height), min(1, height / rows)
+    # Threads past the last point or row are masked, but take their turns.
+    cycles = demand.cycles * max(
+        tiles * share, machine.fewest_points / max(1, demand.block * share)
+    )
+    if is_ragged:
+        # Segments take as many steps as the longest in their block.
+        cycles *= 1 + math.log2(min(height, rows)) / 4
+    # No cache is a program's own, so each fetches what all share, and spills what it cannot hold.
+    cycles += tiles * (machine.latency_cycles + demand.shared / machine.bandwidths[0])
+    return cycles + traffic(reused, demand.live * share, machine)
 
 
 class GraphCosts(NamedTuple):

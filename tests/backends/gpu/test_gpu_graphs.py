@@ -179,9 +179,10 @@ def test_a_capture_that_is_rejected_leaves_the_card_usable_on_cuda(cuda, monkeyp
         torch.cuda.current_stream().synchronize()  # which a capture does not permit
 
     plain, layers, stream = Runner.execute, Layers(cuda), torch.cuda.current_stream()
-    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="one by one"):
-        patch.setattr(Runner, "execute", execute)
+    monkeypatch.setattr(Runner, "execute", execute)
+    with pytest.warns(RuntimeWarning, match="one by one"):
         layers(5, 5, 5)
+    monkeypatch.setattr(Runner, "execute", plain)
     assert torch.cuda.current_stream() == stream and not layers.recorded
     (others := Layers(cuda))(5, 5, 5)
     assert others.recorded == [5]

@@ -6,6 +6,7 @@ from opweld.backends.contract import Compilation, Job
 from opweld.backends.gpu.devices import Device
 from opweld.backends.gpu.executable import GpuExecutable
 from opweld.backends.gpu.library_ops import hand_over_product, keep_whole
+from opweld.backends.gpu.products import SHORTEST_SIDE, edge_counts, is_fused
 from opweld.backends.gpu.scatters import parallelize_scatters
 from opweld.ir.graph import Graph
 from opweld.schedule.cost import GraphCosts
@@ -29,6 +30,9 @@ MACHINE = Machine(
     launch_cycles=4000,
     chunks=512,
     is_gpu=True,
+    latency_cycles=500,
+    fewest_points=128,
+    fewest_product_rows=SHORTEST_SIDE,
 )
 
 
@@ -47,7 +51,8 @@ class GpuBackend:
         graph = parallelize_scatters(
             simplify(split_totals(to_prim(graph))), GraphCosts(MACHINE), job.updates
         )
-        return rewrite(simplify(graph), hand_over_product)
+        edges = edge_counts(graph := simplify(graph))
+        return rewrite(graph, lambda x: None if is_fused(x, edges) else hand_over_product(x))
 
     def load(self, job: Job, compilation: Compilation) -> GpuExecutable:
         return GpuExecutable(job, compilation, self.device)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from opweld.backends.contract import Allocate, Compilation, HostAddress, Job, Observe
-from opweld.backends.gpu.devices import Device
+from opweld.backends.gpu.devices import Device, allows_tf32
 from opweld.backends.gpu.replay import Replay
 from opweld.backends.gpu.runner import Runner
 from opweld.backends.kernel_reports import KernelReport, describe_kernel, is_collective
@@ -42,7 +42,8 @@ class GpuExecutable:
         known: dict[Atom, int] = dict(zip(self.symbols, symbol_values, strict=True))
         on_host = [at for at in self.runner.used if type(addresses[at]) is HostAddress]
         with self.device.selected():
-            if (on_host or self._talks or not self._is_set_up) and self.device.is_recording():
+            is_first = not self._is_set_up or allows_tf32() not in self.runner.loaded
+            if (on_host or self._talks or is_first) and self.device.is_recording():
                 _refuse_recording()
             with self._setting_up:
                 if not self._is_set_up:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from opweld.backends.gpu import products
 from opweld.backends.gpu.instructions import constant, operate, reduce
 from opweld.backends.gpu.stepping import Loops, plan, wanted_length
 from opweld.backends.gpu.writer import RANK, Block, common_shape
@@ -21,13 +22,16 @@ def outermost_folds(exprs: Iterable[Expr]) -> list[Fold]:
     return found
 
 
-def room_for_folds(around: Iterable[Loop], exprs: Iterable[Expr]) -> tuple[int, int]:
+def room_for_folds(around: Sequence[Loop], exprs: Iterable[Expr]) -> tuple[int, int]:
     """The elements and axes of a block that the loops `around` should leave to folds in `exprs`."""
     folds = list(_folds_along({loop.variable for loop in around}, exprs))
     eager = [
         x.loops[-1] for x in folds if x.loops and (x.interleaved or x.loops[-1].typical is not None)
     ]
-    return max(map(wanted_length, eager), default=1), bool(folds)
+    # A product's rows take the room of its columns, and more if they are longer.
+    columns = wanted_length(around[-1]) if around else 1
+    factors = ((products.block_of_terms(x) or 0) // columns for x in folds)
+    return max([1, *map(wanted_length, eager), *factors]), bool(folds)
 
 
 def _folds_along(variables: set[Variable], exprs: Iterable[Expr]) -> Iterator[Fold]:
@@ -44,6 +48,12 @@ def evaluate_all(loops: Loops, exprs: Sequence[Expr]) -> list[Block]:
     needs = {fold: set(scalar.walk(fold.children)) for fold in pending}
     while pending := [fold for fold in pending if fold not in values]:
         ready = [fold for fold in pending if needs[fold].isdisjoint(pending)]
+        if pair := products.factors(loops, ready[0]):
+            total = products.write_dot(loops, ready[0], *pair)
+            values[ready[0]] = operate(
+                loops.f, "add", loops.evaluator.value(ready[0].initial), total
+            )
+            continue
         first = _signature(loops, ready[0])
         group = [fold for fold in ready if _signature(loops, fold) == first]
         values.update(zip(group, _run(loops, list(map(_flattened, group))), strict=True))

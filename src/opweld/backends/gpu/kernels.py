@@ -1,12 +1,13 @@
 """Writes a kernel of the loop IR as a Triton function, with one program for each task."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opweld.backends import maths
 from opweld.backends.gpu.expressions import Evaluator, index_type
 from opweld.backends.gpu.folds import evaluate_all, room_for_folds
 from opweld.backends.gpu.memory import Memory
+from opweld.backends.gpu.products import IEEE, TF32
 from opweld.backends.gpu.stepping import Loops, plan
 from opweld.backends.gpu.writer import Block, Function, Scope, stored_as
 from opweld.errors import InternalError
@@ -18,6 +19,8 @@ from opweld.ir.sizes import Atom, Size, Variable
 
 # Warps that share a segment would meet at a barrier in every step, so one takes more of those.
 ELEMENTS_PER_WARP, SEGMENT_ELEMENTS_PER_WARP, MOST_WARPS = 256, 1024, 16
+# A product needs many registers in each thread, and with more warps those would spill.
+MOST_PRODUCT_WARPS = 8
 
 # Skips the kernel after an earlier one has failed. Its own failures do not count, because they
 # may come while it runs, and all of a program's threads must go the same way.
@@ -35,6 +38,10 @@ class KernelText:
     pointers: tuple[DType, ...]
     numbers: int
     warps: int
+
+    def with_tf32(self) -> "KernelText":
+        """The same kernel, whose products may round their factors to 10 bits."""
+        return replace(self, text=self.text.replace(IEEE, TF32))
 
 
 @dataclass(frozen=True)
@@ -92,11 +99,12 @@ class _KernelWriter:
         module, body = Scope(0), Scope(1, [*_GUARD * guarded, *self.f.root.lines])
         module.attach(f"def kernel({parameters})", body)
         per_warp = SEGMENT_ELEMENTS_PER_WARP if self.loops.has_segments else ELEMENTS_PER_WARP
+        most_warps = MOST_PRODUCT_WARPS if self.loops.has_products else MOST_WARPS
         source = KernelText(
             "".join(f"{line}\n" for line in module.lines),
             (INT64, *(stored_as(buffer.dtype) for buffer in self.buffers)),
             len(numbers),
-            min(max(self.f.largest // per_warp, 1), MOST_WARPS),
+            min(max(self.f.largest // per_warp, 1), most_warps),
         )
         spills, failures = tuple(self.spills.values()), tuple(self.evaluator.failures)
         return Launch(source, self.tasks, (*self.buffers,), (*self.symbols,), spills, failures)

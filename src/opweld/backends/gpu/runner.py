@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from opweld.backends.contract import Allocate
-from opweld.backends.gpu.devices import Device, torch_dtype
-from opweld.backends.gpu.kernels import Launch, write_kernel
+from opweld.backends.gpu.devices import Device, allows_tf32, torch_dtype
+from opweld.backends.gpu.kernels import KernelText, Launch, write_kernel
 from opweld.backends.gpu.library_calls import run_routine
 from opweld.backends.gpu.mailbox import Mailbox
 from opweld.backends.gpu.toolchain import ALIGNMENT, Launcher
@@ -31,7 +31,8 @@ class Action:
     writes: tuple[Buffer, ...]
     first_check: int
     frees: list[Buffer] = field(default_factory=list)
-    launcher: Launcher = field(init=False)
+    # By whether TF32 is allowed.
+    launchers: dict[bool, Launcher] = field(default_factory=dict)
 
     @cached_property
     def needs_host(self) -> bool:
@@ -47,6 +48,7 @@ class Frame:
     tensors: dict[Buffer, Tensor]
     known: dict[Atom, int]
     mailbox: Mailbox
+    tf32: bool
     evaluated: dict[Size, int] = field(default_factory=dict)
 
     def size(self, size: Size) -> int:
@@ -79,6 +81,9 @@ class Runner:
         self.used = {at: buffer for at, buffer in enumerate(program.inputs) if buffer in used}
         self.unused = set(range(len(program.inputs))) - self.used.keys()
         self.scratch_bytes = 0
+        # The settings of TF32 for which every kernel is ready.
+        self.loaded: set[bool] = set()
+        self._launchers: dict[KernelText, Launcher] = {}
         self._positions = {program.outputs[at]: at for at in results}
         self._elements = cache(lambda buffer: sizes.product(buffer.shape))
         self._silent = Mailbox(device, {}, {}, ())
@@ -89,12 +94,6 @@ class Runner:
         self, addresses: Sequence[int], on_host: Collection[int], known: Mapping[Atom, int]
     ) -> None:
         """Does the work that depends only on constants. It must come before any other call."""
-        steps = (*self.setup, *self.actions)
-        sources = {x: x.step.source for x in steps if isinstance(x.step, Launch)}
-        distinct = list(dict.fromkeys(sources.values()))
-        launchers = dict(zip(distinct, self.device.load(distinct), strict=True))
-        for action, source in sources.items():
-            action.launcher = launchers[source]
         constants = self.program.constants.items()
         self._held = {buffer: self.device.upload(array) for buffer, array in constants}
         frame = self.frame(addresses, on_host, known)
@@ -132,10 +131,12 @@ class Runner:
     def frame(
         self, addresses: Sequence[int], on_host: Collection[int], known: Mapping[Atom, int]
     ) -> Frame:
+        if (tf32 := allows_tf32()) not in self.loaded:
+            self._load(tf32)
         known, hosted = {**self.settled, **known}, {at: self.used[at] for at in on_host}
         talks = hosted or self.failures
         mailbox = Mailbox(self.device, hosted, known, self.failures) if talks else self._silent
-        frame = Frame({**self._held, **mailbox.tensors}, known, mailbox)
+        frame = Frame({**self._held, **mailbox.tensors}, known, mailbox, tf32)
         for at, buffer in self.used.items():
             if at not in hosted:
                 frame.tensors[buffer] = self.borrow(frame, buffer, addresses[at])
@@ -185,6 +186,19 @@ class Runner:
         for at in askew.keys() & self.written if actions is self.actions else ():
             askew[at].copy_(tensors[self.used[at]])
 
+    def _load(self, tf32: bool) -> None:
+        """Only a kernel with a product is compiled again for the other precision."""
+        sources = {
+            x: x.step.source.with_tf32() if tf32 else x.step.source
+            for x in (*self.setup, *self.actions)
+            if isinstance(x.step, Launch)
+        }
+        new = [x for x in dict.fromkeys(sources.values()) if x not in self._launchers]
+        self._launchers.update(zip(new, self.device.load(new), strict=True))
+        for action, source in sources.items():
+            action.launchers[tf32] = self._launchers[source]
+        self.loaded.add(tf32)
+
     def _plan(self, steps: Sequence[Step], lasting: Collection[Buffer]) -> list[Action]:
         actions, earlier = [], len(self.failures)
         last: dict[Buffer, Action] = {}
@@ -212,7 +226,7 @@ class Runner:
         if tasks := frame.size(launch.tasks):
             numbers = [action.first_check, *map(frame.known.__getitem__, launch.symbols)]
             pointers = [frame.mailbox.status, *map(tensors.__getitem__, launch.buffers)]
-            action.launcher(tasks, pointers, numbers)
+            action.launchers[frame.tf32](tasks, pointers, numbers)
 
     def _call(self, call: Call, frame: Frame) -> None:
         node, device = call.node, self.device

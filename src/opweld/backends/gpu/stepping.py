@@ -41,9 +41,11 @@ class Inside:
 def wanted_length(loop: Loop) -> int:
     """The power of two that covers the loop, or its likely length."""
     if loop.typical is not None:
-        return min(max(_power_of_two(loop.typical), FEWEST_TERMS), MOST_TERMS)
+        return min(max(sizes.power_of_two(loop.typical), FEWEST_TERMS), MOST_TERMS)
     most = _most(loop.count)
-    return min(_power_of_two(max(loop.estimate(), 16) if most is None else most), LARGEST_BLOCK)
+    return min(
+        sizes.power_of_two(max(loop.estimate(), 16) if most is None else most), LARGEST_BLOCK
+    )
 
 
 def plan(
@@ -72,7 +74,7 @@ class Loops:
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.f = evaluator, evaluator.f
-        self.has_segments = False
+        self.has_segments = self.has_products = False
         self._axes: dict[Hashable, int] = {}
         self._covering: dict[Hashable, Variable] = {}
 
@@ -140,10 +142,6 @@ class Loops:
         if count.shape or not is_even or not step and loop.count != length:
             evaluator.masks[variable] = operate(f, "less", done, count)
         return variable
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def _most(count: Size) -> int | None:

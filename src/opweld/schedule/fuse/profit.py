@@ -9,6 +9,7 @@ from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Variable
 from opweld.schedule import cost
 from opweld.schedule.cost import Demand
+from opweld.schedule.fuse.blocks import block_heights, block_points
 from opweld.schedule.fuse.rows import Cut, legal_cuts
 from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import own_stride, step_length
@@ -16,6 +17,8 @@ from opweld.schedule.stages import Stage
 
 # The heights that are tried for a matmul's tile. Past the last, its other operand costs nothing.
 _MATMUL_HEIGHTS = 16, 32, 64, 96, 144
+# Blocks whose times are within this factor count as alike.
+_LIKE_BLOCKS = 1.1
 
 
 class Price(NamedTuple):
@@ -49,11 +52,12 @@ class Pricing:
 
     def price(self, cut: Cut, outside: float, reused: float, may_grow: bool) -> Price:
         """`outside` is the time on what other kernels see, and `reused` the bytes that stay inside."""
-        rows = cut.extent, cut.chunk, cut.whole_chunks, cut.matmul_rows, cut.width
+        rows = cut.extent, cut.chunk, cut.whole_chunks, cut.matmul_rows, cut.width, cut.is_ragged
         if (
             found := self._prices.get(key := (rows, cut.demand, outside, reused, may_grow))
         ) is None:
-            found = self._prices[key] = _price(cut, outside, reused, may_grow, self.machine)
+            price = _price_blocks if self.machine.is_gpu else _price
+            found = self._prices[key] = price(cut, outside, reused, may_grow, self.machine)
         return found
 
     def fetch(self, count: float, buffer: Buffer) -> float:
@@ -87,7 +91,10 @@ def _demand_of(stage: Stage, cut: Cut, cycles: float, machine: Machine) -> Deman
         if cut.matmul_rows
         else 0
     )
-    return Demand(cycles, cycles * (cut.width > 1), refills, moved, widest, pieces, shared, 1)
+    block = block_points(stage) if machine.is_gpu else 0
+    return Demand(
+        cycles, cycles * (cut.width > 1), refills, moved, widest, pieces, shared, 1, block
+    )
 
 
 def alignment(cut: Cut) -> int:
@@ -108,6 +115,25 @@ def _price(cut: Cut, outside: float, reused: float, may_grow: bool, machine: Mac
             best = Price(cycles, height, math.ceil(tasks))
     assert best
     return best
+
+
+def _price_blocks(
+    cut: Cut, outside: float, reused: float, may_grow: bool, machine: Machine
+) -> Price:
+    """A GPU's task is one tile, or one chunk. Of like heights, the largest has room to grow."""
+    rows = max(1, sizes.estimate(cut.extent))
+    chunk = None if cut.chunk is None else max(1, min(rows, sizes.estimate(cut.chunk)))
+    prices = []
+    for height in [chunk] if chunk and cut.whole_chunks else block_heights(cut, alignment(cut)):
+        work = outside + cost.block_cycles(cut.demand, rows, height, cut.is_ragged, reused, machine)
+        if cut.matmul_rows:
+            work += cut.demand.cycles * max(0, machine.fewest_product_rows / height - 1)
+        tasks = math.ceil(rows / (chunk or height))
+        cycles = cost.kernel_cycles(work, tasks, machine, may_grow=may_grow)
+        prices.append(Price(cycles, height, tasks * (1 if isinstance(cut.extent, int) else 4)))
+    least = min(price.cycles for price in prices)
+    best = [price for price in prices if price.cycles <= _LIKE_BLOCKS * least][-1]
+    return best._replace(cycles=least)
 
 
 def _heights(cut: Cut, most: int, machine: Machine) -> list[int]:

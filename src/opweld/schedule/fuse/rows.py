@@ -41,6 +41,8 @@ class Cut:
     # Whether a GPU's rows have loops of loaded length. They wait on memory, so a chunk of them, one
     # after another, would be slow.
     is_ragged: bool = False
+    # Whether it has a GPU's product. In a loop over a chunk's tiles, all weights would stay on chip.
+    holds_weights: bool = False
     demand: Demand = field(default_factory=Demand)
 
     def row(self, stage: Stage, at: Mapping[Variable, Size] | None = None) -> Size:
@@ -81,6 +83,9 @@ def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
             continue
         cut = Cut(sizes.product(v.extent for v in variables), {stage: variables})
         cut.is_flat, cut.is_ragged = all(joinable[first:last]), is_ragged
+        cut.holds_weights = machine.is_gpu and stage.is_matmul
+        if cut.holds_weights and loops[last] not in reused:
+            continue  # `tl.dot` takes whole rows
         if variables[-1] is stage.lane:
             if not cut.is_flat:
                 continue
@@ -103,6 +108,8 @@ def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
     periods, chunks = {a.period, b.period} - {None}, {a.chunk, b.chunk} - {None}
     is_ragged = a.is_ragged or b.is_ragged
     if len(periods) + len(chunks) > 1 or is_ragged and chunks:
+        return None
+    if chunks and (a.holds_weights or b.holds_weights):
         return None
     whole_chunks = a.whole_chunks or b.whole_chunks
     for writer, reader, load in accesses:
@@ -127,6 +134,7 @@ def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
         max(a.width, b.width),
         a.is_flat and b.is_flat,
         is_ragged,
+        a.holds_weights or b.holds_weights,
         a.demand.beside(b.demand),
     )
 

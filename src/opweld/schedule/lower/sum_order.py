@@ -68,7 +68,8 @@ def fold_stages(
     shared = agreed.edge_chunks.get(fold.loops[0].count) if len(fold.loops) == 1 else None
     chunk = None
     if fold.kind == "dot":
-        chunk = _matmul_chunk(stage, fold, shared)
+        # A GPU leaves long products to its library.
+        chunk = None if packer.machine.is_gpu else _matmul_chunk(stage, fold, shared)
     elif is_plain and leads:
         is_run = trails and len(fold.loops) == 1
         chunk = (

@@ -42,7 +42,7 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     )
     cut, height = (group.best[0], group.best[1].height) if group.cuts else (whole(stages), 1)
     cycles, machine = _cycles(group, pricing), pricing.machine
-    tiling = choose_tiling(stages, cut, height, sizes.estimate(cycles), machine)
+    tiling = choose_tiling(cut, height, sizes.estimate(cycles), machine)
     shrunk = _shrink(stages, cut, tiling, exported)
     spans = {} if tiling.rows.count == 1 else find_spans(stages, cut, exported)
     nests = [_nest(stage, cut, tiling, shrunk, spans.get(stage), machine) for stage in stages]

@@ -1,6 +1,5 @@
 """Chooses how many rows make a tile, which shares cache, and a task, which shares a thread."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opweld.ir import sizes
@@ -9,10 +8,6 @@ from opweld.ir.sizes import Size, Variable
 from opweld.schedule.fuse.profit import alignment
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.machine import Machine
-from opweld.schedule.stages import Stage
-
-# The points in a GPU's tile: fewer where that gives every multiprocessor some tasks.
-FEWEST_POINTS, MOST_POINTS = 512, 2048
 
 
 @dataclass(frozen=True)
@@ -27,14 +22,12 @@ class Tiling:
     block: Size
 
 
-def choose_tiling(
-    stages: Sequence[Stage], cut: Cut, wanted: int, cycles: int, machine: Machine
-) -> Tiling:
+def choose_tiling(cut: Cut, wanted: int, cycles: int, machine: Machine) -> Tiling:
     """`wanted` is the height that the cost model chose, and `cycles` the work in all rows."""
     period = cut.extent if cut.period is None else cut.period
     height: Size
     if machine.is_gpu:
-        height, length = _block_of_rows(stages, cut, machine)
+        height, length = _block_of_rows(cut, wanted)
     elif cut.chunk is not None:
         length = cut.chunk
         height = length if cut.whole_chunks else _fit(wanted, length, 1)
@@ -62,14 +55,8 @@ def _counter(name: str, count: Size) -> tuple[tuple[Loop, ...], Size]:
     return ((), 0) if count == 1 else ((Loop.over(variable),), variable.size)
 
 
-def _block_of_rows(stages: Sequence[Stage], cut: Cut, machine: Machine) -> tuple[Size, Size]:
-    """A GPU's tile and task. The tile is a power of two of rows, which registers can hold."""
-    rows = max(1, sizes.estimate(cut.extent))
-    width = max(1, max(sizes.estimate(stage.points) for stage in stages) // rows)
-    height = (FEWEST_POINTS if cut.is_ragged else MOST_POINTS) // width
-    if cut.chunk is None:
-        height = min(height, max(rows // machine.cores, FEWEST_POINTS // width))
-    height = 1 << max(height, alignment(cut)).bit_length() - 1
+def _block_of_rows(cut: Cut, height: int) -> tuple[Size, Size]:
+    """A GPU's tile and task. A task has several tiles only if it is a chunk."""
     whole = cut.extent if cut.chunk is None else cut.chunk
     if cut.whole_chunks or sizes.known_at_most(whole, height):
         return sizes.maximum(whole, 1), sizes.maximum(whole, 1)
