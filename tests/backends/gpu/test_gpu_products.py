@@ -176,3 +176,9 @@ def test_blocks_follow_the_description_of_the_card(monkeypatch, change):
     usual = programs_for(2**16)
     monkeypatch.setattr(GpuBackend, "machine", dataclasses.replace(MACHINE, **change))
     assert programs_for(2**16) < usual
+
+
+def test_a_stage_that_is_inlined_elsewhere_takes_no_room_in_a_block():
+    launches, _ = steps_of(filtered, *inputs_of_filtered(200_000, 16, 16, 64, nodes=5000))
+    on_indices = [x for x in launches if all(b.dtype.kind == "i" for b in x.buffers)]
+    assert on_indices and max(x.tasks for x in on_indices) <= MACHINE.cores

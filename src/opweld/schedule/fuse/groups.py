@@ -42,6 +42,8 @@ class Group(Ranked):
         self.work = self.outside = self.reused = 0.0
         self.may_grow = False
         self._best: tuple[Cut, Price] | None = None
+        for cut in self.cuts:
+            self._pricing.measure_blocks(cut, self.stages)
         for stage in self.stages:
             self.work += self._pricing.cycles(stage)
             self.may_grow |= not isinstance(stage.points, int)

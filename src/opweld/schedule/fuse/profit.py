@@ -1,7 +1,8 @@
 """Prices a cut: what its stages demand, the tile that suits them best, and the time that results."""
 
+import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from opweld.ir import sizes
@@ -49,6 +50,13 @@ class Pricing:
                 cut.demand = _demand_of(stage, cut, self.cycles(stage), self.machine)
             self._cuts[stage.outline] = known
         return [Cut(**{**vars(cut), "variables": {stage: rows}}) for cut, rows in known]
+
+    def measure_blocks(self, cut: Cut, stages: Sequence[Stage]) -> None:
+        """A GPU's block is sized for the stages that are left once others have been inlined."""
+        if self.machine.is_gpu:
+            parts = (_demand_of(x, cut, self.cycles(x), self.machine) for x in stages)
+            total = functools.reduce(Demand.beside, parts)
+            cut.demand = total._replace(lane_cycles=min(total.cycles, cut.demand.lane_cycles))
 
     def price(self, cut: Cut, outside: float, reused: float, may_grow: bool) -> Price:
         """`outside` is the time on what other kernels see, and `reused` the bytes that stay inside."""
