@@ -63,6 +63,23 @@ def test_a_step_with_dropout_regularizers_and_clipping(on_device):
     assert_like_cpu(on_device, model, inputs, fused, 3, options, regularizers=chosen)
 
 
+def test_an_mlp_on_edges_trains_through_its_forces(on_device):
+    def energy_and_forces(filters, table, places, kinds, sources, targets):
+        places = places.detach().requires_grad_()
+        gaps = places[sources] - places[targets]
+        messages = filters(gaps) * table(kinds)[sources]
+        energy = messages.new_zeros(len(kinds), 24).index_add(0, targets, messages).tanh().sum()
+        (forces,) = torch.autograd.grad(energy, places, create_graph=True)
+        return energy / 100 + forces.square().mean()
+
+    filters = nn.Sequential(nn.Linear(3, 32), nn.SiLU(), nn.Linear(32, 24))
+    model = Calls(energy_and_forces, filters, nn.Embedding(5, 24))
+    inputs = torch.randn(20, 3), torch.randint(5, (20,)), *torch.randint(20, (2, 150))
+    step = assert_like_cpu(on_device, model, inputs, SGD)
+    launches = (getattr(x.step, "source", None) for x in driver_of(step).executable.runner.actions)
+    assert any("tl.dot" in source.text for source in launches if source)
+
+
 def test_gradient_accumulation(on_device):
     model, inputs = scored(nn.Linear(3, 2), F.mse_loss), (torch.randn(8, 3), torch.randn(8, 2))
     assert_like_cpu(on_device, model, inputs, SGD, 2, opweld.Options(gradient_accumulation=2))

@@ -65,7 +65,8 @@ class Replay:
 
     def _slot(self, known: Mapping[Atom, int]) -> "Slot":
         # A graph holds the kernels that the precision chose.
-        key = *known.values(), allows_tf32(), torch.backends.cudnn.conv.fp32_precision
+        cudnn: Any = torch.backends.cudnn
+        key: Hashable = *known.values(), allows_tf32(), cudnn.conv.fp32_precision
         slot = self._slots[key] = self._slots.pop(key, None) or Slot(self.runner, known)
         slot.last_call = self._calls = self._calls + 1
         if len(self._slots) > REMEMBERED_SIZES:

@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
@@ -46,8 +47,27 @@ _pausing = threading.RLock()
 def compile_for(sources: Sequence[KernelText], capability: int) -> list[Any]:
     """Triton's compiled kernels for a compute capability, such as 90. This needs no GPU."""
     # A collection can switch threads inside `ast.parse`, which then fails in Python 3.11.
-    with _language, collector_paused(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    with _language, collector_paused(), _without_slp(), pool:
         return list(pool.map(functools.partial(_compile, capability=capability), sources))
+
+
+@contextlib.contextmanager
+def _without_slp() -> Iterator[None]:
+    """In Triton 3.9, LLVM's SLP vectorizer ends the process on some sums of long rows.
+
+    Triton turns it off for sm_80 alone, and has no option for it. It mainly pairs up arithmetic on
+    halves, which our kernels do not have.
+    """
+    optimize = llvm.optimize_module
+    if "disable_slp_vectorizer" in (optimize.__doc__ or ""):
+        llvm.optimize_module = lambda *given, **named: optimize(
+            *given, **named | {"disable_slp_vectorizer": True}
+        )
+    try:
+        yield
+    finally:
+        llvm.optimize_module = optimize
 
 
 @contextlib.contextmanager
