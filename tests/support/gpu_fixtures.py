@@ -51,6 +51,7 @@ def interpreter(request, monkeypatch):
         atomics = [line for line in assembly.splitlines() if "atom." in line or "red.g" in line]
         assert all(".cas.b64" in line for line in atomics), "only the error flag is atomic"
         assert "assertfail" not in assembly
+        assert kernel.metadata.shared <= 99 * 1024, "sm_86 has no more shared memory"
     _compiled_for_hopper.update(sources)
 
 

@@ -31,7 +31,8 @@ Launcher = Callable[[int, Sequence[Tensor], Sequence[int]], None]
 ALIGNMENT = 16
 
 # The same operations must give the same bits in every kernel, and keep subnormal numbers.
-_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+# More stages would load a product's rows ahead of their turn, into further shared memory.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_stages": 1}
 # The interpreter is quick only on the reductions that it knows by these functions.
 _COMBINERS = {
     "add": tl.standard._sum_combine,
