@@ -58,7 +58,7 @@ def assert_same_training(many, one):
     assert many.penalty == one.penalty
 
 
-@pytest.mark.parametrize("stretch", [1, 10**15])
+@pytest.mark.parametrize("stretch", [0, 10**15])
 def test_updates_have_the_bits_of_single_steps(stretch, single_runs, monkeypatch):
     monkeypatch.setattr(series, "_LONGEST_STRETCH", stretch)
     model = Tagger()

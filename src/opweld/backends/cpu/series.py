@@ -1,6 +1,5 @@
 """Runs one phase many times in native code, with some addresses moving on after each time."""
 
-import contextlib
 import ctypes
 import functools
 import time
@@ -8,14 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from opweld.backends.cpu import frame
-from opweld.backends.cpu.jit import CodeGenerator, NativeCode
+from opweld.backends.cpu.jit import NativeCode, generate_object
 from opweld.backends.cpu.target import Target
 
-# After this many nanoseconds, Python gets a turn between two runs to handle its signals.
-_LONGEST_STRETCH = 100_000_000
-_CLOCK = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
+# After about this many seconds, Python gets a turn between two runs to handle its signals.
+_LONGEST_STRETCH = 0.1
 # The words of the native function's argument. Pairs of a word of the frame and its step follow.
-_FINISHED, _COUNT, _FRAME, _PHASE, _GET_TIME, _STRETCH, _PAIRS = range(7)
+_FINISHED, _COUNT, _FRAME, _PHASE, _PAIRS = range(5)
 
 
 @dataclass
@@ -36,20 +34,21 @@ class Series:
         """Stops at the first run that fails. `steps` go by the words of the frame at `address`."""
         code = ctypes.cast(phase, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
         pairs = (number for pair in steps.items() for number in pair)
-        numbers = 0, self.count, address, code, _CLOCK, _LONGEST_STRETCH, *pairs, -1
+        numbers = 0, 1, address, code, *pairs, -1
         words = (ctypes.c_int64 * len(numbers))(*numbers)
         failed = ctypes.c_int64.from_address(address + 8 * frame.FAILED)
         _, repeat = _native(target)
+        start = time.perf_counter()
         while self.finished < self.count and not failed.value:
             repeat(ctypes.addressof(words))
             self.finished = words[_FINISHED]
+            pace = self.finished / (time.perf_counter() - start)
+            words[_COUNT] = min(self.count, self.finished + 1 + int(pace * _LONGEST_STRETCH))
 
 
 @functools.cache
 def _native(target: Target) -> tuple[NativeCode, Callable[[int], None]]:
-    with contextlib.closing(CodeGenerator(target)) as generator:
-        generator.start(_REPEAT)
-        code = NativeCode(generator.finish(), target)
+    code = NativeCode([generate_object(_REPEAT, target)], target)
     return code, code.function("repeat")
 
 
@@ -59,27 +58,13 @@ def _read(name: str, kind: str, word: int) -> str:
 
 
 _REPEAT = f"""
-define internal i64 @now(ptr %clock) {{
-  %time = alloca [2 x i64]
-  call i32 %clock(i32 {time.CLOCK_MONOTONIC}, ptr %time)
-  %seconds = load i64, ptr %time
-  %rest.at = getelementptr i64, ptr %time, i64 1
-  %rest = load i64, ptr %rest.at
-  %whole = mul i64 %seconds, 1000000000
-  %nanoseconds = add i64 %whole, %rest
-  ret i64 %nanoseconds
-}}
-
 define void @repeat(ptr %words) {{
 entry:
   {_read("count", "i64", _COUNT)}
   {_read("frame", "ptr", _FRAME)}
   {_read("phase", "ptr", _PHASE)}
-  {_read("clock", "ptr", _GET_TIME)}
-  {_read("stretch", "i64", _STRETCH)}
   %pairs = getelementptr i64, ptr %words, i64 {_PAIRS}
   %failed.at = getelementptr i64, ptr %frame, i64 {frame.FAILED}
-  %start = call i64 @now(ptr %clock)
   br label %run
 run:
   call void %phase(ptr %frame)
@@ -104,12 +89,8 @@ moved:
   {_read("before", "i64", _FINISHED)}
   %finished = add i64 %before, 1
   store i64 %finished, ptr %before.at
-  %now = call i64 @now(ptr %clock)
-  %elapsed = sub i64 %now, %start
   %has_more = icmp slt i64 %finished, %count
-  %has_time = icmp slt i64 %elapsed, %stretch
-  %goes_on = and i1 %has_more, %has_time
-  br i1 %goes_on, label %run, label %done
+  br i1 %has_more, label %run, label %done
 done:
   ret void
 }}

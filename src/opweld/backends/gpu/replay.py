@@ -67,10 +67,11 @@ class Replay:
         # A graph holds the kernels that the precision chose.
         cudnn: Any = torch.backends.cudnn
         key: Hashable = *known.values(), allows_tf32(), cudnn.conv.fp32_precision
-        slot = self._slots[key] = self._slots.pop(key, None) or Slot(self.runner, known)
+        old = self._slots.pop(key, None)
+        slot = self._slots[key] = old or Slot(self.runner, known)
         slot.last_call = self._calls = self._calls + 1
         if len(self._slots) > REMEMBERED_SIZES:
-            del self._slots[next(key for key, old in self._slots.items() if not old.graph)]
+            del self._slots[next(key for key, x in self._slots.items() if not x.graph)]
         return slot
 
     def _admit(self, slot: "Slot") -> bool:

@@ -5,8 +5,8 @@ import re
 import sys
 from typing import Any
 
+from opweld.errors import Refused
 from opweld.transforms.serialization import schema
-from opweld.transforms.serialization.schema import Refused
 
 _TOKENS = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}]|[0-9]+')
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opweld.errors import Error, InternalError, InvalidArgument
+from opweld.errors import Error, InternalError, InvalidArgument, Refused, require
 from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Graph, Node, Op, Type, Value, reject
 from opweld.ir.graph_verifier import verify
@@ -19,7 +19,6 @@ from opweld.ops.control.custom import DEFINITIONS
 from opweld.ops.primitives.sources import as_size
 from opweld.transforms.serialization import schema
 from opweld.transforms.serialization.parsing import parse
-from opweld.transforms.serialization.schema import Refused, require
 from opweld.transforms.serialization.validation import guard
 
 # What Python raises when a field is missing or holds the wrong kind of thing.

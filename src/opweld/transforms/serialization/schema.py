@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from opweld import errors
-from opweld.errors import Refused as Refused
-from opweld.errors import require as require
+from opweld.errors import require
 from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol

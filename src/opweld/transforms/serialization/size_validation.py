@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from opweld.errors import InvalidArgument
+from opweld.errors import InvalidArgument, require
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT64
 from opweld.ir.graph import DataSize, Graph, Node, Value
@@ -13,7 +13,6 @@ from opweld.ops.primitives.checks import Check, check
 from opweld.ops.primitives.pointwise import cast, pointwise
 from opweld.ops.primitives.sources import as_size
 from opweld.transforms.rewriting import remake
-from opweld.transforms.serialization.schema import require
 from opweld.transforms.size_conditions import unproved_conditions
 
 # From a node to the primitives that it stands for.

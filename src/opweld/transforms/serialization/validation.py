@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweld.errors import require
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import DataSize, Graph, Node, Value, nodes_behind
@@ -24,7 +25,7 @@ from opweld.ops.primitives.sources import Constant, Full, Iota
 from opweld.ops.primitives.views import Reshape, View
 from opweld.transforms.decomposition import decompose
 from opweld.transforms.rewriting import replay, rewrite
-from opweld.transforms.serialization.schema import check_primitive, require
+from opweld.transforms.serialization.schema import check_primitive
 from opweld.transforms.serialization.size_validation import (
     Opened,
     data_sizes,
