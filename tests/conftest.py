@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from opweld.backends.cpu import threads
@@ -6,6 +8,8 @@ from opweld.schedule import pipeline
 pipeline.verifies = True
 # Tests ask for more threads than a container may have.
 threads.cpu_quota = lambda: None
+# A shell starts background jobs with Ctrl-C ignored, and some tests wait for it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -238,7 +238,7 @@ def with_weight(weight):
         ("opweld.json", lambda x: x + b" " * 2**20, {}, "larger than"),
         ("graph0.json", replace(b"multiply", b"subtract"), {"checksum": False}, "was altered"),
         ("graph0.json", replace(b'"Matmul"', b'"Opaque"'), {}, "there is no op 'Opaque'"),
-        ("graph0.json", lambda _: b"[" * 10**5, {}, "malformed"),
+        ("graph0.json", lambda _: b"[" * 10**5, {}, "nested more than 32 deep at offset 32"),
         ("graph0.json", lambda x: x, {"compression": zipfile.ZIP_DEFLATED}, "compressed"),
         ("step.json", replace(b"2 <= s0", b"open('x')"), {}, "cannot hold `open"),
         ("step.json", replace(b"2 <= s0", b"9**9**9"), {}, "cannot hold"),

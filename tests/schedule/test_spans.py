@@ -1,5 +1,8 @@
 """Attention skips the keys that a tile of queries cannot see."""
 
+import math
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,4 +65,5 @@ def test_a_key_far_from_every_span_is_never_read(mask):
 def test_a_mask_made_of_positions_is_not_kept():
     run, length = opweld.inference_model(attend(window), options=STRICT), 4096
     run(*inputs(length, length))
-    assert run.report().scratch_bytes < length * length // 2
+    shapes = re.findall(r": \w+\[([\d, ]+)\]", str(run.graph("loops")))
+    assert max(math.prod(map(int, x.split(","))) for x in shapes) <= length * length // 16

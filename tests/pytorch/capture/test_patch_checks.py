@@ -99,11 +99,11 @@ def test_a_step_still_trains_when_a_patch_raises(release, monkeypatch):
 
 
 @pytest.mark.parametrize("broken", [without_effect, gone])
+# The back end for torch.compile leaves this off, in whichever test has used it.
+@torch._dynamo.config.patch(skip_nnmodule_hook_guards=True)
 def test_a_patch_of_dynamo_costs_only_the_pieces(broken, release, monkeypatch):
     release("3.0.0")
     monkeypatch.setattr(patches, "dynamo_settings", broken)
-    # The back end for torch.compile leaves this off, in whichever test has used it.
-    monkeypatch.setattr(torch._dynamo.config, "skip_nnmodule_hook_guards", True)
     torch.compiler.reset()
     assert_like_eager(nn.Linear(2, 2), (torch.randn(3, 2),))
     run = opweld.compile(lambda x: x * 2 + (time.time() > 0))
