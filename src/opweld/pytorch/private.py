@@ -17,7 +17,7 @@ from torch._export.utils import (
     _compiling_state_context,
     _special_op_to_preserve_cia,
 )
-from torch._subclasses.fake_impls import register_op_impl  # noqa: F401
+from torch._subclasses.fake_impls import _deregister_op_impl, register_op_impl  # noqa: F401
 from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,  # noqa: F401
@@ -56,6 +56,7 @@ outside_trace = _disable_current_modes
 # It lets indexing and `torch.tensor` take symbolic sizes without fixing them.
 SymbolicIndexing = _NonStrictTorchFunctionHandler
 without_fx_patches = _maybe_revert_all_patches
+deregister_op_impl = _deregister_op_impl
 composite_ops = _collect_all_valid_cia_ops_for_aten_namespace
 compiling = _compiling_state_context
 detect_causal_mask = torch.nn.modules.transformer._detect_is_causal_mask

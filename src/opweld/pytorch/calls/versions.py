@@ -167,5 +167,5 @@ def with_less_varying(variation: Variation) -> Variation | None:
     if variation.everything:
         return replace(variation, everything=False)
     if variation.numbers:
-        return replace(variation, numbers=set(), counters=False)
-    return Variation(counters=False) if variation.axes or variation.likely else None
+        return replace(variation, numbers=set(), foresees=False)
+    return Variation(foresees=False) if variation.axes or variation.likely else None

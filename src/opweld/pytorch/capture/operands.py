@@ -39,8 +39,8 @@ class Variation:
     numbers: set[int] = field(default_factory=set)
     likely: bool = False
     everything: bool = False
-    # Whether a number that the trace both reads and writes is added to `numbers`.
-    counters: bool = True
+    # Whether a trace adds what it can tell will change: a counter, or a force field's sizes.
+    foresees: bool = True
 
     @property
     def least(self) -> int:
@@ -113,6 +113,7 @@ class Operands:
         self._by_id: dict[int, Operand] = {}
         self._kept_alive: list[Tensor] = []
         self._on_each_device: dict[Any, Tensor] = {}
+        self._has_inner_gradient = False
 
     def find(self, x: Any) -> Operand | None:
         """The operand of a real tensor, or of its stand-in."""
@@ -147,13 +148,28 @@ class Operands:
         """A number that a call reads and changes would have the next call compiled anew."""
         ledger, numbers = self.ledger, self._variation.numbers
         count = len(numbers)
-        for owner, key, new in ledger.journal.assignments() if self._variation.counters else ():
+        for owner, key, new in ledger.journal.assignments() if self._variation.foresees else ():
             place = ledger.has_read(owner, key)
             if place is None or (kind := type(place.expected)) not in _SYMBOLS:
                 continue
             if type(new) is _SYMBOLS[kind] or (type(new) is kind and new != place.expected):
                 numbers.add(place.path)
         if len(numbers) > count:
+            raise Retrace
+
+    def note_inner_gradient(self) -> None:
+        self._has_inner_gradient = True
+        self._vary_force_field()
+
+    def _vary_force_field(self) -> None:
+        """A model that takes a gradient and a list of pairs gets other pairs whenever atoms move.
+
+        It is among the slowest to compile, so a version for the first sizes alone is left out.
+        """
+        variation = self._variation
+        is_open = self._has_inner_gradient and variation.foresees and not variation.likely
+        if is_open and any(x.place.in_arguments and _lists_pairs(x.real) for x in self.tensors):
+            variation.likely = True
             raise Retrace
 
     def require_no_overflow(self, graph: torch.fx.Graph) -> None:
@@ -205,7 +221,9 @@ class Operands:
             varies = (self._variation.has_axis(place, real, x) for x in range(real.ndim))
             shape = [self._symbol(n) if x else n for n, x in zip(real.shape, varies, strict=True)]
         self.offender = None
-        return self._add(real, place, shape)
+        operand = self._add(real, place, shape)
+        self._vary_force_field()
+        return operand
 
     def _add(self, real: Tensor, place: Place, shape: Any) -> Operand:
         with private.NoTorchFunction():
@@ -240,3 +258,8 @@ class Operands:
         with private.outside_trace():
             track_tensor_tree(value, self._tracer.proxy(node), constant=None, tracer=self._tracer)
         return node
+
+
+def _lists_pairs(x: Tensor) -> bool:
+    with private.NoTorchFunction():
+        return x.dtype in (torch.int32, torch.int64) and x.ndim == 2 and 2 in x.shape

@@ -23,9 +23,12 @@ def composite_ops_kept(
 ) -> Iterator[None]:
     """As in `torch.export`, a composite ATen op stays whole unless it is `decomposed`."""
     whole = [op for op in private.composite_ops() if op not in decomposed]
-    for op in shape_rules.keys() & whole:
-        private.register_op_impl(op)(shape_rules[op])
-    with private.keeping_whole(whole), private.enable_python_dispatcher():
+    with contextlib.ExitStack() as stack:
+        for op in shape_rules.keys() & whole:
+            private.register_op_impl(op)(shape_rules[op])
+            stack.callback(private.deregister_op_impl, op)
+        stack.enter_context(private.keeping_whole(whole))
+        stack.enter_context(private.enable_python_dispatcher())
         # Export's own autograd kernel for these ops would put a `detach` into the trace.
         for op in whole:
             for key in private.AUTOGRAD_KEYS:

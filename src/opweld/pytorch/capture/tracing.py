@@ -119,6 +119,7 @@ class Tracer(TorchFunctionMode):
             args, kwargs = map_tensors(self.stand_in, (args, kwargs))
             if not self._differentiating:
                 raise GradientsNeeded
+            self._operands.note_inner_gradient()
             with self:
                 return inner_gradients.grad(*args, **kwargs)
         if name == "register_hook" and self._differentiating:
@@ -149,6 +150,8 @@ class Tracer(TorchFunctionMode):
         if getattr(result, "grad_fn", None) is not None and name != "__get__":
             for source in filter(None, map(self._operands.find, tree_leaves((args, kwargs)))):
                 source.is_in_history = True
+        if attribute.startswith("requires_grad") and name != "__get__":
+            self._operands.note_inner_gradient()
         if attribute.startswith("requires_grad") and (operand := self._operands.find(args[0])):
             operand.is_switched_on = operand.traced.requires_grad > operand.real.requires_grad
         return result
