@@ -53,7 +53,7 @@ class _Trial:
         materialize(model, self._call, Survey(model))
         state = Survey(model)
         self._recording = record(
-            model, self._call, Request(Variation(counters=False), gradients=torch.is_grad_enabled())
+            model, self._call, Request(Variation(foresees=False), gradients=torch.is_grad_enabled())
         )
         if self._recording.error:
             raise self._recording.error

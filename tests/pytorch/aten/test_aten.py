@@ -51,7 +51,8 @@ ACTIVATIONS = [
 ELEMENTARY = [
     *(torch.abs, torch.sign, torch.round, torch.frac, torch.sqrt, torch.rsqrt, torch.reciprocal),
     *(torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh, torch.asinh, torch.acosh),
-    *(torch.atanh, torch.log2, torch.log10, torch.exp2, torch.logit, torch.nan_to_num),
+    *(torch.atanh, torch.log2, torch.log10, torch.exp2, torch.nan_to_num),
+    lambda x: torch.logit(x + 0.0),  # At -0.0, releases differ in the sign of the infinite slope.
     *(lambda x: x.clamp(-1, 1), lambda x: x.clamp(min=0), lambda x: x.clamp(1, -1)),
     *(lambda x, n=n: x**n for n in (0, 1, 2, 3, 0.5, -1, 1.5)),
     *(lambda x: x.div(0.5, rounding_mode="floor"), lambda x: x % -2, lambda x: 2**x),
@@ -61,6 +62,24 @@ ELEMENTARY = [
 @pytest.mark.parametrize("functions", [ACTIVATIONS, ELEMENTARY], ids=["activations", "elementary"])
 def test_values_and_gradients_at_kinks_and_poles(functions):
     assert_each_like_eager(functions, EDGES)
+
+
+def test_gradients_at_ties_are_those_of_the_installed_release():
+    one = torch.ones(7)
+    ends = [lambda x, n=n: x.new_full(x.shape, n) for n in (-1, 0, 1, 2)]
+    functions = [
+        *(lambda x: x.clamp_max(1), lambda x: x.clamp(1, 1), lambda x: x.clip(0, 1)),
+        *(lambda x, f=f: f(x, one) for f in (torch.clamp_min, torch.clamp_max, torch.fmax)),
+        *(lambda x, f=f: f(one, x) for f in (torch.clamp_min, torch.clamp_max, torch.fmin)),
+        *(lambda x, end=end: x.clamp(end(x), one) for end in ends),
+        *(lambda x, end=end: end(x).clamp(x, one) for end in ends),
+        *(lambda x, end=end: end(x).clamp(one, x) for end in ends),
+        lambda x: F.margin_ranking_loss(x, one, one, reduction="none"),
+        lambda x: F.hinge_embedding_loss(x, -one, reduction="none"),
+        lambda x: F.triplet_margin_loss(0 * one[:, None], one[:, None], x[:, None], eps=0),
+        lambda x: F.normalize(x[:, None], eps=1.0),
+    ]
+    assert_each_like_eager(functions, torch.tensor([-2.0, -1, 0, 0.5, 1, 2, 3]))
 
 
 def test_values_at_infinity_and_nan():

@@ -319,8 +319,13 @@ def test_out_takes_the_shape_of_the_result_unless_it_is_an_argument():
         torch.add(x, 1, out=total)
         return total, total.sum(-1) * len(total)
 
-    assert_like_eager(function, (torch.randn(4, 3),))
-    with pytest.raises(opweld.Unsupported, match="resizes an argument"):
+    x = torch.randn(4, 3)
+    if torch.__version__ < "2.16":
+        assert_like_eager(function, (x,))
+    else:  # Its tracer cannot let a tensor grow.
+        with pytest.warns(RuntimeWarning, match="resize"):
+            torch.testing.assert_close(opweld.compile(function)(x), function(x))
+    with pytest.raises(opweld.Unsupported, match="resize"):
         opweld.compile(lambda x, out: torch.mul(x, 2, out=out), options=STRICT)(
             torch.ones(2, 3), torch.ones(2, 1)
         )

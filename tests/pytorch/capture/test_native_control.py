@@ -313,7 +313,10 @@ def test_bad_scans_are_refused():
     def growing(x):
         return scan(lambda h, y: (h.repeat(2), y.neg()), x[0], x)
 
-    for function, message in ((uneven, "of one length"), (growing, "agree in shape")):
+    for function, message in (
+        (uneven, "(of one length|the same scan dimension)"),
+        (growing, "agree in shape"),
+    ):
         with pytest.raises(opweld.Unsupported, match=f"(?s){message}.*test_native_control.py"):
             opweld.compile(function, options=STRICT)(torch.ones(3, 2))
 

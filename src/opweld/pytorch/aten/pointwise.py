@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 
-from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, convert
+from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
 from opweld.ir.graph import Value
 from opweld.ops.math import activations, arithmetic, elementary
 from opweld.ops.math.arithmetic import clamp, isinf, isnan
@@ -138,14 +138,6 @@ def _constants(function: Callable[..., Value]) -> Callable[..., Value]:
     return lowering
 
 
-def _clamp(x: Value, *bounds: Any) -> Value:
-    """On unsigned elements, PyTorch wraps a negative bound around."""
-    wraps = [x.dtype.kind == "u" and isinstance(n, int) and n < 0 for n in bounds]
-    return clamp(
-        x, *(convert(n, x.dtype) if wrap else n for n, wrap in zip(bounds, wraps, strict=True))
-    )
-
-
 def _hardtanh(x: Value, low: float, high: float) -> Value:
     if x.dtype in FLOATS:
         return activations.hardtanh(x, low, high)
@@ -197,10 +189,6 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "copysign": arithmetic.copysign,
     "maximum max.other": maximum,
     "minimum min.other": minimum,
-    "fmax": lambda a, b: where((a >= b) | isnan(b), a, b),
-    "fmin": lambda a, b: where((a <= b) | isnan(b), a, b),
-    "clamp clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
     "nan_to_num": _nan_to_num,
     "bitwise_not": operator.invert,
     "bitwise_and __and__": _primitive("bitwise_and"),

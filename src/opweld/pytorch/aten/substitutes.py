@@ -20,10 +20,11 @@ def _allclose(*args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 
-def _validated(valid: Tensor) -> bool:
-    # `torch.distributions` raises unless this holds, so the trace goes on and the call checks it.
-    assert_all(valid.all(), "a distribution needs parameters and values that meet its constraints")
-    return True
+def _validated(valid: Tensor) -> Tensor:
+    """`torch.distributions` raises unless this holds. The check comes first here, for its message."""
+    holds = valid.all()
+    assert_all(holds, "a distribution needs parameters and values that meet its constraints")
+    return holds
 
 
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
