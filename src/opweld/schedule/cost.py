@@ -28,6 +28,8 @@ _INDIRECT, _ACROSS_LANES = 6, 16
 ENTRY, _JUMP = 25, 80
 # A register tile keeps the multipliers this busy.
 PRODUCT_RATE = 0.9
+# The cycles until a multiply-add's result can be added to.
+_SUM_LATENCY = 4
 # A store first fetches its line.
 STORE_FACTOR = 1.5
 # This share of the shorter of instructions and traffic is hidden behind the longer.
@@ -52,6 +54,11 @@ def instructions(exprs: Iterable[Expr]) -> int:
 def issue(count: float, machine: Machine) -> float:
     """The time of so many vector instructions. They have other units beside the multipliers."""
     return count / (1.25 * machine.multiply_adds)
+
+
+def term_cycles(rows: int, vectors: int, machine: Machine) -> float:
+    """The time of one term in a register tile. A small tile waits for its sums, and loads more."""
+    return max(rows * vectors / machine.multiply_adds, _SUM_LATENCY) + (rows + vectors) / 16
 
 
 def traffic(count: float, footprint: float, machine: Machine) -> float:

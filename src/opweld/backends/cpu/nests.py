@@ -23,7 +23,7 @@ from opweld.ir.dtypes import FLOATS
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Apply, Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Atom, Size
-from opweld.schedule.cost import LINE_BYTES, instructions
+from opweld.schedule.cost import LINE_BYTES, instructions, term_cycles
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import reuse_loops
 
@@ -171,7 +171,7 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
         # The panel stays in cache while all the rows pass by it.
         panel, rows = across(machine.tile_vectors), reuse_loops(nest.loops, folds[0])
         batch = [level for level in outer if level.loop not in rows]
-        return [*batch, panel, *_stack(rows, machine.tile_rows(panel.copies))], ()
+        return [*batch, panel, *_stack(rows, _tile_height(rows, panel.copies, machine))], ()
     # Folds over different loops run one after the other.
     together = max(Counter(fold.loops for fold in folds).values())
     accumulators = max(1, min(8, max(12, machine.registers // 2) // together))
@@ -180,6 +180,24 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     if not outer or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
         return [*outer, row], ()
     return [*outer[:-1], *_stack([outer[-1].loop], accumulators // row.copies), row], ()
+
+
+def _tile_height(rows: Sequence[Loop], vectors: int, machine: Machine) -> int:
+    """Where the rows are counted at run time, those that fill no register tile go one by one."""
+    most = machine.tile_rows(vectors)
+    if not rows or isinstance(rows[-1].count, int):
+        return most
+    usual = rows[-1].estimate()
+    if not sizes.known_at_most(rows[-1].count, usual):
+        return most
+
+    def cycles(height: int) -> float:
+        whole, rest = divmod(usual, height)
+        return whole * term_cycles(height, vectors, machine) + rest * term_cycles(
+            1, vectors, machine
+        )
+
+    return min(range(most, 0, -1), key=cycles)
 
 
 def _mostly_gathers(nest: Nest) -> bool:

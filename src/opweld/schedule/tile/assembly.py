@@ -46,7 +46,7 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     shrunk = _shrink(stages, cut, tiling, exported)
     spans = {} if tiling.rows.count == 1 else find_spans(stages, cut, exported)
     nests = [_nest(stage, cut, tiling, shrunk, spans.get(stage), machine) for stage in stages]
-    nests = prefetch_later_tile(merge_nests(nests, exported), stages, cut, tiling, machine)
+    nests = prefetch_later_tile(merge_nests(nests, exported, machine), stages, cut, tiling, machine)
 
     small = {local for local, _ in shrunk.values()}
     uses = [

@@ -6,16 +6,21 @@ from collections.abc import Collection, Sequence
 from opweld.ir.loops import Nest, Store
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter
 from opweld.schedule.cost import instructions
+from opweld.schedule.machine import Machine
 
-# Past this many instructions a nest runs out of registers. A matmul's tail is copied many times.
-LARGEST, LARGEST_TAIL = 160, 64
+# Past this many instructions a nest runs out of registers. A matmul's tail is copied many times, and
+# with 16 registers, its sums leave none for the constants of a polynomial.
+LARGEST, LARGEST_TAIL, CRAMPED_TAIL = 160, 64, 18
 # A nest tries this many others.
 _WINDOW = 8
 
 
-def merge_nests(nests: Sequence[Nest], exported: Collection[Buffer]) -> list[Nest]:
+def merge_nests(
+    nests: Sequence[Nest], exported: Collection[Buffer], machine: Machine
+) -> list[Nest]:
     """Each nest has one store. It joins the first nest that it may, and shares data with."""
     merged: list[Nest] = []
+    tail = LARGEST_TAIL if machine.registers >= 32 or machine.is_gpu else CRAMPED_TAIL
     # For each buffer, the places of the nests that read it, and of the last that writes it.
     readers: dict[Buffer, list[int]] = defaultdict(list)
     writer: dict[Buffer, int] = {}
@@ -26,7 +31,7 @@ def merge_nests(nests: Sequence[Nest], exported: Collection[Buffer]) -> list[Nes
         first = max(conflicts, default=0)
         related = {*conflicts, *(at for b in reads for at in readers[b][-_WINDOW:])}
         for at in sorted(at for at in related if at >= first)[:_WINDOW]:
-            if both := _merge(merged[at], nest):
+            if both := _merge(merged[at], nest, tail):
                 merged[at] = both
                 break
         else:
@@ -46,7 +51,7 @@ def merge_nests(nests: Sequence[Nest], exported: Collection[Buffer]) -> list[Nes
     return kept[::-1]
 
 
-def _merge(first: Nest, second: Nest) -> Nest | None:
+def _merge(first: Nest, second: Nest, largest_tail: int) -> Nest | None:
     (store,) = second.stores
     if first.loops != second.loops or first.loops and first.lanes != second.lanes:
         return None
@@ -70,7 +75,7 @@ def _merge(first: Nest, second: Nest) -> Nest | None:
     if (
         products
         and len(folds) > 1
-        or instructions(both.exprs) > (LARGEST_TAIL if products else LARGEST)
+        or instructions(both.exprs) > (largest_tail if products else LARGEST)
     ):
         return None
     return both
