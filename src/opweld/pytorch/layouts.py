@@ -106,7 +106,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 def byte_span(tensor: torch.Tensor) -> int:
     """The distance from a tensor's first byte to just past its last."""
-    if not tensor.numel():
-        return 0
+    if tensor.is_contiguous():  # as every empty one is
+        return tensor.nbytes
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in pairs)) * tensor.element_size()

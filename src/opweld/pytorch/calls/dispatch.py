@@ -26,6 +26,7 @@ class Dispatcher(Binder):
         super().__init__(model, options)
         self._lower = LowerTiers(options, cut)
         self._last: Binding | None = None
+        self._has_searched = False
         # What the last call ran, unless that was in a lower tier.
         self._latest: Binding | None = None
         self._lock = new_lock()
@@ -73,11 +74,19 @@ class Dispatcher(Binder):
         binding = self._last
         if binding is not None and binding.version.mode == mode:
             found = binding.version.fetch(self._function, args, kwargs)
+            is_new = False
             if found and not binding.takes(found[0], found[1]):
-                binding = binding.version.known_binding(found)
+                # While sizes keep changing, a look at the other versions would cost a guard each.
+                version, self._has_searched = binding.version, False
+                if not (binding := version.known_binding(found)):
+                    with self._lock:
+                        binding, is_new = self._binding(version, found), True
+                self._last = binding
+            elif not self._has_searched:
+                binding = None  # The sizes stay, and a version may have been made for just these.
             if found and binding:
                 try:
-                    return self._execute(binding, found, False)
+                    return self._execute(binding, found, is_new)
                 except RunFailed as failure:
                     failed = {binding.version: failure.error}
                 return self._search((args, kwargs), mode, failed)
@@ -100,7 +109,7 @@ class Dispatcher(Binder):
                 chosen, found = self._select(call, mode, failed)
             if isinstance(chosen, Departure):
                 return self._leave(chosen, call, found, mode)
-            self._last = chosen
+            self._last, self._has_searched = chosen, True
             try:
                 return self._execute(chosen, found, True)
             except RunFailed as failure:

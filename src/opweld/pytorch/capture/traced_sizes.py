@@ -32,6 +32,7 @@ class TracedSizes:
         self._shapes, self.condition = recording.shapes, None
         if varying := [recording.sizes[at] for at in self.varying]:
             self.condition = self._shapes.produce_guards_expression(varying, ignore_static=False)
+        self._code: Any = self.condition and compile(self.condition, "<sizes>", "eval")
 
     def symbol_values(self, given: Sequence[int]) -> tuple[int, ...] | None:
         """The value of each symbol for arguments of these sizes, or None if they do not fit."""
@@ -41,7 +42,7 @@ class TracedSizes:
             or min(varying, default=2) < self._least
         ):
             return None
-        if self.condition and not self._shapes.evaluate_guards_expression(self.condition, varying):
+        if self._code and not self._shapes.evaluate_guards_expression(self._code, varying):
             return None
         return tuple(given[at] for at in self._symbol_positions)
 

@@ -8,6 +8,7 @@ import enum
 import functools
 import gc
 import logging
+import operator
 import re
 import threading
 import types
@@ -56,7 +57,7 @@ def is_same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if is_a(a, tuple):
-        return len(a) == len(b) and all(map(is_same, a, b))
+        return len(a) == len(b) and any(all(map(x, a, b)) for x in (operator.is_, is_same))
     return a == b if type(a) in (int, str, bytes) else repr(a) == repr(b)
 
 

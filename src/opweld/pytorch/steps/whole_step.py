@@ -17,7 +17,7 @@ from opweld.pytorch.ranks.gradient_sums import flatten_gradients, unflatten_grad
 from opweld.pytorch.steps.autograd import has_gradient_hooks, leads_to_members, pass_on
 from opweld.pytorch.steps.losses import require_gradients
 from opweld.pytorch.steps.settings import Settings
-from opweld.pytorch.steps.updater import Updater
+from opweld.pytorch.steps.updater import BoundUpdater, Updater
 from opweld.training.loss_scaling import scaled_gradients
 from opweld.training.step import Gradient, as_gradient, loss_gradients
 
@@ -34,7 +34,7 @@ class StepRunnable(Runnable):
     tensors outside the optimizer, and a penalty."""
 
     def __init__(self, capture: Capture, tensors: Sequence[Tensor], settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self._bound = settings, dict[int, BoundUpdater]()
         super().__init__(capture, settings.options, tensors, ())
 
     def extend(self, tensors: Sequence[Tensor]) -> None:
@@ -59,7 +59,11 @@ class StepRunnable(Runnable):
             self.outputs.append(Output(Layout(()), updater.penalty))
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
-        settings, update = self._settings, self.updater.bind()
+        settings = self._settings
+        # Batches of new sizes come here at every step.
+        if settings.epoch not in self._bound:
+            self._bound = {settings.epoch: self.updater.bind()}
+        update = self._bound[settings.epoch]
         parameters = [tensors[position] for position in self._trained.values()]
         extra, has_penalty = update.tensors, self.updater.penalty is not None
         check = OverlapCheck([*tensors, *extra], count, [*self.writes, *self.copied_back])
