@@ -49,12 +49,12 @@ picture: .venv/has-demo
 
 # The two ends of what the package allows. Each takes about 6 GB.
 .venvs/oldest/ready: PYTHON = $(OLDEST_PYTHON)
-.venvs/oldest/ready: TORCH = torch==2.11.*
+.venvs/oldest/ready: ENDS = "torch==2.11.*" "numpy==2.0.*"
 .venvs/newest/ready: PYTHON = $(NEWEST_PYTHON)
-.venvs/newest/ready: TORCH = torch
+.venvs/newest/ready: ENDS = torch numpy
 .venvs/oldest/ready .venvs/newest/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --upgrade "$(TORCH)" -e ".[test]"
+	$(@D)/bin/pip install --quiet --no-compile --upgrade $(ENDS) -e ".[test]"
 	touch $@
 
 # Debian's Python for arm64, only unpacked. Through a tar file, it belongs to the user who asked.

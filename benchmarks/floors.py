@@ -28,7 +28,12 @@ from workloads import Workload
 
 import opweld
 
-PEERS = {"eager": "eager", "inductor": "torch.compile", "onnxruntime": "ONNX Runtime"}
+PEERS = {
+    "eager": "eager",
+    "inductor": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
 
 
 def best_seconds(function: Callable[..., object], *inputs: torch.Tensor) -> float:
@@ -74,7 +79,7 @@ def print_tables(table: dict[str, dict[str, Row]]) -> None:
     bandwidth, peak = machine_limits()
     print(f"Measured: {bandwidth / 1e9:.0f} GB/s and {peak / 1e9:.0f} GFLOP/s.\n")
     print(f"| Workload | opweld | {' | '.join(PEERS.values())} | Lead | Floor | Share of floor |")
-    print("|---" * 8 + "|")
+    print("|---" * 9 + "|")
     for group, members in GROUPS.items():
         raced = [make for make in members if make.__name__ in table]
         for make in raced:
@@ -87,7 +92,7 @@ def print_tables(table: dict[str, dict[str, Row]]) -> None:
             print(f"| `{make.__name__}` | {times} | {lead(rows):.2f}x | {floor} |")
         if raced:
             mean = statistics.geometric_mean(lead(table[make.__name__]) for make in raced)
-            print(f"| **{group}**, geometric mean | | | | | **{mean:.2f}x** | | |")
+            print(f"| **{group}**, geometric mean | | | | | | **{mean:.2f}x** | | |")
 
     print("\n| Workload | opweld, s | torch.compile, s | opweld, MB | eager, MB |")
     print("|---" * 5 + "|")

@@ -5,6 +5,7 @@
     python sweep.py --threads 1
     python sweep.py --avx2            both held to AVX2
     python sweep.py layer_norm mlp    some families only
+    python sweep.py --seed 7          instead of the grid, layers drawn from real models
 
 Both run in one process and take turns. A time is the median of seven rounds' medians. The exit
 code is 1 if a result is wrong or a point is slower than eager.
@@ -22,6 +23,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from race import ENVIRONMENT, Step, eager, opweld
+from real_layers import drawn_points
 from torch import Tensor, nn
 from workloads import Calls, ResidualNorms, Scored, Workload, adamw, random_edges, sgd
 
@@ -102,7 +104,7 @@ def measure(make: Callable[[int], Workload], size: int, symbolic: bool) -> tuple
     workload = make(size)
     workload.model.train(workload.make_optimizer is not None)
     steps = eager(copy.deepcopy(workload)), opweld(workload)
-    for inputs in [make(size + 1000).inputs] * symbolic + [workload.inputs]:
+    for inputs in [make(size + min(1000, 2 * size + 1)).inputs] * symbolic + [workload.inputs]:
         expected, result = (step(*inputs) for step in steps)
         torch.testing.assert_close(result, expected, rtol=2e-3, atol=2e-3)
     rounds = [[round_time(step, workload.inputs) for step in steps] for _ in range(7)]
@@ -116,6 +118,8 @@ def main() -> int:
     parser.add_argument("--symbolic", action="store_true")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--avx2", action="store_true")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--draws", type=int, default=8, help="points of each family, with --seed")
     args = parser.parse_args()
     # The allocator and PyTorch read these when the process starts.
     wanted = {**os.environ, **ENVIRONMENT, **(AVX2 if args.avx2 else {})}
@@ -124,12 +128,12 @@ def main() -> int:
     torch.set_num_threads(args.threads)
 
     leads = {}
-    for name, make, size in points():
+    for name, make, size in points() if args.seed is None else drawn_points(args.seed, args.draws):
         if not args.families or name.split()[0] in args.families:
             theirs, ours = measure(make, size, args.symbolic)
             leads[name] = theirs / ours
             print(
-                f"{name:36} {theirs * 1e3:9.3f} ms {ours * 1e3:9.3f} ms {leads[name]:6.2f}x",
+                f"{name:68} {theirs * 1e3:9.3f} ms {ours * 1e3:9.3f} ms {leads[name]:6.2f}x",
                 flush=True,
             )
     lowest = min(leads, key=leads.__getitem__)

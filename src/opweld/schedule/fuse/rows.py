@@ -95,6 +95,8 @@ def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
             # The rows of one register tile must be evenly spaced in memory.
             if not cut.is_flat and loops[last] == reused[-1]:
                 cut.period = variables[-1].extent
+        elif reused and reused[-1] in loops[first:last]:
+            continue  # Neighbouring rows would share no operand, and make no register tile.
         yield cut
 
 
