@@ -12,7 +12,7 @@ from opweld.pytorch import placement
 from opweld.runtime.backends import INTERPRETER, has_gpu
 from opweld.runtime.driver import Driver
 
-_compiled_for_hopper = set()
+_compiled = set()
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def device(request):
 
 @pytest.fixture
 def interpreter(request, monkeypatch):
-    """Whatever the interpreter runs is watched for races, and then compiled for sm_90."""
+    """Whatever the interpreter runs is watched for races, and then compiled for two cards."""
     sources = set()
 
     def launcher(source):
@@ -46,13 +46,14 @@ def interpreter(request, monkeypatch):
     monkeypatch.setattr(Interpreter, "record", lambda _, work: WithoutHost().around(work))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(request.config.cache.mkdir("triton")))
     yield INTERPRETER
-    for kernel in toolchain.compile_for(list(sources - _compiled_for_hopper), 90):
+    new = list(sources - _compiled)
+    for kernel in (*toolchain.compile_for(new, 80), *toolchain.compile_for(new, 90)):
         assembly = kernel.asm["ptx"]
         atomics = [line for line in assembly.splitlines() if "atom." in line or "red.g" in line]
         assert all(".cas.b64" in line for line in atomics), "only the error flag is atomic"
         assert "assertfail" not in assembly
         assert kernel.metadata.shared <= 99 * 1024, "sm_86 has no more shared memory"
-    _compiled_for_hopper.update(sources)
+    _compiled.update(sources)
 
 
 class WithoutHost(TorchDispatchMode):

@@ -116,7 +116,9 @@ class Dispatcher(Binder):
                 failed[chosen.version] = failure.error
 
     def _execute(self, binding: Binding, found: Any, is_new: bool) -> Any:
-        tensors, runnable, self._latest = found[0], binding.runnable, binding
+        tensors, runnable = found[0], binding.runnable
+        if self._latest is not binding:  # Setting a compiled model's attribute takes a microsecond.
+            self._latest = binding
         # A step's first run hands new state to the optimizer.
         if not (runnable.has_effects or binding.version.draws or is_new and runnable.writes):
             return runnable.capture.finish(binding.run(binding.given(tensors)), tensors, found[3])
