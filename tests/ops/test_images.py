@@ -139,7 +139,8 @@ class Hourglass(nn.Module):
 def test_batch_and_image_sizes_become_symbolic():
     shapes = (2, 2, 9, 8), (3, 2, 12, 13), (4, 2, 15, 10), (2, 2, 14, 16)
     compiled = assert_like_eager(Hourglass(), *((noise(*shape),) for shape in shapes))
-    assert compiled.report().compilations == 2
+    # An older tracer asks whether the sides are even.
+    assert compiled.report().compilations == (2 if torch.__version__ >= "2.13" else 3)
 
 
 def classifier():

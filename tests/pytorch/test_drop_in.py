@@ -92,7 +92,7 @@ def test_keys_and_values_grow_together(system):
     return [run(*(numbers(1, 2, n, 4) for n in (1, count, count))) for count in range(3, 7)]
 
 
-@whole(compilations=1)
+@whole(compilations=1 if torch.__version__ >= "2.13" else 3)  # An older tracer asks about more.
 def test_data_may_decide_the_rows_that_are_written(system):
     def by_kind(x, starts):
         out = torch.zeros_like(x)

@@ -57,7 +57,8 @@ WRITES = """
 # These round, so they come last, where no comparison or floor can magnify a difference.
 ROUNDING = """
 {x}.tanh(); {x}.softmax({d}); {x}.mean({d}); {x}.var({d}); {x}.logsumexp({d}); {x}.sigmoid() * {y}
-torch.nn.functional.gelu({x}); {x}.norm(dim={d}); {x}.log_softmax({d}); {x} / (1 + {y}.abs())
+torch.nn.functional.gelu({x}); {x}.log_softmax({d}); {x} / (1 + {y}.abs())
+{x}.norm(dim={d} % max(1, {x}.ndim))
 {x}.scatter_reduce({d}, {index}, {y}, "mean"); torch.nn.functional.layer_norm({x}, {x}.shape[-1:], eps=0.1)
 """
 EXACT = [VIEWS, VIEWS, POINTWISE, POINTWISE, REDUCTIONS, MOVES, INDEXING, WRITES, WRITES]

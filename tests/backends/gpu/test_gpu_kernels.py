@@ -267,7 +267,10 @@ class Foreign:
     """Another library's array, which has nothing but DLPack."""
 
     def __init__(self, tensor):
-        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+        self._tensor, self.__dlpack_device__ = tensor, tensor.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self._tensor.__dlpack__(**options)
 
 
 def test_arrays_come_and_go_through_dlpack(device):

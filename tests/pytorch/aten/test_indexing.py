@@ -106,10 +106,21 @@ def test_sizes_that_depend_on_data():
             x.repeat_interleave(counts, 0),
             x.repeat_interleave(counts, 0, output_size=8),
             x.repeat_interleave(2),
-            counts.bincount(x[:, 0].detach(), minlength=2),
         )
 
     assert_matches(function, torch.randn(6, 3), T([1, 0, 4, 1, 2, 0]))
+
+
+@pytest.mark.filterwarnings("ignore:opweld")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
+def test_a_weighted_bincount_has_eagers_dtype(dtype):
+    def function(counts, weights):
+        return counts.bincount(weights, minlength=2) / 2
+
+    # An older tracer has the dtype wrong, so there the call leaves the first tier.
+    options = opweld.Options(strict=torch.__version__ >= "2.13")
+    given = T([1, 0, 4, 1, 2, 0]), (3 * torch.randn(6)).to(dtype)
+    torch.testing.assert_close(opweld.compile(function, options=options)(*given), function(*given))
 
 
 def test_embeddings():
@@ -303,6 +314,7 @@ def test_a_bag_scales_each_row_by_its_own_frequency():
 
 
 @pytest.mark.parametrize("function", [torch.unique, torch.unique_consecutive])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its tracer gives counts the dtype of x")
 def test_distinct_elements(function):
     def parts(x):
         return function(x), *function(x, return_inverse=True, return_counts=True)

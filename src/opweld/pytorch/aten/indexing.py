@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opweld.ir.dtypes import INT64, DType
+from opweld.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
 from opweld.ops.indexing import embeddings, runs, scatters, search, sorting, subscripts, unique
@@ -108,8 +108,10 @@ lowers("masked_scatter")(subscripts.masked_scatter)
 
 
 @lowers("bincount")
-def _bincount(x: Value, weights: Value | None, minlength: Size, *, site: Site) -> Value:
-    return cast(scatters.bincount(x, weights, minlength=minlength), site.dtype)
+def _bincount(x: Value, weights: Value | None, minlength: Size) -> Value:
+    # The trace's dtype cannot be trusted: PyTorch 2.11 overlooks the weights.
+    dtype = INT64 if weights is None else FLOAT32 if weights.dtype == FLOAT32 else FLOAT64
+    return cast(scatters.bincount(x, weights, minlength=minlength), dtype)
 
 
 @lowers("repeat_interleave.Tensor")

@@ -119,7 +119,9 @@ def _substitute(cell: str) -> Callable[..., Any]:
             return results
         # On an input with no gradient, PyTorch would decompose an LSTM into an op of oneDNN's.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-            return getattr(torch, cell)(*args, **kwargs)
+            y, *finals = getattr(torch, cell)(*args, **kwargs)
+        # PyTorch 2.11 traces an LSTM's states with one more axis of 1.
+        return y, *(x.squeeze(1) if x.ndim == 4 else x for x in finals)
 
     return layers
 

@@ -75,6 +75,7 @@ _SYNONYMS: dict[str, Callable[..., Value]] = {
     "rshift": operator.rshift,
     "sym_not not_ Not": lambda x: ~cast(x, BOOL),
     "sym_ite": where,
+    "cast_symbool_to_symint_guardless": lambda x: cast(x, INT64),
     "sym_float ToFloat": lambda x: cast(x, FLOAT64),
     "sym_int trunc TruncToInt": _to_integer("trunc"),
     "floor FloorToInt": _to_integer("floor"),

@@ -54,9 +54,6 @@ class DecidingShapes(private.ShapeEnv):
         self._sites: set[Any] = set()
         self._numbers = 0
 
-    def _get_user_frame(self) -> None:
-        """PyTorch wants it for messages that we replace, and imports half a second's worth for it."""
-
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if self.values is None or sym_node.hint is not None:
             return super().evaluate_sym_node(sym_node, *args, **kwargs)
