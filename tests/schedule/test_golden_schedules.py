@@ -4,6 +4,7 @@ After a change that is meant, `WRITE_GOLDEN=1 pytest tests/schedule` rewrites th
 """
 
 import dataclasses
+import math
 import os
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from opweld import Spec, ops
 from opweld.backends.contract import Job
 from opweld.backends.cpu.backend import CpuBackend
 from opweld.backends.cpu.target import Target
+from opweld.ir import sizes
 from opweld.ir.loop_text import format_program
 from opweld.ir.loops import Kernel
 from opweld.runtime.driver import compile_job
@@ -117,3 +119,16 @@ def test_tiles_follow_the_description_of_the_machine():
         return max(buffer.bytes for buffer in kernel.private)
 
     assert tile_bytes(16 << 10) < tile_bytes(64 << 10) <= 64 << 10
+
+
+@pytest.mark.parametrize("rows", [100, 150, 197])
+def test_rows_just_past_a_tile_are_shared_evenly(rows):
+    program = scheduled(
+        lambda x, first, second: ops.relu(x @ first) @ second,
+        *(floats(rows, 64), floats(64, 256), floats(256, 64)),
+        machine=dataclasses.replace(MACHINE, cores=2),
+    )
+    loops = program.steps[-1].grid + program.steps[-1].tiles
+    tiles = math.prod(sizes.estimate(loop.count) for loop in loops)
+    height = sizes.estimate(program.steps[-1].nests[-1].loops[0].count)
+    assert tiles > 1 and tiles * height < rows + tiles

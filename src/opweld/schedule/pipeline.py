@@ -39,7 +39,7 @@ def schedule(
     *,
     as_one_task: bool = False,
 ) -> Program:
-    lowered = Lowering(graph, updates, Packer(machine, scratch_limit))
+    lowered = Lowering(graph, updates, constants, Packer(machine, scratch_limit))
     given = {*lowered.inputs, *lowered.constants}
     _verify(lowered.units)
     units, outputs = elide_copies(lowered.units, given, lowered.outputs)

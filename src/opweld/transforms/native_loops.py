@@ -66,7 +66,9 @@ def _as_steps(
 def _as_nested(node: Node, used: Container[int], prepare: Prepare) -> dict[int, Value] | None:
     assert isinstance(node.op, Nesting)
     op, positions = node.op.nested(used)
-    bodies = tuple(map(prepare, op.bodies))
+    pairs = zip(op.symbols, op.extents, strict=True)
+    fixed: dict[sizes.Atom, sizes.Size] = {x: n for x, n in pairs if isinstance(n, int)}
+    bodies = tuple(prepare(specialise(body, fixed)) for body in op.bodies)
     if any(_needs_python(x) for body in bodies for x in body.nodes):
         return None
     found = zip(positions, as_tuple(replace(op, bodies=bodies)(*node.inputs)), strict=True)

@@ -188,7 +188,7 @@ def _tile_height(rows: Sequence[Loop], vectors: int, machine: Machine) -> int:
     if not rows or isinstance(rows[-1].count, int):
         return most
     usual = rows[-1].estimate()
-    if not sizes.known_at_most(rows[-1].count, usual):
+    if usual > 8 * most and not sizes.known_at_most(rows[-1].count, usual):
         return most
 
     def cycles(height: int) -> float:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 import numpy as np
 
@@ -38,7 +38,9 @@ from opweld.transforms.blocks import has_blocks
 class Lowering:
     """`units` compute the graph, each after those that it reads."""
 
-    def __init__(self, graph: Graph, updates: Mapping[int, int], packer: Packer) -> None:
+    def __init__(
+        self, graph: Graph, updates: Mapping[int, int], constants: Collection[int], packer: Packer
+    ) -> None:
         self._packer = packer
         self.units: list[Unit] = []
         self.constants: dict[Buffer, np.ndarray] = {}
@@ -56,6 +58,7 @@ class Lowering:
 
         self.inputs = tuple(self._buffer_like(x) for x in graph.inputs)
         self._stored.update(zip(graph.inputs, self.inputs, strict=True))
+        packer.lasting = {self.inputs[at] for at in constants}
         in_place = _scatters_in_place(graph, updates)
         own_stage = choose_stored(graph) - in_place
         sweeps = _sweeps(graph, edge_chunks)

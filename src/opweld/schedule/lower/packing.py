@@ -1,7 +1,7 @@
 """Chooses a stage's lane axis, and copies what it reads many times into the order of reading."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter
@@ -17,12 +17,16 @@ FAR_APART = 1024
 
 
 class Packer:
-    """Packs each operand once, however many stages use it."""
+    """Packs each operand once, however many stages use it.
+
+    The buffers in `lasting` stay the same from run to run, and so do their copies.
+    """
 
     def __init__(self, machine: Machine, scratch_limit: int | None = None) -> None:
         self.machine, self._limit = machine, scratch_limit
         self._buffers: dict[tuple[Expr, Shape], Buffer] = {}
         self._new: list[Stage] = []
+        self.lasting: Collection[Buffer] = ()
 
     def pack(self, stage: Stage) -> list[Stage]:
         """The stage, after a stage for each of its operands that pays to be packed."""
@@ -66,7 +70,7 @@ class Packer:
         if lane not in operand.leaves:
             turns = _needs_turning(operand, stage, (*batch, *terms), self.machine)
             return self._dense(operand, stage, (*batch, *terms)) if turns else operand
-        if not _needs_panels(operand, stage, self.machine):
+        if not _needs_panels(operand, stage, self.machine, self.lasting):
             return operand
         width = self.machine.panel(operand.dtype)
         width = min(width, lane.extent) if isinstance(lane.extent, int) else width
@@ -151,7 +155,9 @@ def _needs_turning(
     )
 
 
-def _needs_panels(operand: Expr, stage: Stage, machine: Machine) -> bool:
+def _needs_panels(
+    operand: Expr, stage: Stage, machine: Machine, lasting: Collection[Buffer]
+) -> bool:
     assert stage.lane and isinstance(stage.value, Fold)
     if not isinstance(operand, Load) or sizes.stride(operand.address, stage.lane) != 1:
         return True
@@ -159,4 +165,6 @@ def _needs_panels(operand: Expr, stage: Stage, machine: Machine) -> bool:
     step = sizes.stride(operand.address, terms[-1].variable) if terms else 0
     others = [v.extent for v in stage.variables[bool(stage.chunk) :] if v not in operand.leaves]
     is_sparse = step is None or sizes.estimate(step) > 2 * machine.panel(operand.dtype)
-    return is_sparse and sizes.estimate(sizes.product(others)) >= REUSE
+    return is_sparse and (
+        operand.buffer in lasting or sizes.estimate(sizes.product(others)) >= REUSE
+    )

@@ -30,9 +30,10 @@ def choose_tiling(cut: Cut, wanted: int, cycles: int, machine: Machine) -> Tilin
         height, length = _block_of_rows(cut, wanted)
     elif cut.chunk is not None:
         length = cut.chunk
-        height = length if cut.whole_chunks else _fit(wanted, length, 1)
+        height = length if cut.whole_chunks else _fit(wanted, length, 1, 0)
     else:
-        height, rows = _fit(wanted, period, alignment(cut)), max(1, sizes.estimate(cut.extent))
+        height = _fit(wanted, period, alignment(cut), 4 * machine.cores * bool(cut.matmul_rows))
+        rows = max(1, sizes.estimate(cut.extent))
         # Long tasks keep the prefetchers running; many of them even out the threads.
         per_task = max(machine.grain * rows // max(1, cycles), rows // (16 * machine.cores))
         length = height * max(1, per_task // sizes.estimate(height))
@@ -63,12 +64,17 @@ def _block_of_rows(cut: Cut, height: int) -> tuple[Size, Size]:
     return height, height if cut.chunk is None else cut.chunk
 
 
-def _fit(height: int, extent: Size, least: int) -> int:
-    """A height near the wanted one that leaves no ragged tile, if there is one."""
+def _fit(height: int, extent: Size, least: int, few: int) -> int:
+    """A height near the wanted one that leaves no ragged tile, if there is one.
+
+    Up to `few` tiles are made alike instead, or a thread would wait beside a short last one.
+    """
     unit = max(least, 16 if height >= 16 else 1)
     height = max(unit, height // unit * unit)
     if not isinstance(extent, int):
         return height
     if extent <= height:
         return max(1, extent)
+    if (tiles := -(-extent // height)) <= few:
+        return -(-extent // (tiles * least)) * least
     return next((n for n in range(height, height // 2, -unit) if extent % n == 0), height)
