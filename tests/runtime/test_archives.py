@@ -307,3 +307,23 @@ for module in pkgutil.walk_packages(ops.__path__, "opweld.ops."):
 assert op_classes() == known
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_flag_that_is_put_back_is_no_state(tmp_path):
+    """Models of transformers set one around each call."""
+
+    class Flagged(nn.Module):
+        def __init__(self, afterwards):
+            super().__init__()
+            self.is_running, self.afterwards = False, afterwards
+
+        def forward(self, x):
+            self.is_running = True
+            y = x * 2
+            self.is_running = self.afterwards
+            return y
+
+    path, x = tmp_path / "flagged.opweld", torch.ones(3)
+    assert saved(Flagged(False), path, [x])(x.numpy()).tolist() == [2, 2, 2]
+    with pytest.raises(opweld.Unsupported, match="assigns to an attribute"):
+        saved(Flagged(None), path, [x])

@@ -141,8 +141,10 @@ class Journal:
                 target, key, _ = effect.args
                 owner = class_dict(target) if is_a(target, type) else target
                 if not (changes := self._changes[id(owner)]).is_reshaped:
-                    if not (was_read(owner, key) and _get(owner, key) is changes.before[key]):
-                        kept[id(owner), key] = effect
+                    # What is put back unread may differ at a later call, but is no state.
+                    is_back = _get(owner, key) is changes.before[key]
+                    if not (is_back and was_read(owner, key)):
+                        kept[id(owner), key] = effect._replace(is_write=not is_back)
                     continue
             kept[number] = effect
         return list(kept.values())
