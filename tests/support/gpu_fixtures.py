@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opweld.backends.contract import HostAddress
 from opweld.backends.gpu import toolchain
+from opweld.backends.gpu.cuda_graphs import Lanes
 from opweld.backends.gpu.devices import Interpreter
 from opweld.pytorch import placement
 from opweld.runtime.backends import INTERPRETER, has_gpu
@@ -34,16 +35,16 @@ def interpreter(request, monkeypatch):
     sources = set()
 
     def launcher(source):
-        def launch(tasks, tensors, numbers):
+        def launch(stream, tasks, tensors, numbers):
             assert not any(x.data_ptr() % toolchain.ALIGNMENT for x in tensors)
             with watched(*tensors):
-                toolchain.interpreted(source)(tasks, tensors, numbers)
+                toolchain.interpreted(source)(stream, tasks, tensors, numbers)
 
         sources.add(source)
         return launch
 
     monkeypatch.setattr(Interpreter, "load", lambda _, given: list(map(launcher, given)))
-    monkeypatch.setattr(Interpreter, "record", lambda _, work: WithoutHost().around(work))
+    monkeypatch.setattr(Interpreter, "record", lambda _, work, lanes: WithoutHost().around(work))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(request.config.cache.mkdir("triton")))
     yield INTERPRETER
     new = list(sources - _compiled)
@@ -70,7 +71,7 @@ class WithoutHost(TorchDispatchMode):
             with self, pytest.MonkeyPatch.context() as patch:
                 for name in "upload", "download":
                     patch.setattr(Interpreter, name, None)
-                work()
+                work(Lanes())
 
         return replay
 

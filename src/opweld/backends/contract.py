@@ -56,7 +56,10 @@ class Executable(Protocol):
     kernels: tuple[KernelReport, ...]
     rewrites: tuple[Rewrite, ...]
     host_nodes: tuple[Node, ...]
-    scratch_bytes: int  # of the latest run
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Of the latest run."""
 
     def run(
         self,

@@ -24,6 +24,7 @@ from opweld.schedule.routines.nesting import control_step
 from opweld.schedule.routines.table import routine_kernels
 from opweld.schedule.stages import Stage, Unit
 from opweld.schedule.tile.assembly import build_kernel
+from opweld.schedule.waits import with_few_waits
 from opweld.schedule.waves import in_waves
 
 # The tests turn this on, and then each pass's outcome is verified.
@@ -111,7 +112,7 @@ def _steps(
             steps += routine_kernels(first, machine)
         else:
             steps.append(first)
-    return tuple(steps) if machine.is_gpu else in_waves(steps, given, machine)
+    return with_few_waits(steps, given) if machine.is_gpu else in_waves(steps, given, machine)
 
 
 def _split_setup(

@@ -32,7 +32,7 @@ def in_waves(
     has_sizes = any(isinstance(step, ReadSize) for step in steps)
     last_large = last_fallible = -1
     for step in steps:
-        needs = (*step.reads, *step.writes, *(_unknowns(step) if has_sizes else ()))
+        needs = (*step.reads, *step.writes, *(unknowns_in(step) if has_sizes else ()))
         after = [written.get(x, -1) for x in needs] + [read.get(x, -1) for x in step.writes]
         after += [last_fallible] * any(x in inputs for x in step.writes)
         wave, made = 1 + max(after, default=-1), sum(x.likely_bytes for x in step.writes)
@@ -75,7 +75,7 @@ def _is_busy(kernel: Kernel, machine: Machine) -> bool:
     return _tasks(kernel) >= least and sizes.estimate(kernel.cycles) >= least * machine.grain
 
 
-def _unknowns(step: Step) -> set[Atom]:
+def unknowns_in(step: Step) -> set[Atom]:
     found: list[Size] = [x.bytes for x in (*step.reads, *step.writes)]
     own: list[Atom] = list(step.node.op.leaves) if isinstance(step, Call) else []
     if isinstance(step, Kernel):

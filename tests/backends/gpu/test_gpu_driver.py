@@ -1,19 +1,19 @@
-"""What only a card would run, with stand-ins for Triton's driver and for `torch.cuda`."""
+"""What only a card would run, with stand-ins for CUDA's driver and for `torch.cuda`."""
 
+import ctypes
+import re
+import struct
 import threading
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-import triton
 from gpu_fixtures import driver_on
-from triton.backends.compiler import GPUTarget
 
 import opweld
 from opweld import ops
+from opweld.backends.gpu import cuda_driver, toolchain
 from opweld.backends.gpu.devices import Cuda, Interpreter
-from opweld.backends.gpu.kernels import Launch
 from opweld.runtime.backends import INTERPRETER
 
 pytest_plugins = ["gpu_fixtures"]
@@ -24,31 +24,33 @@ def three_products(x):
     return ops.exp(x @ x @ x @ x)
 
 
-def test_a_kernel_is_launched_by_address_on_the_current_stream(interpreter, monkeypatch):
+def test_a_kernel_is_launched_by_address_through_the_driver(interpreter, monkeypatch):
     graph = opweld.trace(ops.exp, opweld.Spec(("n",), "float32"))
-    (action,) = driver_on(
-        interpreter, graph, symbols=graph.inputs[0].shape[0].atoms
-    ).executable.runner.actions
-    assert isinstance(action.step, Launch)
-    driver = mock.Mock()
-    driver.get_current_device.return_value, driver.get_current_stream.return_value = 3, STREAM
-    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
-    driver.utils.get_device_properties.return_value = {"max_shared_mem": 2**17}
-    driver.utils.load_binary.return_value = "module", "function", 32, 0, 1024
-    monkeypatch.setattr("triton.compiler.compiler.driver", SimpleNamespace(active=driver))
+    symbols = graph.inputs[0].shape[0].atoms
+    (action,) = driver_on(interpreter, graph, symbols=symbols).executable.runner.actions
+    source, library = action.step.source, mock.Mock()
+    for name in "ModuleLoadData", "ModuleGetFunction", "FuncSetAttribute", "LaunchKernelEx":
+        getattr(library, f"cu{name}").return_value = 0
+    monkeypatch.setattr(cuda_driver, "_library", lambda: library)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda place: (9, 0))
 
-    (launch,) = Cuda("cuda:3").load([action.step.source])
-    _, binary, _, card = driver.utils.load_binary.call_args.args
-    assert binary.startswith(b"\x7fELF") and card == 3
-    tensors = [torch.zeros(4) for _ in action.step.source.pointers]
-    launch(5, tensors, [1, 2**40])
-    given = driver.launcher_cls.return_value.call_args.args
-    assert given[:5] == (5, 1, 1, STREAM, "function")
-    assert list(given[-5:]) == [*(x.data_ptr() for x in tensors), 1, 2**40]
-    signature = driver.launcher_cls.call_args.args[0].signature
-    assert list(signature.values()) == ["*i64", "*fp32", "*fp32", "i64", "i64"]
-    triton.compiler.compiler.max_shared_mem.cache_clear()
+    (launch,) = (card := Cuda("cuda:3")).load([source])
+    assert card.load([source]) == [launch]
+    (loading,) = library.cuModuleLoadData.call_args_list
+    assert loading.args[1].startswith(b"\x7fELF")
+    tensors = [torch.zeros(4) for _ in source.pointers]
+    launch(STREAM, 5, tensors, [1, 2**40])
+    config, _, parameters, _ = library.cuLaunchKernelEx.call_args.args
+    assert struct.unpack_from("6I", config) == (5, 1, 1, 32 * source.warps, 1, 1)
+    assert struct.unpack_from("Q", config, 32) == (STREAM,)
+    (kernel,) = toolchain.compile_for([source], 90)
+    count = len(re.findall(r"^\s*\.param \.u64", kernel.asm["ptx"], re.MULTILINE))
+    words = [ctypes.c_int64.from_address(x).value for x in parameters[:count]]
+    assert words[:5] == [*(x.data_ptr() for x in tensors), 1, 2**40] and not any(words[5:])
+
+    library.cuLaunchKernelEx.return_value = 701
+    with pytest.raises(RuntimeError, match="status 701"):
+        launch(STREAM, 5, tensors, [1, 2])
 
 
 def test_streams_keep_their_order_and_the_memory_that_they_use(monkeypatch):

@@ -1,9 +1,8 @@
-"""CUDA graphs: which calls get one, whose stream records it, and what follows a failure."""
+"""CUDA graphs: which calls get one, how it is spread over streams, and what follows a failure."""
 
-import collections
-import contextlib
+import functools
 import gc
-import itertools
+import random
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,9 +11,13 @@ import torch
 
 import opweld
 from opweld import ops
-from opweld.backends.gpu import cuda_graphs, replay
+from opweld.backends.gpu import cuda_driver, cuda_graphs, lanes, replay
+from opweld.backends.gpu.actions import Action
 from opweld.backends.gpu.devices import Cuda, Interpreter
+from opweld.backends.gpu.kernels import Launch
 from opweld.backends.gpu.runner import Runner
+from opweld.ir.dtypes import FLOAT32
+from opweld.ir.scalar import Buffer
 from opweld.runtime.backends import device_name, open_device
 
 pytest_plugins = ["gpu_fixtures"]
@@ -22,51 +25,40 @@ pytest_plugins = ["gpu_fixtures"]
 
 @pytest.fixture
 def card(monkeypatch):
-    """A card whose graphs only note what is asked of them, and on which stream."""
-    seen = SimpleNamespace(graphs=[], stream=None, handles=itertools.count(1), ends=[])
+    """A card whose graphs and streams only note what is asked of them."""
+    seen = SimpleNamespace(graphs=[], stream=None, streams=[], ends=[], allocator=mock.Mock())
     real = torch.cuda.CUDAGraph
 
     def new_graph():
         graph = mock.create_autospec(real, instance=True)
-        graph.stream = None
-        graph.capture_begin.side_effect = lambda *_, **__: setattr(graph, "stream", seen.stream)
         graph.capture_end.side_effect = seen.ends.pop() if seen.ends else None
         seen.graphs.append(graph)
         return graph
 
-    def create_stream(handle, flags):
-        assert flags == 1, "it must not wait for the default stream"
-        handle._obj.value = next(seen.handles)
-        return 0
-
-    @contextlib.contextmanager
-    def on_stream(stream):
-        with mock.patch.object(seen, "stream", stream):
-            yield
+    def new_stream(handle, place):
+        seen.streams.append(mock.Mock(record_event=mock.Mock(side_effect=object)))
+        return seen.streams[-1]
 
     stand_ins = {
         "CUDAGraph": new_graph,
-        "Stream": None,
-        "ExternalStream": lambda handle, place: handle,
-        "stream": on_stream,
-        "synchronize": lambda place: None,
+        "ExternalStream": new_stream,
+        "stream": lambda stream: mock.patch.object(seen, "stream", stream),
         "graph_pool_handle": lambda: (0, 7),
+        **{name: mock.Mock() for name in ("synchronize", "MemPool", "Event")},
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    seen.allocator, seen.driver = mock.Mock(), SimpleNamespace(cuStreamCreate=create_stream)
     for name in "endAllocateToPool", "releasePool":
         monkeypatch.setattr(torch._C, f"_cuda_{name}", getattr(seen.allocator, name), raising=False)
-    monkeypatch.setattr(cuda_graphs, "_driver", lambda: seen.driver)
-    monkeypatch.setattr(cuda_graphs, "_spare_streams", collections.defaultdict(list))
+    monkeypatch.setattr(cuda_driver, "new_stream", lambda: 1)
     monkeypatch.setattr(cuda_graphs, "_spoilt", [])
     monkeypatch.setattr(torch, "empty", mock.Mock())
-    seen.record = Cuda("cuda:0").record
+    seen.record = functools.partial(Cuda("cuda:0").record, library_lanes=())
     return seen
 
 
 def test_work_is_recorded_inside_a_capture_with_the_collector_off(card):
-    def work():
+    def work(lanes):
         (graph,) = card.graphs
         during.append((graph.capture_begin.called, graph.capture_end.called, gc.isenabled()))
 
@@ -76,14 +68,21 @@ def test_work_is_recorded_inside_a_capture_with_the_collector_off(card):
     card.graphs[0].replay.assert_called_once_with()
 
 
-def test_graphs_that_live_together_never_share_a_stream(card):
-    alive = [card.record(list) for _ in range(40)]
-    assert len({graph.stream for graph in card.graphs}) == 40
-    assert not any(graph.reset.called for graph in card.graphs)
-    del alive[3]
-    card.graphs[3].reset.assert_called_once_with()
-    alive += [card.record(list), card.record(list)]
-    assert [graph.stream for graph in card.graphs[40:]] == [card.graphs[3].stream, 41]
+def test_lanes_part_from_the_recorded_stream_and_meet_on_it(card):
+    def work(lanes):
+        for turn in (0, (), False), (1, (), True), (0, (1,), False):
+            with lanes.turn(*turn):
+                current.append(card.stream)
+        lanes.meet()
+
+    current = []
+    card.record(work)
+    origin, first, second = card.streams
+    assert current == [origin, second, origin]
+    for lane in first, second:
+        lane.wait_stream.assert_called_once_with(origin)
+    assert origin.wait_event.call_count == 2 and not second.wait_event.called
+    assert first.wait_event.call_args_list == origin.wait_event.call_args_list[1:]
 
 
 @pytest.mark.parametrize("work_fails", [False, True])
@@ -99,14 +98,26 @@ def test_a_spoilt_capture_is_ended_and_cleaned_up(card, work_fails):
         mock.call.releasePool(0, (0, 7)),
     ]
     assert card.stream is None and gc.isenabled()
-    card.record(list)
-    assert card.graphs[-1].stream != spoilt.stream
 
 
-def test_a_driver_that_gives_no_stream_is_a_failed_recording(card):
-    card.driver.cuStreamCreate = lambda handle, flags: 2
-    with pytest.raises(RuntimeError, match="status 2"):
-        card.record(list)
+@pytest.mark.parametrize("seed", range(20))
+def test_lanes_keep_the_order_of_actions_that_depend_on_each_other(seed):
+    draw = random.Random(seed)
+    buffers, actions = [Buffer("b", (4,), FLOAT32) for _ in range(25)], []
+    for _ in range(60):
+        failures = (None,) * (draw.random() < 0.1)
+        step = Launch(None, 1, (), (), (), failures) if draw.random() < 0.8 else None
+        actions.append(Action(step, tuple(draw.sample(buffers, 2)), (draw.choice(buffers),), 1))
+    (turns,) = lanes.plan_turns(actions, lambda buffer: 16)
+    assert len({turn.lane for turn in turns}) == lanes.LANES
+    before = []
+    for at, (action, lane, after) in enumerate(turns):
+        direct = [*after, *(x for x in range(at) if turns[x].lane == lane)]
+        before.append(set(direct).union(*(before[x] for x in direct)))
+        for other in (actions[x] for x in range(at) if x not in before[at]):
+            assert not {*other.writes} & {*action.reads, *action.writes}
+            assert not {*other.reads} & {*action.writes}
+            assert not (action.step and other.step and other.step.failures)
 
 
 class Layers:
@@ -164,6 +175,24 @@ def test_the_graphs_of_many_sizes_stay_within_their_memory(device, monkeypatch):
     assert layers.recorded == [5, 6]
 
 
+def test_sizes_that_data_decides_are_read_together_and_get_graphs_if_they_recur(device):
+    def function(x, w):
+        y = x @ w @ w
+        return y, *(ops.tanh(ops.take(y, ops.nonzero(x[:, at] > 0)[:, 0]) @ w) for at in (0, 1))
+
+    place = open_device(device_name(device)).place
+    x, w = torch.empty(9, 4, device=place), torch.randn(4, 4, device=place)
+    run = opweld.build(opweld.trace(function, x.cpu().numpy(), w.cpu().numpy()), device=device)
+    for count in 3, 3, 5, 3, 0, 5, 0, 7, 3, 5:
+        x.uniform_(0.1, 1)[count:].neg_()
+        y = x @ w @ w
+        torch.testing.assert_close(run(x, w), (y, *[(y[:count] @ w).tanh()] * 2))
+    (driver,) = run._versions.values()
+    assert [len(leg.sizes) for leg in driver.executable.runner.legs] == [2, 0]
+    recorded = sorted(tuple(slot.known.values()) for slot in driver.executable.replay.recorded)
+    assert recorded == [(), (3, 3), (5, 5)]
+
+
 def test_a_step_whose_capture_fails_runs_plainly_from_then_on(interpreter, monkeypatch):
     record = mock.Mock(side_effect=torch.OutOfMemoryError("out of memory\nand advice"))
     monkeypatch.setattr(Interpreter, "record", record)
@@ -174,26 +203,27 @@ def test_a_step_whose_capture_fails_runs_plainly_from_then_on(interpreter, monke
 
 
 def test_a_capture_that_is_rejected_leaves_the_card_usable_on_cuda(cuda, monkeypatch):
-    def execute(*arguments):
+    def perform(*arguments):
         plain(*arguments)
         torch.cuda.current_stream().synchronize()  # which a capture does not permit
 
-    plain, layers, stream = Runner.execute, Layers(cuda), torch.cuda.current_stream()
-    monkeypatch.setattr(Runner, "execute", execute)
+    plain, layers, stream = Runner.perform, Layers(cuda), torch.cuda.current_stream()
+    monkeypatch.setattr(Runner, "perform", perform)
     with pytest.warns(RuntimeWarning, match="one by one"):
         layers(5, 5, 5)
-    monkeypatch.setattr(Runner, "execute", plain)
+    monkeypatch.setattr(Runner, "perform", plain)
     assert torch.cuda.current_stream() == stream and not layers.recorded
     (others := Layers(cuda))(5, 5, 5)
     assert others.recorded == [5]
 
 
-def test_more_graphs_than_pytorch_has_streams_outlive_each_other_on_cuda(cuda):
-    models = [Layers(cuda, 512) for _ in range(70)]
+def test_graphs_outlive_each_other_and_the_workspaces_of_cublas_on_cuda(cuda):
+    models = [Layers(cuda, 512) for _ in range(10)]
     for layers in models:
         layers(16, 16)
-    del models[:35]
+    del models[:5]
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does when it records
     torch.cuda.empty_cache()
     bystanders = [torch.ones(2**22, device=cuda) for _ in range(32)]
     for layers in models:

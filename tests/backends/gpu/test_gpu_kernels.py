@@ -311,11 +311,11 @@ def test_a_missing_triton_or_card_gets_a_clear_error(monkeypatch):
 )
 def test_the_watch_for_races_notices_a_planted_fault(fault, message, monkeypatch):
     def launcher(source):
-        def launch(tasks, given, numbers):
+        def launch(stream, tasks, given, numbers):
             # Room on either side keeps the planted overrun harmless.
             tensors = [x.repeat(3)[len(x) : -len(x)] for x in given]
             with watched(*tensors):
-                toolchain.interpreted(faulty)(tasks, tensors, numbers)
+                toolchain.interpreted(faulty)(stream, tasks, tensors, numbers)
 
         faulty = kernels.KernelText(
             fault(source.text), source.pointers, source.numbers, source.warps

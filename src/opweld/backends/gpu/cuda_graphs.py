@@ -1,62 +1,113 @@
-"""Records work as a CUDA graph, on a stream that nothing else uses while the graph lives.
+"""Records work as CUDA graphs with parallel branches, on streams that nothing else uses.
 
-PyTorch keeps cuBLAS's workspace for each stream, and a recording takes it from the graph's own
-memory. Two graphs from one stream would share it, and the end of either would free it under the
-other. `torch.cuda.Stream` hands out the same 32 streams in turn, to users too, so ours come from
-the driver.
+A graph holds the address of the workspace that PyTorch keeps for cuBLAS on each stream, and any
+library may free all of those. So the workspaces of our streams come from a pool of their own, which
+no one else is ever given, and our graphs take turns with them. `torch.cuda.Stream` hands out the
+same 32 streams in turn, to users too, so ours come from the driver.
 """
 
 import contextlib
-import ctypes
 import functools
-import sys
 import threading
-import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from opweld.backends.gpu import cuda_driver
 from opweld.backends.gpu.toolchain import collector_paused
-
-# Such a stream does not wait for the default one, which other threads use during a recording.
-_NON_BLOCKING = 1
 
 # PyTorch allows one recording at a time in a process.
 _recording = threading.Lock()
-_spare_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
 # After a spoilt recording, PyTorch's allocator of pinned memory may still point to the graph.
 _spoilt: list[Any] = []
 
 
-class CudaGraph:
-    """Does not do `work`. Each call does it on the current stream, on the same memory.
+class Lanes:
+    """The branches of a recording. These stand for none: everything runs in its turn."""
 
-    If the work cannot be recorded, this raises a `RuntimeError` and leaves the device usable.
-    """
+    def turn(
+        self, lane: int, after: Sequence[int], is_current: bool
+    ) -> contextlib.AbstractContextManager[int]:
+        """Gives the handle of a lane's stream, which waits for the turns at the positions `after`.
 
-    def __init__(self, place: torch.device, work: Callable[[], object]) -> None:
+        Unless the stream `is_current` meanwhile, memory comes from the one that the lanes meet on.
+        """
+        return contextlib.nullcontext(0)
+
+    def meet(self) -> None:
+        """Later turns come after all those so far, and their positions count from 0 again."""
+
+
+class _Streams(Lanes):
+    """No library works on `origin`, or its temporaries could go to a kernel on another lane."""
+
+    def __init__(self, origin: Any, streams: defaultdict[int, Any]) -> None:
+        self._origin, self._streams = origin, streams
+        self._ends: list[Any] = []
+        self._last: dict[int, Any] = {}
+
+    @contextlib.contextmanager
+    def turn(self, lane: int, after: Sequence[int], is_current: bool) -> Iterator[int]:
+        stream = self._streams[lane]
+        if lane not in self._last:
+            stream.wait_stream(self._origin)
+        for at in after:
+            stream.wait_event(self._ends[at])
+        with torch.cuda.stream(stream) if is_current else contextlib.nullcontext():
+            yield stream.cuda_stream
+        self._last[lane] = end = stream.record_event()
+        self._ends.append(end)
+
+    def meet(self) -> None:
+        for end in self._last.values():
+            self._origin.wait_event(end)
+        self._ends, self._last = [], {}
+
+
+class Recorder:
+    """The graphs of one card."""
+
+    def __init__(self, place: torch.device) -> None:
+        self._place, self._workspaces = place, torch.cuda.MemPool()
+        self._origin, self._streams = self._new_stream(), defaultdict[int, Any](self._new_stream)
+        self._replaying, self._replayed = threading.Lock(), torch.cuda.Event()
+
+    def record(
+        self, work: Callable[[Lanes], object], library_lanes: Collection[int]
+    ) -> Callable[[], None]:
+        """If the work cannot be recorded, this raises a `RuntimeError` and leaves the card usable."""
+        place, graph = self._place, torch.cuda.CUDAGraph()
         # The collector might destroy an old graph, and that would spoil the recording.
         with _recording, collector_paused():
+            for lane in library_lanes:
+                self._claim_workspace(self._streams[lane])
             # The graph cannot use what the allocator has cached, nor free it while recording.
             torch.cuda.synchronize(place)
             torch.cuda.empty_cache()
-            spare = _spare_streams[place]
-            stream = spare.pop() if spare else _new_stream(place)
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(stream):
-                _capture(self._graph, place, work)
-        weakref.finalize(self, _retire, self._graph, stream, spare).atexit = False
+            with torch.cuda.stream(self._origin):
+                _capture(graph, place, lambda: work(_Streams(self._origin, self._streams)))
+        return functools.partial(self._replay_in_turn, graph) if library_lanes else graph.replay
 
-    def __call__(self) -> None:
-        self._graph.replay()
+    def _replay_in_turn(self, graph: Any) -> None:
+        with self._replaying:
+            stream = torch.cuda.current_stream(self._place)
+            self._replayed.wait(stream)
+            graph.replay()
+            self._replayed.record(stream)
 
+    def _claim_workspace(self, stream: Any) -> None:
+        with self._replaying, torch.cuda.stream(stream):
+            self._replayed.wait(stream)
+            factor = torch.ones(2, 2, dtype=torch.float32, device=self._place)
+            product = torch.empty_like(factor)
+            with torch.cuda.use_mem_pool(self._workspaces, self._place.index):
+                torch.mm(factor, factor, out=product)
+            self._replayed.record(stream)
 
-def _retire(graph: Any, stream: Any, spare: list[Any]) -> None:
-    """The stream is free only once the graph has given up its workspace."""
-    graph.reset()
-    spare.append(stream)
+    def _new_stream(self) -> Any:
+        return torch.cuda.ExternalStream(cuda_driver.new_stream(), self._place)
 
 
 def _capture(graph: Any, place: torch.device, work: Callable[[], object]) -> None:
@@ -91,19 +142,3 @@ def _clean_up(graph: Any, place: torch.device, pool: Any) -> None:
             mark.zero_()
         finally:
             trivial.capture_end()
-
-
-def _new_stream(place: torch.device) -> Any:
-    """In this thread's context, which is that of `place` once PyTorch has waited for it."""
-    handle = ctypes.c_void_p()
-    if status := _driver().cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
-        raise RuntimeError(f"cuStreamCreate failed with status {status}")
-    return torch.cuda.ExternalStream(handle.value, place)
-
-
-@functools.cache
-def _driver() -> Any:
-    try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError as error:
-        raise RuntimeError(f"CUDA's driver cannot be opened: {error}") from error

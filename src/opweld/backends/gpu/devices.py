@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opweld.backends.gpu import toolchain
-from opweld.backends.gpu.cuda_graphs import CudaGraph
+from opweld.backends.gpu import cuda_driver, toolchain
+from opweld.backends.gpu.cuda_driver import Launcher
+from opweld.backends.gpu.cuda_graphs import Lanes, Recorder
 from opweld.backends.gpu.kernels import KernelText
 from opweld.errors import Unsupported
 from opweld.ir.dtypes import BY_NAME, DType
@@ -95,14 +96,23 @@ class Device:
     def _bytes_at(self, address: int, count: int) -> Tensor:
         raise NotImplementedError
 
-    def load(self, sources: Sequence[KernelText]) -> list[toolchain.Launcher]:
+    def load(self, sources: Sequence[KernelText]) -> list[Launcher]:
+        raise NotImplementedError
+
+    def stream(self) -> int:
+        """The handle of the current stream."""
         raise NotImplementedError
 
     def is_recording(self) -> bool:
         raise NotImplementedError
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Does not do `work`, but gives a function that does it, on the same memory each time."""
+    def record(
+        self, work: Callable[[Lanes], None], library_lanes: Collection[int]
+    ) -> Callable[[], None]:
+        """Does not do `work`, but gives a function that does it, on the same memory each time.
+
+        PyTorch's own kernels may run only on `library_lanes`.
+        """
         raise NotImplementedError
 
     def wait(self) -> None:
@@ -118,23 +128,45 @@ class Device:
 
 
 class Cuda(Device):
-    def _current(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.cuda.device(self.place.index)
+    def __init__(self, place: str) -> None:
+        super().__init__(place)
+        self._loaded: dict[KernelText, Launcher] = {}
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        with torch.cuda.device(self.place.index):
+            cuda_driver.ensure_context(self.place.index)
+            yield
 
     def _bytes_at(self, address: int, count: int) -> Tensor:
         interface = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
         memory = SimpleNamespace(__cuda_array_interface__=interface)
         return torch.as_tensor(memory, device=self.place)
 
-    def load(self, sources: Sequence[KernelText]) -> list[toolchain.Launcher]:
+    def load(self, sources: Sequence[KernelText]) -> list[Launcher]:
         major, minor = torch.cuda.get_device_capability(self.place)
-        return list(map(toolchain.launcher_of, toolchain.compile_for(sources, 10 * major + minor)))
+        new = [x for x in sources if x not in self._loaded]
+        for source, kernel in zip(new, toolchain.compile_for(new, 10 * major + minor), strict=True):
+            made, words = kernel.metadata, len(source.pointers) + source.numbers
+            self._loaded[source] = cuda_driver.load(
+                kernel.asm["cubin"], made.name, made.num_warps, made.shared, words
+            )
+        return [self._loaded[x] for x in sources]
+
+    def stream(self) -> int:
+        return torch.cuda.current_stream(self.place).cuda_stream
 
     def is_recording(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        return CudaGraph(self.place, work)
+    def record(
+        self, work: Callable[[Lanes], None], library_lanes: Collection[int]
+    ) -> Callable[[], None]:
+        return self._recorder.record(work, library_lanes)
+
+    @functools.cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self.place)
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.place).synchronize()
@@ -163,14 +195,19 @@ class Interpreter(Device):
     def _bytes_at(self, address: int, count: int) -> Tensor:
         return torch.frombuffer((ctypes.c_char * count).from_address(address), dtype=torch.uint8)
 
-    def load(self, sources: Sequence[KernelText]) -> list[toolchain.Launcher]:
+    def load(self, sources: Sequence[KernelText]) -> list[Launcher]:
         return list(map(toolchain.interpreted, sources))
+
+    def stream(self) -> int:
+        return 0
 
     def is_recording(self) -> bool:
         return False
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        return work
+    def record(
+        self, work: Callable[[Lanes], None], library_lanes: Collection[int]
+    ) -> Callable[[], None]:
+        return lambda: work(Lanes())
 
     def wait(self) -> None:
         pass

@@ -24,12 +24,16 @@ class GpuExecutable:
         self.symbols, self.device, steps = job.symbols, device, compilation.program.steps
         self.kernels, self.rewrites = tuple(_describe(steps)), compilation.rewrites
         self.host_nodes = tuple(x.node for x in steps if isinstance(x, Call) and _is_python(x))
-        self.scratch_bytes = 0
         self.runner = Runner(compilation.program, compilation.results, device)
         waits = any(action.needs_host for action in self.runner.actions)
         self.replay = None if waits else Replay(self.runner)
-        self._talks = waits or bool(self.runner.failures)
+        self._talks = waits or bool(self.runner.failures) or len(self.runner.legs) > 1
         self._is_set_up, self._setting_up = False, threading.Lock()
+
+    @property
+    def scratch_bytes(self) -> int:
+        known = self.runner.latest
+        return 0 if known is None else self.runner.scratch_bytes(known)
 
     def run(
         self,
@@ -43,16 +47,15 @@ class GpuExecutable:
         on_host = [at for at in self.runner.used if type(addresses[at]) is HostAddress]
         with self.device.selected():
             is_first = not self._is_set_up or allows_tf32() not in self.runner.loaded
-            if (on_host or self._talks or is_first) and self.device.is_recording():
+            is_recording = self.device.is_recording()
+            if is_recording and (on_host or self._talks or is_first):
                 _refuse_recording()
             with self._setting_up:
                 if not self._is_set_up:
                     self.runner.set_up(addresses, on_host, known)
                     self._is_set_up = True
-            run = (self.replay or self.runner).run
-            results = run(addresses, on_host, known, allocate or self._allocate)
-        self.scratch_bytes = self.runner.scratch_bytes
-        return results
+            run = self.replay.run if self.replay and not is_recording else self.runner.run
+            return run(addresses, on_host, known, allocate or self._allocate)
 
     def _allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         tensor = self.device.empty(shape, dtype)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,27 +11,41 @@ from torch.nn import functional, grad
 from opweld.backends.gpu.library_ops import Library
 from opweld.backends.gpu.scatters import LastEqual
 from opweld.ir.graph import Op, as_tuple
+from opweld.ir.sizes import Shape
 from opweld.ops.nn.attention import Attention
 from opweld.ops.nn.convolutions import Convolution
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.routines import Argsort, Nonzero, Scan
 from opweld.ops.primitives.segments import GroupBy
+from opweld.ops.primitives.views import inverse_order
+
+# From a shape to its numbers in this call.
+Evaluate = Callable[[Shape], tuple[int, ...]]
 
 
-def run_routine(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """New tensors, in any dtype and layout. The op's sizes must all be numbers."""
+def run_routine(op: Op, inputs: Sequence[Tensor], evaluate: Evaluate) -> Sequence[Tensor]:
+    """New tensors, in any dtype and layout."""
     # PyTorch only moves uint32 about.
     operands = (x.long() if x.dtype == torch.uint32 else x for x in inputs)
-    return as_tuple(_ROUTINES[type(op)](op, *operands))
+    return as_tuple(_ROUTINES[type(op)](op, evaluate, *operands))
 
 
-def _library(op: Library, *inputs: Tensor) -> Tensor:
+def _library(op: Library, evaluate: Evaluate, *inputs: Tensor) -> Tensor:
     views = zip(inputs, op.orders, op.operands, strict=True)
-    operands = [x.permute(order).expand(cast(torch.Size, to.shape)) for x, order, to in views]
+    operands = [_expanded(_permuted(x, order), evaluate(to.shape)) for x, order, to in views]
     if isinstance(op.inner, Convolution):
-        shape = [op.result.shape[op.result_order.index(axis)] for axis in sorted(op.result_order)]
+        stored = evaluate(op.result.shape)
+        shape = [stored[axis] for axis in inverse_order(op.result_order)]
         return _convolve(op.inner, shape, *operands).permute(op.result_order)
-    return _ROUTINES[type(op.inner)](op.inner, *operands).permute(op.result_order)
+    return _permuted(_ROUTINES[type(op.inner)](op.inner, evaluate, *operands), op.result_order)
+
+
+def _permuted(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    return x if order == tuple(range(len(order))) else x.permute(order)
+
+
+def _expanded(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.shape == shape else x.expand(shape)
 
 
 def _convolve(op: Convolution, shape: list[Any], first: Tensor, second: Tensor) -> Tensor:
@@ -69,13 +83,15 @@ def _deterministic_cudnn() -> Iterator[None]:
         torch.backends.cudnn.deterministic = before
 
 
-def _attend(op: Attention, queries: Tensor, keys: Tensor, values: Tensor, *mask: Tensor) -> Tensor:
+def _attend(
+    op: Attention, _: Evaluate, queries: Tensor, keys: Tensor, values: Tensor, *mask: Tensor
+) -> Tensor:
     return functional.scaled_dot_product_attention(
         queries, keys, values, next(iter(mask), None), is_causal=op.causal, scale=op.scale
     )
 
 
-def _scan(op: Scan, x: Tensor) -> Tensor:
+def _scan(op: Scan, _: Evaluate, x: Tensor) -> Tensor:
     if op.kind in ("max", "min"):
         return (torch.cummax if op.kind == "max" else torch.cummin)(x, 1).values
     scan = torch.cumsum if op.kind == "sum" else torch.cumprod
@@ -86,25 +102,25 @@ def _scan(op: Scan, x: Tensor) -> Tensor:
     return scan(rows, 1, dtype=torch.float64)[: len(x)]
 
 
-def _group_by(op: GroupBy, keys: Tensor) -> tuple[Tensor, Tensor]:
+def _group_by(op: GroupBy, evaluate: Evaluate, keys: Tensor) -> tuple[Tensor, Tensor]:
     ordered, order = keys.sort(stable=True)
-    every = torch.arange(cast(int, op.count) + 1, dtype=keys.dtype, device=keys.device)
+    every = torch.arange(*evaluate((op.count + 1,)), dtype=keys.dtype, device=keys.device)
     return order, torch.searchsorted(ordered, every, out_int32=True)
 
 
-def _last_equal(op: LastEqual, keys: Tensor) -> Tensor:
+def _last_equal(op: LastEqual, _: Evaluate, keys: Tensor) -> Tensor:
     ordered, order = keys.sort(stable=True)
     return order.take(torch.searchsorted(ordered, keys, right=True) - 1)
 
 
 _ROUTINES: dict[type, Callable[..., Any]] = {
     Library: _library,
-    Matmul: lambda op, a, b: a @ b,
+    Matmul: lambda op, _, a, b: a @ b,
     Attention: _attend,
     Scan: _scan,
-    Argsort: lambda op, x: x.argsort(dim=1, descending=op.descending, stable=True)[:, : op.keep],
+    Argsort: lambda op, _, x: x.argsort(dim=1, descending=op.descending, stable=True)[:, : op.keep],
     # A plain `nonzero` would wait for the device to count them again.
-    Nonzero: lambda op, mask: mask.nonzero_static(size=op.count),
+    Nonzero: lambda op, evaluate, mask: mask.nonzero_static(size=evaluate((op.count,))[0]),
     GroupBy: _group_by,
     LastEqual: _last_equal,
 }

@@ -17,9 +17,9 @@ from opweld.ir.sizes import Atom
 
 
 class Mailbox:
-    """The status words, then the inputs that stay in the host's memory, by their positions.
+    """The status words, the `counts` that give sizes, then the inputs that stay on the host.
 
-    Those are seeds, hyperparameters, and an optimizer's step counts.
+    Those are seeds, hyperparameters, and an optimizer's step counts. They go by their positions.
     """
 
     def __init__(
@@ -28,9 +28,12 @@ class Mailbox:
         inputs: Mapping[int, Buffer],
         known: Mapping[Atom, int],
         failures: Sequence[Failure],
+        counts: Sequence[Buffer],
     ) -> None:
         self._failures, self._spans = failures, {}
-        end = header = STATUS_WORDS * INT64.itemsize if inputs or failures else 0
+        header = STATUS_WORDS * INT64.itemsize if inputs or failures or counts else 0
+        self._counts = {x: header + at * ALIGNMENT for at, x in enumerate(counts)}
+        end = header + len(counts) * ALIGNMENT
         for position, buffer in inputs.items():
             count = sizes.evaluate(buffer.bytes, known)
             self._spans[position] = end, count
@@ -38,9 +41,11 @@ class Mailbox:
         self._outgoing = torch.from_numpy(np.zeros(end, UINT8))
         self._device, self._memory = device, device.empty(end, UINT8)
         self.status = self._memory[:header].view(torch.int64)
+        spans = {inputs[at]: span for at, span in self._spans.items()}
+        spans |= {x: (start, x.dtype.itemsize) for x, start in self._counts.items()}
         self.tensors: dict[Buffer, Tensor] = {
-            inputs[at]: self._memory[start : start + count].view(torch_dtype(inputs[at].dtype))
-            for at, (start, count) in self._spans.items()
+            x: self._memory[start : start + count].view(torch_dtype(x.dtype))
+            for x, (start, count) in spans.items()
         }
 
     def send(self, addresses: Sequence[int]) -> None:
@@ -54,13 +59,25 @@ class Mailbox:
     def receive(self, addresses: Sequence[int] = (), written: Collection[int] = ()) -> None:
         """Raises if a check has failed, and otherwise brings the `written` inputs home."""
         returning = [position for position in self._spans if position in written]
-        if not returning and not self._failures:
-            return
-        content = self._device.download(self._memory)
+        if returning or self._failures:
+            content = self._fetch()
+            base = content.ctypes.data
+            for position in returning:
+                start, count = self._spans[position]
+                ctypes.memmove(addresses[position], base + start, count)
+
+    def counts(self) -> dict[Buffer, int]:
+        """Raises if a check has failed."""
+        if not self._counts and not self._failures:
+            return {}
+        content = self._fetch()
+        return {
+            x: content.view(x.dtype).item(at // x.dtype.itemsize) for x, at in self._counts.items()
+        }
+
+    def _fetch(self) -> np.ndarray:
+        content = self._memory.cpu().numpy()
         number, *details = content.view(INT64)[:STATUS_WORDS].tolist()
         if number:
             raise self._failures[number - 1].exception(*details)
-        base = content.ctypes.data
-        for position in returning:
-            start, count = self._spans[position]
-            ctypes.memmove(addresses[position], base + start, count)
+        return content

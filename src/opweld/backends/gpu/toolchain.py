@@ -23,10 +23,9 @@ from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
+from opweld.backends.gpu.cuda_driver import Launcher
 from opweld.backends.gpu.kernels import KernelText
 
-# From the number of programs, the tensors and the numbers to a launch.
-Launcher = Callable[[int, Sequence[Tensor], Sequence[int]], None]
 # Every kernel counts on pointers that are multiples of this, so that it can load whole vectors.
 ALIGNMENT = 16
 
@@ -84,24 +83,13 @@ def collector_paused() -> Iterator[None]:
                 gc.enable()
 
 
-def launcher_of(kernel: Any) -> Launcher:
-    """Loads a compiled kernel on the current device. It then launches on the current stream."""
-    kernel[1, 1, 1]  # loads it now, which a stream that is being recorded could not do
-
-    def launch(tasks: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
-        # For a tensor, Triton would ask the driver where its memory is.
-        kernel[tasks, 1, 1](*map(Tensor.data_ptr, tensors), *numbers)
-
-    return launch
-
-
 @functools.lru_cache(maxsize=4096)
 def interpreted(source: KernelText) -> Launcher:
     """Runs on CPU tensors, one program after another."""
     function = InterpretedFunction(_define(source, _INTERPRETED_NAMES))
     dtypes = [getattr(torch, dtype.name) for dtype in source.pointers]
 
-    def launch(tasks: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
+    def launch(stream: int, tasks: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
         pointers = (x.view(dtype) for x, dtype in zip(tensors, dtypes, strict=True))
         with _language, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             function[tasks,](*pointers, *numbers)

@@ -1,0 +1,134 @@
+"""The calls that reach one leg with one set of sizes, and their CUDA graph if they have one."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from opweld.backends.gpu.cuda_graphs import Lanes
+from opweld.backends.gpu.frames import Frame
+from opweld.backends.gpu.kernels import Launch
+from opweld.backends.gpu.lanes import Turn, plan_turns
+from opweld.backends.gpu.runner import Runner
+from opweld.ir import sizes
+from opweld.ir.scalar import Buffer
+from opweld.ir.sizes import Atom
+
+# A launch from Python takes about as long as copying this much.
+BYTES_PER_LAUNCH = 2**23
+# A step whose state moves more often than this is not recorded again.
+MOST_RECORDINGS = 8
+
+
+class Recorded(NamedTuple):
+    """`frame` has what the leg leaves behind, in the same memory after each `replay`."""
+
+    frame: Frame
+    replay: Callable[[], None]
+
+
+class Slot:
+    """A later leg's graph works on the memory of its `parent`, which is the leg before.
+
+    A graph holds addresses. Inputs that stay put, like weights, are used where they are. One that
+    is seen to move is from then on copied into the graph's own memory, and results are copied out
+    of it. A thread's first call runs plainly, because cuBLAS and cuDNN set themselves up for each
+    thread and size, and cannot do so while a stream is recorded.
+    """
+
+    def __init__(self, runner: Runner, known: Mapping[Atom, int], parent: "Slot | None") -> None:
+        self.runner, self.known, self.parent = runner, known, parent
+        self.number: int = parent.number + 1 if parent else 0
+        self.leg = runner.legs[self.number]
+        self.graph: Recorded | None = None
+        self.threads = threading.local()
+        self.last_call = self._recordings = 0
+        self._seen: list[int] | None = None
+        self._on_host: Sequence[int] = ()
+        self._copied: list[int] = []
+        self._stream: Any = None
+
+    @property
+    def held_bytes(self) -> int:
+        return self._scratch_bytes + self._own_bytes()
+
+    def fits(self, addresses: Sequence[int], on_host: Sequence[int]) -> bool:
+        """Whether a graph made for the last call suits this one. It learns which inputs move."""
+        seen, self._seen = self._seen, list(addresses)
+        if seen is None or on_host != self._on_host:
+            self._on_host, self._copied = on_host, []
+            return False
+        for at in (*on_host, *self._copied, *self.runner.unused):
+            seen[at] = addresses[at]
+        if seen == self._seen:
+            return True
+        moved = (at for at, address in enumerate(addresses) if address != seen[at])
+        self._copied += [at for at in moved if at not in self.runner.written]
+        return False
+
+    def wants_graph(self) -> bool:
+        if self._recordings >= MOST_RECORDINGS or not hasattr(self.threads, "has_run"):
+            return False
+        if 0 in self.known.values() or not self.leg.actions:  # It may launch nothing at all.
+            return False
+        saved = (len(self.runner.actions) - len(self._own()) - 1) * BYTES_PER_LAUNCH
+        return bool(self.parent) or saved > 0 and self._own_bytes() < saved
+
+    def discard(self) -> None:
+        if self.graph:
+            # Its memory goes back to the allocator, so its last replay must have ended.
+            self._stream = self.runner.device.follow(self._stream)
+            self.runner.device.wait()
+        self.graph = None
+
+    def record(self, addresses: Sequence[int]) -> None:
+        runner = self.runner
+        self._recordings += 1
+        # Later calls, which may not be in inference mode, write to this memory and to what a
+        # recording adds to PyTorch's random number generator.
+        with torch.inference_mode(False):
+            if self.parent and self.parent.graph:
+                frame = self.parent.graph.frame.fork(self.known)
+            else:
+                frame = runner.frame(addresses, self._on_host, self.known, self._copied)
+            for buffer in self.leg.leftovers:
+                if buffer not in frame.tensors:
+                    frame.tensors[buffer] = frame.new(buffer)
+            plan = list(plan_turns(self.leg.actions, lambda buffer: frame.size(buffer.bytes)))
+            replay = runner.device.record(
+                lambda lanes: self._work(plan, frame.fork({}), lanes),
+                {x.lane for turns in plan for x in turns if not isinstance(x.action.step, Launch)},
+            )
+        self.graph = Recorded(frame, replay)
+
+    def follow(self) -> None:
+        """Makes the current stream the one on which the graph's memory is used."""
+        assert self.graph
+        frame = self.graph.frame
+        tensors = (frame.mailbox.status, *frame.tensors.values())
+        self._stream = self.runner.device.follow(self._stream, tensors)
+
+    def _work(self, plan: Sequence[list[Turn]], frame: Frame, lanes: Lanes) -> None:
+        for turns in plan:
+            for action, lane, after in turns:
+                with lanes.turn(lane, after, not isinstance(action.step, Launch)) as stream:
+                    self.runner.perform(action, frame, stream)
+            lanes.meet()
+            for turn in turns:
+                for buffer in turn.action.frees:
+                    frame.tensors.pop(buffer, None)
+
+    @cached_property
+    def _scratch_bytes(self) -> int:
+        return self.runner.scratch_bytes({**self.runner.settled, **self.known})
+
+    def _own(self) -> list[Buffer]:
+        program = self.runner.program
+        results = (program.outputs[at] for at in self.runner.results)
+        return [*(program.inputs[at] for at in self._copied), *results]
+
+    def _own_bytes(self) -> int:
+        known = {**self.runner.settled, **self.known}
+        return sum(sizes.estimate(sizes.substitute(x.bytes, known)) for x in self._own())
