@@ -16,7 +16,6 @@ from opweld.schedule.fuse.fusion import Fusion
 from opweld.schedule.fuse.recomputation import Recomputation
 from opweld.schedule.lower.copies import elide_copies
 from opweld.schedule.lower.lowering import Lowering
-from opweld.schedule.lower.packing import Packer
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import plan_regions
 from opweld.schedule.routines.looping import loop_kernels
@@ -40,7 +39,7 @@ def schedule(
     *,
     as_one_task: bool = False,
 ) -> Program:
-    lowered = Lowering(graph, updates, constants, Packer(machine, scratch_limit))
+    lowered = Lowering(graph, updates, constants, machine, scratch_limit)
     given = {*lowered.inputs, *lowered.constants}
     _verify(lowered.units)
     units, outputs = elide_copies(lowered.units, given, lowered.outputs)

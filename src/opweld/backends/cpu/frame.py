@@ -23,3 +23,9 @@ class FrameLayout:
             self.words.update(dict.fromkeys((key, *sharers), self.length))
             self.length += 1
         return self.words[key]
+
+
+def read_word(name: str, kind: str, words: str, word: int) -> str:
+    """LLVM's text that loads one of `words` into the register `name`."""
+    place = f"%{name}.at = getelementptr i64, ptr %{words}, i64 {word}"
+    return f"{place}\n  %{name} = load {kind}, ptr %{name}.at"

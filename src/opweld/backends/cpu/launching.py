@@ -1,12 +1,8 @@
 """The functions, in LLVM IR, by which compiled code starts its kernels and records a failure."""
 
 from opweld.backends.cpu import frame
+from opweld.backends.cpu.frame import read_word
 from opweld.backends.cpu.kernels import BESIDE, CODE, CYCLES, FIRST_OPERAND, FRAME, NEXT_TASK, TASKS
-
-
-def _read(name: str, kind: str, words: str, word: int) -> str:
-    return f"%{name}.at = getelementptr i64, ptr %{words}, i64 {word}\n  %{name} = load {kind}, ptr %{name}.at"
-
 
 CHECKING = f"""
 define internal void @fail(ptr %frame, i64 %number, i64 %value, i64 %position, i64 %bound) cold {{
@@ -31,7 +27,7 @@ done:
 CONTROLLING = f"""
 define internal void @enter(ptr %frame, ptr %control) {{
 entry:
-  {_read("observer", "ptr", "frame", frame.OBSERVER)}
+  {read_word("observer", "ptr", "frame", frame.OBSERVER)}
   %is_observed = icmp ne ptr %observer, null
   br i1 %is_observed, label %observe, label %plain
 observe:
@@ -84,9 +80,9 @@ entry:
   br label %each
 each:
   %words = phi ptr [%first, %entry], [%next, %each]
-  {_read("code", "ptr", "words", CODE)}
+  {read_word("code", "ptr", "words", CODE)}
   call void %code(ptr %words)
-  {_read("next", "ptr", "words", BESIDE)}
+  {read_word("next", "ptr", "words", BESIDE)}
   %is_last = icmp eq ptr %next, null
   br i1 %is_last, label %done, label %each
 done:
@@ -94,7 +90,7 @@ done:
 }}
 
 define internal void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %cycles) {{
-  {_read("threads", "i64", "frame", frame.THREAD_COUNT)}
+  {read_word("threads", "i64", "frame", frame.THREAD_COUNT)}
   %many_threads = icmp sgt i64 %threads, 1
   %many_tasks = icmp sgt i64 %tasks, 1
   %long = icmp sge i64 %cycles, {least_for_threads}
@@ -102,7 +98,7 @@ define internal void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %
   %share = and i1 %many, %long
   br i1 %share, label %team, label %alone
 team:
-  {_read("parallel", "ptr", "frame", frame.PARALLEL)}
+  {read_word("parallel", "ptr", "frame", frame.PARALLEL)}
   %count = trunc i64 %threads to i32
   call void %parallel(ptr %code, ptr %words, i32 %count, i32 0)
   ret void
@@ -113,18 +109,18 @@ alone:
 
 define internal void @launch(ptr %frame, ptr %first) {{
 entry:
-  {_read("observer", "ptr", "frame", frame.OBSERVER)}
+  {read_word("observer", "ptr", "frame", frame.OBSERVER)}
   %is_observed = icmp ne ptr %observer, null
   br label %each
 each:
   %words = phi ptr [%first, %entry], [%next, %step]
   %tasks_before = phi i64 [0, %entry], [%all_tasks, %step]
   %cycles_before = phi i64 [0, %entry], [%all_cycles, %step]
-  {_read("tasks", "i64", "words", TASKS)}
-  {_read("cycles", "i64", "words", CYCLES)}
+  {read_word("tasks", "i64", "words", TASKS)}
+  {read_word("cycles", "i64", "words", CYCLES)}
   br i1 %is_observed, label %observe, label %step
 observe:
-  {_read("code", "ptr", "words", CODE)}
+  {read_word("code", "ptr", "words", CODE)}
   call void %observer()
   call void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %cycles)
   call void %observer()
@@ -132,7 +128,7 @@ observe:
 step:
   %all_tasks = add i64 %tasks_before, %tasks
   %all_cycles = add i64 %cycles_before, %cycles
-  {_read("next", "ptr", "words", BESIDE)}
+  {read_word("next", "ptr", "words", BESIDE)}
   %is_last = icmp eq ptr %next, null
   br i1 %is_last, label %end, label %each
 end:

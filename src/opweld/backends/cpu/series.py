@@ -52,17 +52,12 @@ def _native(target: Target) -> tuple[NativeCode, Callable[[int], None]]:
     return code, code.function("repeat")
 
 
-def _read(name: str, kind: str, word: int) -> str:
-    place = f"%{name}.at = getelementptr i64, ptr %words, i64 {word}"
-    return f"{place}\n  %{name} = load {kind}, ptr %{name}.at"
-
-
 _REPEAT = f"""
 define void @repeat(ptr %words) {{
 entry:
-  {_read("count", "i64", _COUNT)}
-  {_read("frame", "ptr", _FRAME)}
-  {_read("phase", "ptr", _PHASE)}
+  {frame.read_word("count", "i64", "words", _COUNT)}
+  {frame.read_word("frame", "ptr", "words", _FRAME)}
+  {frame.read_word("phase", "ptr", "words", _PHASE)}
   %pairs = getelementptr i64, ptr %words, i64 {_PAIRS}
   %failed.at = getelementptr i64, ptr %frame, i64 {frame.FAILED}
   br label %run
@@ -86,7 +81,7 @@ move:
   %next = getelementptr i64, ptr %pair, i64 2
   br label %each
 moved:
-  {_read("before", "i64", _FINISHED)}
+  {frame.read_word("before", "i64", "words", _FINISHED)}
   %finished = add i64 %before, 1
   store i64 %finished, ptr %before.at
   %has_more = icmp slt i64 %finished, %count

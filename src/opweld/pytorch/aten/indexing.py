@@ -211,24 +211,23 @@ def _sort(x: Value, *positional: Any, dim: int = -1, descending: bool = False, *
 
 
 @lowers("_unique2")
-def _unique(x: Value, in_order: bool, inverse: bool, counts: bool) -> list[Value]:
-    return _asked_for(unique.unique(x), inverse, counts)
+def _unique(x: Value, in_order: bool, inverse: bool, counts: bool, *, site: Site) -> list[Value]:
+    return _asked_for(unique.unique(x), inverse, counts, site)
 
 
 @lowers("unique_consecutive")
-def _unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -> list[Value]:
+def _unique_consecutive(
+    x: Value, inverse: bool, counts: bool, dim: int | None, *, site: Site
+) -> list[Value]:
     if dim is not None:
         raise Decline
-    return _asked_for(unique.unique_consecutive(x), inverse, counts)
+    return _asked_for(unique.unique_consecutive(x), inverse, counts, site)
 
 
-def _asked_for(found: unique.Unique, inverse: bool, counts: bool) -> list[Value]:
-    nothing = full((0,), 0, INT64)
-    return [
-        found.values,
-        found.inverse if inverse else nothing,
-        found.counts if counts else nothing,
-    ]
+def _asked_for(found: unique.Unique, inverse: bool, counts: bool, site: Site) -> list[Value]:
+    """A result that nobody asked for is empty, in a dtype that differs between releases."""
+    parts = zip((found.inverse, found.counts), (inverse, counts), site.dtypes[1:], strict=True)
+    return [found.values, *(x if wanted else full((0,), 0, dtype) for x, wanted, dtype in parts)]
 
 
 @lowers("topk")

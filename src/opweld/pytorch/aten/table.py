@@ -32,6 +32,10 @@ class Site(Protocol):
         """The dtype of the first result."""
 
     @property
+    def dtypes(self) -> list[DType]:
+        """The dtype of each result, which is known even where data decides the shapes."""
+
+    @property
     def shape(self) -> Shape:
         """The shape of the first result."""
 

@@ -16,7 +16,7 @@ from opweld.ir.dtypes import DType
 from opweld.ir.graph import Type, Value
 from opweld.ir.sizes import Shape, Size
 from opweld.ir.source import at_source, current_source
-from opweld.ops.primitives.pointwise import cast, stop_gradient
+from opweld.ops.primitives.pointwise import stop_gradient
 from opweld.ops.primitives.sources import constant
 from opweld.ops.primitives.views import reshape, transpose
 from opweld.pytorch.aten.scalars import SYMBOLIC, Symbols, calculate
@@ -200,8 +200,6 @@ class _Importer:
             self.symbols.bind(traced, result)
         if not isinstance(traced, torch.Tensor) or not isinstance(result, Value):
             return result
-        if result.shape == (0,):  # In a result that nobody asked for, a release may have any dtype.
-            result = cast(result, from_torch(traced.dtype))
         pairs = list(zip(result.shape, traced.shape, strict=False))
         differs = any(type(a) is type(b) is int and a != b for a, b in pairs)
         if differs or result.ndim != traced.ndim or result.dtype != from_torch(traced.dtype):
@@ -245,6 +243,10 @@ class _Site:
     @property
     def dtype(self) -> DType:
         return from_torch(pytree.tree_leaves(_traced(self.node))[0].dtype)
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [from_torch(x.dtype) for x in pytree.tree_leaves(_traced(self.node))]
 
     @property
     def shape(self) -> Shape:

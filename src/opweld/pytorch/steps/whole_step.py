@@ -34,7 +34,8 @@ class StepRunnable(Runnable):
     tensors outside the optimizer, and a penalty."""
 
     def __init__(self, capture: Capture, tensors: Sequence[Tensor], settings: Settings) -> None:
-        self._settings, self._bound = settings, dict[int, BoundUpdater]()
+        self._settings = settings
+        self._bound: tuple[int, BoundUpdater] | None = None
         super().__init__(capture, settings.options, tensors, ())
 
     def extend(self, tensors: Sequence[Tensor]) -> None:
@@ -61,9 +62,9 @@ class StepRunnable(Runnable):
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         settings = self._settings
         # Batches of new sizes come here at every step.
-        if settings.epoch not in self._bound:
-            self._bound = {settings.epoch: self.updater.bind()}
-        update = self._bound[settings.epoch]
+        if self._bound is None or self._bound[0] != settings.epoch:
+            self._bound = settings.epoch, self.updater.bind()
+        update = self._bound[1]
         parameters = [tensors[position] for position in self._trained.values()]
         extra, has_penalty = update.tensors, self.updater.penalty is not None
         check = OverlapCheck([*tensors, *extra], count, [*self.writes, *self.copied_back])

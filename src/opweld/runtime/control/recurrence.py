@@ -21,26 +21,24 @@ from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.sources import zeros_like
 from opweld.ops.primitives.views import concat, expand_dims, flip, narrow, reshape
 from opweld.runtime.control.scans import element
-from opweld.runtime.control.subgraphs import Arrays, ControlFlow, Subgraph
+from opweld.runtime.control.subgraphs import Arrays, SequenceLoop, Subgraph
 from opweld.transforms.rewriting import replay
 
 
 @dataclass(frozen=True)
-class Recurrence(ControlFlow, Repeating):
+class Recurrence(SequenceLoop, Repeating):
     """The one subgraph is the step, and `extents` its rows.
 
     After the next `states`, a step gives records: values that a gradient would else compute again.
     """
 
-    states: int
-    sequences: int
     name = "recurrence"
 
     def step(self) -> tuple[Graph, Symbol]:
         return self.subgraphs[0].graph, self.subgraphs[0].symbols[0]
 
     def reference(self, *arrays: np.ndarray) -> Arrays:
-        state, sequences, shared = self._split([np.asarray(x, order="C") for x in arrays])
+        state, sequences, shared = self.split([np.asarray(x, order="C") for x in arrays])
         length, rows = sizes.evaluate(self.types[0].shape[0], {}), (len(state[0]),)
         results = [np.empty([sizes.evaluate(n, {}) for n in x.shape], x.dtype) for x in self.types]
         if not results[0].size:
@@ -75,7 +73,7 @@ class Recurrence(ControlFlow, Repeating):
         if not isinstance(length, int):
             message = "a recurrent layer whose length varies runs its loop in Python"
             raise Unsupported(f"{message}; wrap the model again for one length", current_source())
-        state, sequences, shared = self._split(inputs)
+        state, sequences, shared = self.split(inputs)
         states = []
         for position in range(length):
             given = *state, *(element(x, position) for x in sequences), *shared
@@ -88,7 +86,7 @@ class Recurrence(ControlFlow, Repeating):
     def gradient(self, node: Node, *grads: Value | None) -> list[Value | None]:
         """Every sequence in here runs backwards."""
         (step,), count = self.subgraphs, self.states
-        first, sequences, shared = self._split(node.inputs)
+        first, sequences, shared = self.split(node.inputs)
         used = [at for at, g in enumerate(grads) if at < count or g is not None]
         arriving = [zeros_like(node.outputs[at]) if (g := grads[at]) is None else g for at in used]
         before = [_delayed(x, y) for x, y in zip(first, node.outputs, strict=False)]
@@ -116,10 +114,6 @@ class Recurrence(ControlFlow, Repeating):
         forwards = (None if g is None else flip(g, 0) for g in rest[: self.sequences])
         last = node.outputs[0].shape[0] - 1
         return [*(element(g, last) for g in carried), *forwards, *rest[self.sequences :]]
-
-    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-        count, end = self.states, self.states + self.sequences
-        return inputs[:count], inputs[count:end], inputs[end:]
 
 
 def recur(

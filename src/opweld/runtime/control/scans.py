@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -16,22 +15,26 @@ from opweld.ops.control.nested import CountedLoop
 from opweld.ops.primitives.pointwise import cast
 from opweld.ops.primitives.sources import full, zeros_like
 from opweld.ops.primitives.views import concat, expand_dims, narrow, squeeze
-from opweld.runtime.control.subgraphs import Arrays, ControlFlow, Subgraph, placed, reached
+from opweld.runtime.control.subgraphs import (
+    Arrays,
+    SequenceLoop,
+    Subgraph,
+    placed,
+    reached,
+)
 from opweld.transforms.rewriting import replay
 
 
 @dataclass(frozen=True)
-class ScanLoop(ControlFlow):
+class ScanLoop(SequenceLoop):
     """What `CountedLoop` describes. Its last outputs stack the states that each round began with."""
 
-    states: int
-    sequences: int
     length: Size
     backwards: bool
     name = "scan_loop"
 
     def reference(self, *arrays: np.ndarray) -> Arrays:
-        state, sequences, shared = self._split(arrays)
+        state, sequences, shared = self.split(arrays)
         stacked = self.types[self.states :]
         stacks = [np.empty([sizes.evaluate(n, {}) for n in x.shape], x.dtype) for x in stacked]
         for at in self._positions(sizes.evaluate(self.length, {})):
@@ -53,7 +56,7 @@ class ScanLoop(ControlFlow):
         if not isinstance(self.length, int):
             message = "a loop whose length varies cannot be written out"
             raise Unsupported(f"{message}; wrap the model again for one length", current_source())
-        (step,), (state, sequences, shared) = self.subgraphs, self._split(inputs)
+        (step,), (state, sequences, shared) = self.subgraphs, self.split(inputs)
         extents: dict[Atom, Size] = dict(zip(step.symbols, self.extents, strict=True))
         rounds = {}
         for at in self._positions(self.length):
@@ -109,10 +112,6 @@ class ScanLoop(ControlFlow):
 
     def _positions(self, length: int) -> range:
         return range(length)[::-1] if self.backwards else range(length)
-
-    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-        count, end = self.states, self.states + self.sequences
-        return inputs[:count], inputs[count:end], inputs[end:]
 
 
 def scan(

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +70,18 @@ class ControlFlow(Nesting):
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         return self.types
+
+
+@dataclass(frozen=True)
+class SequenceLoop(ControlFlow):
+    """Its inputs are the first values of the `states`, the `sequences`, and what all rounds share."""
+
+    states: int
+    sequences: int
+
+    def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        count, end = self.states, self.states + self.sequences
+        return inputs[:count], inputs[count:end], inputs[end:]
 
 
 def reached(subgraphs: Sequence[Subgraph], used: Sequence[int]) -> list[int]:

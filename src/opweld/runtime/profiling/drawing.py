@@ -91,4 +91,4 @@ def _layers(parents: Iterable[Sequence[int]]) -> list[list[int]]:
 
 def _last_part(name: str) -> str:
     """As much of a name as fits beside a time."""
-    return name if len(name) <= 16 else f"…{name[-15:]}"
+    return name if len(name) <= 12 else f"…{name[-11:]}"

@@ -30,6 +30,7 @@ from opweld.ops.primitives.views import broadcast_index
 from opweld.schedule.lower.packing import Packer
 from opweld.schedule.lower.storing import choose_stored
 from opweld.schedule.lower.sum_order import Conventions, fold_stages
+from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import find_split, layout_from, memory_order, order_by
 from opweld.schedule.stages import Span, Stage, Unit, places
 from opweld.transforms.blocks import has_blocks
@@ -39,9 +40,13 @@ class Lowering:
     """`units` compute the graph, each after those that it reads."""
 
     def __init__(
-        self, graph: Graph, updates: Mapping[int, int], constants: Collection[int], packer: Packer
+        self,
+        graph: Graph,
+        updates: Mapping[int, int],
+        constants: Collection[int],
+        machine: Machine,
+        scratch_limit: int | None,
     ) -> None:
-        self._packer = packer
         self.units: list[Unit] = []
         self.constants: dict[Buffer, np.ndarray] = {}
         self._stored: dict[Value, Buffer] = {}
@@ -58,7 +63,7 @@ class Lowering:
 
         self.inputs = tuple(self._buffer_like(x) for x in graph.inputs)
         self._stored.update(zip(graph.inputs, self.inputs, strict=True))
-        packer.lasting = {self.inputs[at] for at in constants}
+        self._packer = Packer(machine, scratch_limit, {self.inputs[at] for at in constants})
         in_place = _scatters_in_place(graph, updates)
         own_stage = choose_stored(graph) - in_place
         sweeps = _sweeps(graph, edge_chunks)

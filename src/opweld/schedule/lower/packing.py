@@ -22,11 +22,12 @@ class Packer:
     The buffers in `lasting` stay the same from run to run, and so do their copies.
     """
 
-    def __init__(self, machine: Machine, scratch_limit: int | None = None) -> None:
-        self.machine, self._limit = machine, scratch_limit
+    def __init__(
+        self, machine: Machine, scratch_limit: int | None, lasting: Collection[Buffer] = ()
+    ) -> None:
+        self.machine, self._limit, self._lasting = machine, scratch_limit, lasting
         self._buffers: dict[tuple[Expr, Shape], Buffer] = {}
         self._new: list[Stage] = []
-        self.lasting: Collection[Buffer] = ()
 
     def pack(self, stage: Stage) -> list[Stage]:
         """The stage, after a stage for each of its operands that pays to be packed."""
@@ -70,7 +71,7 @@ class Packer:
         if lane not in operand.leaves:
             turns = _needs_turning(operand, stage, (*batch, *terms), self.machine)
             return self._dense(operand, stage, (*batch, *terms)) if turns else operand
-        if not _needs_panels(operand, stage, self.machine, self.lasting):
+        if not _needs_panels(operand, stage, self.machine, self._lasting):
             return operand
         width = self.machine.panel(operand.dtype)
         width = min(width, lane.extent) if isinstance(lane.extent, int) else width
