@@ -1,13 +1,16 @@
 """The order of the graph passes."""
 
 from opweld.ir.graph import Graph
+from opweld.ir.sizes import Size
 from opweld.transforms.blocks import separate_blocks
 from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
+from opweld.transforms.indexing.edge_products import fan_out_choices
 from opweld.transforms.indexing.partitions import sort_partitions
 from opweld.transforms.indexing.rewrites import rewrite_indexing
 from opweld.transforms.indexing.scatter_groups import group_scatters
 from opweld.transforms.indexing.segments import sort_scatters
+from opweld.transforms.indexing.sparse_products import move_onto_few_edges, sparse_choices
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.orientation import turn_products
 from opweld.transforms.precision.halves import widen_halves
@@ -23,11 +26,21 @@ def optimize(graph: Graph, log: RewriteLog) -> Graph:
     return group_scatters(simplify(rewrite_indexing(graph, log)), log)
 
 
+def size_choices(graph: Graph) -> list[Size]:
+    """Sizes whose signs decide whether products are moved across gathers and scatters.
+
+    That changes the order of a sum, so code for symbolic sizes is used only while they keep the
+    signs that they had when it was compiled.
+    """
+    graph = to_prim(graph)
+    return list(dict.fromkeys([*fan_out_choices(graph), *sparse_choices(sort_partitions(graph))]))
+
+
 def prepare_loops(
     graph: Graph, costs: Costs, scratch_limit: int | None, bfloat16_dot: bool
 ) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    graph = turn_products(sort_partitions(to_prim(graph)), costs)
+    graph = turn_products(move_onto_few_edges(sort_partitions(to_prim(graph))), costs)
     graph = separate_blocks(graph)
     graph = sort_scatters(split_totals(graph), costs, scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)

@@ -22,6 +22,7 @@ from opweld.backends.cpu.launching import CHECKING, CONTROLLING, launching
 from opweld.backends.cpu.outlines import Outline
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.writer import WIDE_VECTORS, Function, Register
+from opweld.backends.offsets import with_named_offsets
 from opweld.ir import sizes
 from opweld.ir.control import Control
 from opweld.ir.loops import Kernel, Nest, wave_numbers
@@ -69,7 +70,8 @@ class Module:
         """A function of the frame that runs `steps` in order, until a check has failed."""
         f = Function(self._declarations)
         base, lines = Register("%frame", "ptr", 1, f.root), f.root.lines
-        written = {x: self._kernel(x) for x in steps if isinstance(x, Kernel)}
+        named = {x: with_named_offsets(x) for x in steps if isinstance(x, Kernel)}
+        written = {x: self._kernel(kernel) for x, (kernel, _) in named.items()}
         controls = {x: self._control(x) for x in steps if isinstance(x, Control)}
         numbered = itertools.groupby(zip(wave_numbers(steps), steps, strict=True), lambda x: x[0])
         waves: list[list[Any]] = [[step for _, step in wave] for _, wave in numbered]
@@ -108,6 +110,9 @@ class Module:
                     CYCLES: evaluator.index(kernel.cycles),
                     BESIDE: "ptr null" if kernel is wave[-1] else place(end),
                 }
+                for name, offset in named[kernel][1].items():
+                    home = f.offset(base, "i64", self.layout.word(name))
+                    lines.append(f"store {evaluator.index(offset)}, {home}")
                 row = f"getelementptr (i32, ptr {table}, i64 {len(sources)})"
                 lines.append(f"call void @prepare({base}, {place(start)}, ptr {row})")
                 sources += [*map(self.layout.word, operands), -1]

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+from opweld.ir import sizes
 from opweld.ir.graph import DataSize
 from opweld.ir.interning import Interned, exact
 from opweld.ir.loops import Nest, Store
@@ -43,5 +44,13 @@ class Outline:
 
     def _define(self, x: Any) -> Hashable:
         """Names are left out, and so is the value that a size is read from."""
+        if isinstance(x, Buffer) and x.shape and len(sizes.terms(x.shape[x.layout[0]])) > 2:
+            # No address depends on the outermost size, and a long sum would tell its pieces apart.
+            return (
+                Buffer,
+                self._describe(tuple(x.shape[at] for at in x.layout[1:])),
+                x.dtype,
+                x.layout,
+            )
         first = isinstance(x, (Buffer, Symbol, Variable, DataSize))
         return type(x), *[self._describe(getattr(x, name)) for name in x.__match_args__[first:]]

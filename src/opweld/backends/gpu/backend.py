@@ -12,6 +12,8 @@ from opweld.ir.graph import Graph
 from opweld.schedule.cost import GraphCosts
 from opweld.schedule.machine import Machine
 from opweld.transforms.decomposition import decompose, to_prim
+from opweld.transforms.indexing.partitions import sort_partitions
+from opweld.transforms.indexing.sparse_products import move_onto_few_edges
 from opweld.transforms.rewriting import rewrite
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
@@ -48,9 +50,8 @@ class GpuBackend:
 
     def prepare_loops(self, graph: Graph, job: Job) -> Graph:
         # Simplifying may turn one op into a scatter or a product, so it also comes first.
-        graph = parallelize_scatters(
-            simplify(split_totals(to_prim(graph))), GraphCosts(MACHINE), job.updates
-        )
+        graph = simplify(split_totals(move_onto_few_edges(sort_partitions(to_prim(graph)))))
+        graph = parallelize_scatters(graph, GraphCosts(MACHINE), job.updates)
         edges = edge_counts(graph := simplify(graph))
         return rewrite(graph, lambda x: None if is_fused(x, edges) else hand_over_product(x))
 

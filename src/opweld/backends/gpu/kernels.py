@@ -1,6 +1,6 @@
 """Writes a kernel of the loop IR as a Triton function, with one program for each task."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from opweld.backends import maths
@@ -10,6 +10,7 @@ from opweld.backends.gpu.memory import Memory
 from opweld.backends.gpu.products import IEEE, TF32
 from opweld.backends.gpu.stepping import Loops, plan
 from opweld.backends.gpu.writer import Block, Function, Scope, stored_as
+from opweld.backends.offsets import with_named_offsets
 from opweld.errors import InternalError
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64, DType
@@ -51,17 +52,18 @@ class Launch:
     source: KernelText
     tasks: Size
     buffers: tuple[Buffer, ...]
-    symbols: tuple[Atom, ...]
+    sizes: tuple[Size, ...]
     spills: tuple[Buffer, ...]
     failures: tuple[Failure, ...]
 
 
 def write_kernel(kernel: Kernel, guarded: bool) -> Launch:
     """A private buffer gets memory only if some nest cannot take it from registers."""
+    kernel, offsets = with_named_offsets(kernel)
     writer = _KernelWriter(kernel, ())
     if spilled := [buffer for buffer in kernel.private if buffer in writer.memory.loaded]:
         writer = _KernelWriter(kernel, spilled)
-    return writer.finish(guarded)
+    return writer.finish(guarded, offsets)
 
 
 class _KernelWriter:
@@ -92,7 +94,7 @@ class _KernelWriter:
             self.memory.finish_tile()
             f.root.attach(f"for tile in range({evaluator.index(loop.count, INT32)})", tile)
 
-    def finish(self, guarded: bool) -> Launch:
+    def finish(self, guarded: bool, offsets: Mapping[Atom, Size]) -> Launch:
         pointers = ["status", *map(str, self.buffers.values())]
         numbers = ["first_check", *(f"size{at}" for at in range(len(self.symbols)))]
         parameters = ", ".join([*pointers, *(f"{name}: tl.int64" for name in numbers)])
@@ -107,7 +109,8 @@ class _KernelWriter:
             min(max(self.f.largest // per_warp, 1), most_warps),
         )
         spills, failures = tuple(self.spills.values()), tuple(self.evaluator.failures)
-        return Launch(source, self.tasks, (*self.buffers,), (*self.symbols,), spills, failures)
+        numbers_given = tuple(offsets.get(atom, atom.size) for atom in self.symbols)
+        return Launch(source, self.tasks, (*self.buffers,), numbers_given, spills, failures)
 
     def _pointer(self, buffer: Buffer) -> Block:
         whole = self.spills.get(buffer, buffer)

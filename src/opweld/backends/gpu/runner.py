@@ -142,7 +142,7 @@ class Runner:
             if buffer not in tensors:
                 tensors[buffer] = frame.new(buffer)
         if tasks := frame.size(launch.tasks):
-            numbers = [action.first_check, *map(frame.known.__getitem__, launch.symbols)]
+            numbers = [action.first_check, *map(frame.size, launch.sizes)]
             pointers = [frame.mailbox.status, *map(tensors.__getitem__, launch.buffers)]
             action.launchers[frame.tf32](stream, tasks, pointers, numbers)
 

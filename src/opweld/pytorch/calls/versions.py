@@ -18,8 +18,7 @@ from opweld.pytorch.capture.operands import GREATEST_NUMBER, Variation
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.guards.places import Place, Test
 from opweld.pytorch.layouts import layout_of
-from opweld.transforms.decomposition import to_prim
-from opweld.transforms.indexing.edge_products import size_choices
+from opweld.transforms.pipeline import size_choices
 
 # What a guard fetches: the tensors, the integers and floats that vary, and other objects.
 Found = tuple[list[Tensor], list[int], list[float], list[Any]]
@@ -72,7 +71,7 @@ class Version:
         self.described = [describe(x.real) for x in recording.operands]
         self.layouts = [x.layout for x in recording.operands]
         self.latest_numbers: tuple[list[int], list[float]] = [], []
-        self._choices = size_choices(to_prim(capture.graph())) if capture.sizes.symbols else []
+        self._choices = size_choices(capture.graph()) if capture.sizes.symbols else []
         self._variation = recording.request.variation
 
     def fetch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Found | None:

@@ -63,12 +63,8 @@ def fans_out(index: Value, rows: Size) -> bool:
     return index.shape[1] == 1 and sizes.estimate(index.shape[0]) >= 2 * sizes.estimate(rows) > 0
 
 
-def size_choices(graph: Graph) -> list[Size]:
-    """Sizes whose signs decide whether a product in a graph of primitives is moved.
-
-    Moving it changes the order of a sum, so code for symbolic sizes is used only while they keep
-    the signs that they had when it was compiled.
-    """
+def fan_out_choices(graph: Graph) -> list[Size]:
+    """Sizes whose signs decide whether a product in a graph of primitives is moved off its edges."""
     pairs = []
     for node in graph.nodes:
         if isinstance(node.op, Matmul) and node.outputs[0].ndim == 2:
@@ -78,7 +74,7 @@ def size_choices(graph: Graph) -> list[Size]:
         elif isinstance(node.op, ScatterReduce) and node.inputs[2].ndim == 2:
             has_product = any(_as_product(x) for x, _ in _terms(node.inputs[2]))
             pairs += [node.inputs[:2]] * has_product
-    return list(dict.fromkeys(index.shape[0] - 2 * rows.shape[0] for rows, index in pairs))
+    return [index.shape[0] - 2 * rows.shape[0] for rows, index in pairs]
 
 
 def _is_gather(x: Value) -> bool:

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 
+from opweld.ir import sizes
 from opweld.ir.dtypes import INT64, INTEGERS
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import DataSize, Graph, Node, Value
+from opweld.ir.sizes import Size
 from opweld.ops.primitives.indexing import Take
 from opweld.ops.primitives.pointwise import Cast, Pointwise, cast, where
 from opweld.ops.primitives.reductions import Reduce
 from opweld.ops.primitives.routines import Nonzero
 from opweld.ops.primitives.segments import GroupBy
-from opweld.ops.primitives.sources import filled_with, iota
-from opweld.ops.primitives.views import Reshape, narrow
+from opweld.ops.primitives.sources import as_size, filled_with, iota
+from opweld.ops.primitives.views import Reshape, Slice, narrow, reshape
 from opweld.transforms.indexing.edge_order import as_int32
 from opweld.transforms.rewriting import rewrite_nodes
 
@@ -34,11 +36,34 @@ def sort_partitions(graph: Graph) -> Graph:
         if (found := _question(node)) and found[1] < counts.get(found[0], 0)
     }
     # Nodes are rewritten in the graph's order.
-    pending = iter(chosen.values())
+    pending, shares = iter(chosen.values()), []
+
+    def rule(node: Node) -> Value:
+        found = _from_sort(node, next(pending))
+        if share := _share_of(found):
+            # While this size lives, it is the one that the count gives, with its better guess.
+            shares.append(as_size(reshape(found, ()), share))
+        return found
+
+    return rewrite_nodes(graph, chosen, rule) if chosen else graph
+
+
+def mean_length(size: Size) -> Size | None:
+    """For the length of a group that `sort_partitions` has found, the mean of all those lengths."""
+    atom = sizes.as_atom(size)
+    is_count = isinstance(atom, DataSize) and isinstance(atom.value.op, Reshape)
+    return _share_of(atom.value.operands[0]) if isinstance(atom, DataSize) and is_count else None
+
+
+def _share_of(count: Value) -> Size | None:
+    for kind in (Cast, Pointwise, Slice):
+        if not isinstance(count.op, kind):
+            return None
+        count = count.operands[0]
     return (
-        rewrite_nodes(graph, chosen, lambda node: _from_sort(node, next(pending)))
-        if chosen
-        else graph
+        count.operands[0].shape[0] // (count.op.count - 1)
+        if isinstance(count.op, GroupBy)
+        else None
     )
 
 
