@@ -1,6 +1,7 @@
 """Runs a plan: native phases, with the host's steps between them."""
 
 import ctypes
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,8 @@ from opweld.ir.source import at_source
 from opweld.process.forks import new_lock
 from opweld.process.interrupts import uninterrupted
 
+# Batches that differ a little give many slots the same bytes.
+_staggered = functools.lru_cache(maxsize=4096)(staggered)
 _Callback = ctypes.CFUNCTYPE(None)
 # A phase with its native function, and the function that gives its sizes.
 _Loaded = tuple[Phase, Callable[[int], None] | None, Callable[[Any], Any] | None]
@@ -215,7 +218,7 @@ class CpuExecutable:
         slots, kept, shapes = find_sizes(words)
         memory = _Memory(key, [], [])
         for word, counts in zip(phase.regions, slots, strict=True):
-            *offsets, count = itertools.accumulate(map(staggered, counts), initial=0)
+            *offsets, count = itertools.accumulate(map(_staggered, counts), initial=0)
             memory.regions.append((word, offsets, count))
             words[word] = 0  # The slots have moved, even if the region has not.
         for word, count in zip(phase.kept, kept, strict=True):

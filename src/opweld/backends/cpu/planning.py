@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from opweld.backends.contract import Compilation, Job
@@ -13,11 +13,10 @@ from opweld.backends.cpu.module import Module
 from opweld.backends.cpu.plan import HostCall, Phase, Plan
 from opweld.backends.cpu.target import Target
 from opweld.backends.kernel_reports import describe_kernel
-from opweld.ir import sizes
 from opweld.ir.control import Control, kernels_in
 from opweld.ir.graph import leaves_in
 from opweld.ir.loops import Call, Kernel, ReadSize, Step
-from opweld.ir.sizes import Size
+from opweld.ir.sizes import Binary, Poly
 from opweld.schedule.memory import capacity, slot_bytes
 
 
@@ -119,7 +118,7 @@ class Planner:
             if (number := self._region_of.get(buffer)) is not None and number not in self._last_use:
                 self._last_use[number] = phase
                 phase.regions.append(words[program.regions[number][0][0]])
-                slots.append(self._listed(map(slot_bytes, program.regions[number])))
+                slots.append(list(map(slot_bytes, program.regions[number])))
             elif buffer in self._kept:
                 self._kept.remove(buffer)
                 phase.kept.append(words[buffer])
@@ -127,16 +126,11 @@ class Planner:
             elif buffer in self._results:
                 type = self._compilation.results[position := self._results.pop(buffer)]
                 phase.results.append((position, words[buffer], type.dtype.name))
-                shapes.append(self._listed(type.shape))
+                shapes.append(type.shape)
         used = map(self._region_of.get, (*written, *(b for step in steps for b in step.reads)))
         self._last_use.update((number, phase) for number in used if number in self._last_use)
         if slots or kept or shapes:
-            parts = _as_tuple(slots), self._listed(kept), _as_tuple(shapes)
-            phase.sizes = f"lambda frame: {_as_tuple(parts)}"
-
-    def _listed(self, values: Iterable[Size]) -> str:
-        words = self.layout.words
-        return _as_tuple(sizes.to_text(x, lambda leaf: f"frame[{words[leaf]}]") for x in values)
+            phase.sizes = f"lambda frame: {_as_text([slots, kept, shapes], words, {})}"
 
     def _host_call(self, call: Call) -> HostCall:
         node, words = call.node, self.layout.words
@@ -154,5 +148,22 @@ def _is_native(step: Step) -> bool:
     return isinstance(step, Kernel | Control)
 
 
-def _as_tuple(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item},' for item in items)})"
+def _as_text(x: Any, words: Mapping[Hashable, int], names: dict[Hashable, str]) -> str:
+    """Nested lists of sizes as Python, in which a formula that comes again is computed only once."""
+    if isinstance(x, int):
+        return str(x)
+    if isinstance(x, list | tuple):
+        return f"({''.join(f'{_as_text(item, words, names)},' for item in x)})"
+    if x in names:
+        return names[x]
+    if isinstance(x, Poly):
+        terms = (
+            (factor, *atoms)[factor == 1 and bool(atoms) :] for atoms, factor in x.terms.items()
+        )
+        text = "+".join("*".join(_as_text(part, words, names) for part in term) for term in terms)
+    elif isinstance(x, Binary):
+        text = x.function + _as_text((x.left, x.right), words, names)
+    else:
+        text = f"frame[{words[x]}]"
+    names[x] = f"n{len(names)}"
+    return f"({names[x]}:={text})"

@@ -74,7 +74,7 @@ class _Writer:
             failure = f"type({name} := {found}) is not {self._constant(place.expected)}"
         elif place.expected is MISSING and place.fetch is places.entry and ".get(" in found:
             failure = f"{self._constant(place.key[0])} in {self._name(place.owner)}"  # type: ignore[arg-type]
-        elif place.fetch is places.length and not place.expected and found.startswith("len("):
+        elif found.startswith(("len(", "tuple(")) and not place.expected:
             failure = self._name(place.owner)  # type: ignore[arg-type]
         elif place.test is Test.IDENTITY:
             failure = f"{found} is not {self._constant(place.expected)}"
@@ -100,8 +100,11 @@ class _Writer:
                 return type(value) in written or ledger.compares_containers
             return type(value).__module__ != "builtins" or type(value) in written
 
+        def identity(name: str) -> str:
+            return f"{id(self._scope[name]):d}" if name in self._scope else f"id({name})"
+
         if len(names := [self._name(x) for x in ledger.places if matters(x)]) > 1:
-            identities = ", ".join(f"id({name})" for name in names)
+            identities = ", ".join(map(identity, names))
             self._lines.append(f"if len({{{identities}}}) != {len(names)}: return None")
 
     def finish(self, wanted: Sequence[Sequence[Place]]) -> Callable[..., Any]:

@@ -56,8 +56,8 @@ def is_same(a: Any, b: Any) -> bool:
     """For plain values. NaN equals itself, while 0.0 differs from -0.0, and 1 from True."""
     if type(a) is not type(b):
         return False
-    if is_a(a, tuple):
-        return len(a) == len(b) and any(all(map(x, a, b)) for x in (operator.is_, is_same))
+    if issubclass(type(a), tuple):
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
     return a == b if type(a) in (int, str, bytes) else repr(a) == repr(b)
 
 

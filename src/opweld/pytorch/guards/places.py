@@ -109,6 +109,8 @@ def expression(place: Place, owner: str, owner_type: Any, keys: list[str]) -> st
         return f"{owner}[{keys[0]}]"
     if place.fetch is length and is_builtin:
         return f"len({owner})"
+    if place.fetch is members and owner_type in (dict, list, tuple):
+        return f"tuple({owner})"
     if place.fetch is instance_dict and owner_type is not None:
         is_usual = owner_type.__getattribute__ is object.__getattribute__
         return f"{owner}.__dict__" if is_usual and owner_type is not threading.local else None
