@@ -173,6 +173,14 @@ def _scaled_exp(x: Expr) -> Expr:
     return apply("scale_if", _do("invert", _do("less", x, form.least)), _do("add", p, 1), n)
 
 
+def _decay(x: Expr) -> Expr:
+    """At the lower limit, the power of two has the bits of zero."""
+    form = _FORMATS[x.dtype]
+    p, n = _exp_rest(_do("minimum", _do("maximum", x, -form.bias * math.log(2)), 0))
+    power = _bits(_do("shift_left", _do("add", n, form.bias), form.fraction_bits), x.dtype)
+    return _do("fma", p, power, power)
+
+
 def _log1p_exp(x: Expr, exp: Callable[[Expr], Expr] = _exp) -> Expr:
     r = exp(_do("negative", _do("abs", x)))
     if x.dtype != FLOAT32:
@@ -285,6 +293,7 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
 
 _SHARED: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
+    "decay": _decay,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,

@@ -69,6 +69,16 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
         )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_decay_is_exp_down_to_the_least_normal_number_and_then_reaches_zero(dtype):
+    least = np.log(np.finfo(dtype).tiny)
+    x = np.concatenate([np.linspace(least + 1e-3, 0, 20_001), [np.nan, 3, np.inf]], dtype=dtype)
+    low = np.array([least - 1, 2 * least, -1e30, -np.inf], dtype)
+    found, vanished = run(lambda *xs: [pointwise("decay", x) for x in xs], x, low)
+    assert_within_units(found, np.exp(np.minimum(x, 0).astype(np.longdouble)).astype(dtype), 2)
+    assert not vanished.any()
+
+
 def assert_within_units(ours, expected, units):
     special = ~np.isfinite(expected) | (expected == 0)
     np.testing.assert_array_equal(ours[special], expected[special])

@@ -17,7 +17,7 @@ from opweld.ops.nn.softmaxes import Softmax
 from opweld.ops.primitives.index_structure import unexpanded
 from opweld.ops.primitives.pointwise import (
     cast,
-    exp,
+    decay,
     maximum,
     minimum,
     not_equal,
@@ -76,8 +76,8 @@ class Attention(Op):
     def decompose(self, queries: Value, keys: Value, values: Value, *extras: Value) -> Value:
         scores = self._scores(matmul(widen(queries), swap_axes(widen(keys))), queries, extras)
         rows = self._hint(scores, extras, swapped=False)
-        shift, scale = Softmax(scores.ndim - 1, masked=True).statistics(scores, rows)
-        weights = self._drop(exp(scores - shift), extras)
+        shift, scale = Softmax(scores.ndim - 1, masked=True).statistics(scores, rows, decay)
+        weights = self._drop(decay(scores - shift), extras)
         return cast(matmul(rows(weights), widen(values)) * scale, queries.dtype)
 
     def gradient(self, node: Node, grad: Value) -> list[Value | None]:
@@ -86,12 +86,13 @@ class Attention(Op):
         extras = node.inputs[3:]
         kept = self._scores(matmul(queries, swap_axes(keys)), queries, extras)
         rows, columns = (self._hint(kept, extras, swapped=x) for x in (False, True))
-        shift, scale = Softmax(kept.ndim - 1, masked=True).statistics(kept, rows)
+        shift, scale = Softmax(kept.ndim - 1, masked=True).statistics(kept, rows, decay)
+        g = g * scale  # which spares each weight that factor
         mean = reduce(g * widen(node.outputs[0]), "sum", -1, keepdims=True)
 
         def pull(product: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
             scores = self._scores(product(after(queries, mean), keys), queries, extras)
-            weights = exp(scores - shift) * scale
+            weights = decay(scores - shift)
             return self._drop(weights, extras), weights * (
                 self._drop(product(g, values), extras) - mean
             )

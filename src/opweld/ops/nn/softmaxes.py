@@ -47,16 +47,19 @@ class Softmax(Op):
         return cast(exp(widen(x) - shift) * scale, x.dtype)
 
     def statistics(
-        self, x: Value, hint: Callable[[Value], Value] = lambda x: x
+        self,
+        x: Value,
+        hint: Callable[[Value], Value] = lambda x: x,
+        weigh: Callable[[Value], Value] = exp,
     ) -> tuple[Value, Value]:
-        """What each line is shifted by before `exp`, and what it is scaled by after.
+        """What each line is shifted by before it is weighed, and what it is scaled by after.
 
         What is reduced goes through `hint` first.
         """
         top = reduce(hint(stop_gradient(x)), "max", self.axis, keepdims=True)
         hidden = equal(top, -math.inf)
         shift = where(hidden, 0, top) if self.masked else top
-        total = _total(hint(exp(x - shift)), self.axis)
+        total = _total(hint(weigh(x - shift)), self.axis)
         return shift, 1 / (where(hidden, 1, total) if self.masked else total)
 
 

@@ -69,6 +69,12 @@ TABLE = {
     "round": Row(FLOATS, np.rint, _flat),
     "sqrt": Row(FLOATS, np.sqrt, lambda g, y, x: [g / (2 * y)]),
     "exp": Row(FLOATS, np.exp, lambda g, y, x: [g * y]),
+    # exp(min(x, 0)), in fewer steps: a subnormal result may be 0. It suits weights beside one of 1.
+    "decay": Row(
+        FLOATS,
+        lambda x: np.exp(np.minimum(x, x.dtype.type(0))),
+        lambda g, y, x: [where(x > 0, 0, g * y)],
+    ),
     "expm1": Row(FLOATS, np.expm1, lambda g, y, x: [g * (y + 1)]),
     "log": Row(FLOATS, np.log, lambda g, y, x: [g / x]),
     "log1p": Row(FLOATS, np.log1p, lambda g, y, x: [g / (x + 1)]),
@@ -265,7 +271,7 @@ def _function(name: str) -> Callable[..., Value]:
     return function
 
 
-log1p_exp = _function("log1p_exp")
+log1p_exp, decay = map(_function, ("log1p_exp", "decay"))
 exp, expm1, log, log1p = map(_function, ("exp", "expm1", "log", "log1p"))
 sqrt, tanh, erf, sin, cos = map(_function, ("sqrt", "tanh", "erf", "sin", "cos"))
 maximum, minimum, where = map(_function, ("maximum", "minimum", "where"))
