@@ -136,9 +136,11 @@ def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:
         if any(step_length(operand.address, v) > step_length(operand.address, term) for v in own):
             return None
         extents.append(sizes.product(v.extent for v in own))
-    # Partial results must stay small beside the rows that they stand for.
+    # Partial results must stay small beside the rows that they stand for. Those of up to 64 by 64
+    # stay in the first cache, so they may be twice as many, which gives a small batch more tasks.
     outputs = sizes.product(v.extent for v in stage.variables)
-    least = 32 * sizes.minimum(outputs // (4 * (extents[0] + extents[-1])), 32)
+    weight = outputs // (4 * (extents[0] + extents[-1]))
+    least = sizes.minimum(sizes.maximum(16 * weight, 64 * (weight - 6)), 1024)
     return shared or _chunk_length(fold.loops, least)
 
 
