@@ -14,6 +14,8 @@ from opweld.schedule.stages import Stage
 REUSE = 48
 # Terms that lie this many bytes apart crowd into a few sets of the cache.
 FAR_APART = 1024
+# A convolution's windows overlap. Copying each element up to so often pays for so many columns.
+_MOST_COPIES, _MANY_COLUMNS = 9, 256
 
 
 class Packer:
@@ -147,13 +149,14 @@ def _needs_turning(
     assert stage.lane and isinstance(stage.value, Fold)
     if not isinstance(operand, Load) or not stage.value.loops:
         return False
-    step = sizes.stride(operand.address, variables[-1]) or 0
-    count = sizes.estimate(sizes.product(v.extent for v in variables))
-    return (
-        sizes.estimate(step) * operand.dtype.itemsize >= FAR_APART
-        and sizes.estimate(stage.lane.extent) > 2 * machine.panel(operand.dtype)
-        and count <= sizes.estimate(sizes.product(operand.buffer.shape))
+    step = (
+        sizes.estimate(sizes.stride(operand.address, variables[-1]) or 0) * operand.dtype.itemsize
     )
+    count = sizes.estimate(sizes.product(v.extent for v in variables))
+    held, columns = map(sizes.estimate, (sizes.product(operand.buffer.shape), stage.lane.extent))
+    if count > held:
+        return 2 * step >= FAR_APART and columns >= _MANY_COLUMNS and count <= _MOST_COPIES * held
+    return step >= FAR_APART and columns > 2 * machine.panel(operand.dtype)
 
 
 def _needs_panels(
