@@ -118,7 +118,9 @@ def _price(cut: Cut, outside: float, reused: float, may_grow: bool, machine: Mac
         work = outside + cost.tiled_cycles(cut.demand, rows, height, cut.width, reused, machine)
         # A size that varies may well be larger than the one that was seen.
         tasks = rows / (chunk or height) * (1 if isinstance(cut.extent, int) else 4)
-        cycles = cost.kernel_cycles(work, math.ceil(tasks), machine, may_grow=may_grow)
+        # The last task is short, unless it is one of a product's few tiles, which are made alike.
+        shares = math.ceil(tasks) if cut.matmul_rows and not chunk else max(1, tasks)
+        cycles = cost.kernel_cycles(work, shares, machine, may_grow=may_grow)
         if best is None or cycles < best.cycles:
             best = Price(cycles, height, math.ceil(tasks))
     assert best
