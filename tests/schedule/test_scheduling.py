@@ -1,6 +1,7 @@
 """What fusion and the memory plan make of typical graphs, and how inputs are overwritten."""
 
 import dataclasses
+import math
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,10 +11,13 @@ from threadpoolctl import threadpool_limits
 
 import opweld
 from opweld import ops, testing
+from opweld.backends.contract import Job
+from opweld.backends.cpu.backend import CpuBackend
 from opweld.backends.cpu.host import host_target
 from opweld.backends.cpu.planning import Planner
+from opweld.ir.sizes import Poly
 from opweld.ops.primitives.indexing import ScatterReduce, along_axis, check_index
-from opweld.runtime.driver import Driver
+from opweld.runtime.driver import Driver, compile_job
 from opweld.schedule.cost import GraphCosts
 from opweld.schedule.fuse import profit
 from opweld.transforms.pipeline import prepare_loops
@@ -262,3 +266,27 @@ def test_a_product_has_the_same_bits_with_any_lanes_and_copies(columns, share):
     w = w[:, :columns].copy()
     (found,), _ = run(opweld.trace(product, x, w), [x, w], scratch_limit=10**6)
     np.testing.assert_array_equal(found, wide[:, :columns])
+
+
+@pytest.mark.parametrize("width", [4992, 5000, 1030])
+def test_the_columns_of_a_wide_product_are_shared_evenly(width):
+    specs = (opweld.Spec(shape, "float32") for shape in [(64, width), (width, width), (width,)])
+    job = Job(opweld.trace(lambda x, w, b: x @ ops.transpose(w) + b, *specs), (), {}, (1, 2), None)
+    target = host_target()
+    two_cores = dataclasses.replace(target, machine=dataclasses.replace(target.machine, cores=2))
+    (*_, kernel) = compile_job(job, CpuBackend(two_cores)).program.steps
+    tasks = math.prod(loop.count for loop in kernel.grid)
+    assert tasks >= 4 or tasks == 2 and not isinstance(kernel.nests[-1].loops[-1].count, Poly)
+
+
+def test_the_kernels_that_write_the_pieces_of_a_concatenation_share_their_code():
+    def functions(count):
+        specs = [opweld.Spec((f"n{at}", 64), "float32") for at in range(count)]
+        graph = opweld.trace(lambda *xs: ops.concat([ops.tanh(x) for x in xs]), *specs)
+        pieces = arrays(*[(at, 64) for at in range(count)])
+        testing.assert_close(opweld.build(graph)(*pieces), np.tanh(np.concatenate(pieces)))
+        driver = Driver(graph, symbols=[x.shape[0].atoms[0] for x in graph.inputs])
+        module = Planner(driver.job, driver.compilation, host_target()).module
+        return len({module.code_of(kernel) for kernel in driver.program.steps})
+
+    assert functions(9) == functions(4) < 4

@@ -149,3 +149,25 @@ def test_a_bad_vector_width_is_named(monkeypatch):
     monkeypatch.setenv("OPWELD_VECTOR_BITS", "wide")
     with pytest.raises(opweld.Error, match="OPWELD_VECTOR_BITS"):
         run(ops.exp, np.ones(3))
+
+
+@each_width
+@pytest.mark.parametrize(("taps", "stride"), [(3, 2), (5, 2), (5, 3), (7, 4)])
+def test_strided_windows_of_any_length_fill_the_lanes(bits, taps, stride, monkeypatch):
+    def function(weight, *images):
+        return [ops.conv(x, weight, stride=stride, groups=3) for x in images]
+
+    monkeypatch.setenv("OPWELD_VECTOR_BITS", bits)
+    draw = np.random.default_rng(0).standard_normal
+    shapes = [(2, 3, taps + 2, taps + stride * (count - 1)) for count in (2, 9, 14, 17)]
+    testing.check_reference(function, *(draw(x, np.float32) for x in [(3, 1, taps, taps), *shapes]))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_wide_convolution_and_its_gradients(stride):
+    draw = np.random.default_rng(0).standard_normal
+    x, weight = draw((2, 128, 12, 12), np.float32), draw((256, 128, 3, 3), np.float32) / 32
+    graph = opweld.trace(lambda x, w: ops.conv(x, w, stride=stride, padding=1), x, weight)
+    given = x, weight, opweld.interpret(graph)(x, weight) / 16
+    for each, inputs in (graph, given[:2]), (opweld.vjp(graph), given):
+        testing.assert_close(opweld.build(each)(*inputs), opweld.interpret(each)(*inputs))

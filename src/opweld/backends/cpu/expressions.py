@@ -189,12 +189,13 @@ class Evaluator:
         step = sizes.stride(address, lane) if lane else None
         if (
             lane is None
-            or lane in self.masks
+            or (lane in self.masks and self._counts.get(lane, 0) < 2)
             or not isinstance(step, int)
             or step not in (-1, 2, 3, 4)
         ):
             return None
-        offsets = [step * at for at in range(sizes.estimate(lane.extent))]
+        width = sizes.estimate(lane.extent)
+        offsets = [step * min(at, self._counts.get(lane, width) - 1) for at in range(width)]
         first, span = min(offsets), max(offsets) - min(offsets) + 1
         start = address - step * lane.size + first
         whole = self.load_at(buffer, start + self.lane(1 << (span - 1).bit_length(), span))

@@ -12,6 +12,7 @@ from opweld.ir import dtypes, scalar, sizes
 from opweld.ir.graph import Node
 from opweld.ir.scalar import Buffer, Expr, Fold, Index, Load, Loop, Rewriter, Write, apply, walk
 from opweld.ir.sizes import Size, Variable
+from opweld.ops.primitives.products import is_short
 from opweld.ops.primitives.reductions import chunk_terms
 from opweld.schedule.lower.packing import Packer
 from opweld.schedule.reshaping import (
@@ -28,6 +29,8 @@ from opweld.schedule.stages import Stage, places
 LANE_RUN = 16384
 # The same for terms that are added one after another.
 SERIAL_RUN = 256
+# A vector whose elements lie up to this far apart takes only a longer load and a shuffle.
+LONGEST_STEP = 4
 
 
 class Conventions(NamedTuple):
@@ -54,6 +57,8 @@ def fold_stages(
         if order and order[0] in free:
             # A window's taps and positions take equal steps. Here the positions fill the lanes.
             order = memory_order(order, walk([fold.body]), agreed.channels_last, free)
+            if len(order) > 1 and order[-2] in free and _is_strided_window(fold, *order[-2:]):
+                order.append(order.pop(-2))
     elif fold.kind != "dot" and agreed.channels_last:
         order = [*memory_order(free, walk([fold.body]), True), *fold.loops]
     reduced = [loop for loop in order if loop not in free]
@@ -84,6 +89,22 @@ def fold_stages(
     else:
         stages = [stage]
     return [packed for stage in stages for packed in packer.pack(stage)]
+
+
+def _is_strided_window(fold: Fold, positions: Loop, taps: Loop) -> bool:
+    """Whether a few taps lie closer than their positions, which would fill more lanes.
+
+    Windows that do not overlap may be another version's rows, so only their extremes count.
+    """
+    if taps not in fold.loops or not isinstance(taps.count, int) or not is_short(taps.count):
+        return False
+    longest = min(LONGEST_STEP, taps.count - (fold.kind not in ("max", "min")))
+    return any(
+        sizes.stride(x.address, taps.variable) == 1
+        and sizes.stride(x.address, positions.variable) in range(2, longest + 1)
+        for x in walk([fold.body])
+        if isinstance(x, Load)
+    )
 
 
 def _normalize(stage: Stage, reduced: list[Loop]) -> Stage:
