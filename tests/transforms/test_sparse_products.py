@@ -101,6 +101,6 @@ def test_symbolic_sizes_give_the_bits_of_fixed_ones_on_either_side_of_the_choice
     torch.manual_seed(0)
     model = Relations()
     symbolic = opweld.inference_model(model, options=opweld.Options(dynamic=True))
-    for batch in map(relational_batch, (60, 70, 400)):
+    for batch in map(relational_batch, (60, 4, 70, 400)):
         assert torch.equal(symbolic(*batch), opweld.inference_model(model)(*batch))
     assert symbolic.report().compilations == 2

@@ -40,9 +40,9 @@ def sort_partitions(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Value:
         found = _from_sort(node, next(pending))
-        if share := _share_of(found):
+        if (share := _share_of(found)) is not None:
             # While this size lives, it is the one that the count gives, with its better guess.
-            shares.append(as_size(reshape(found, ()), share))
+            shares.append(as_size(reshape(found, ()), share or 1))
         return found
 
     return rewrite_nodes(graph, chosen, rule) if chosen else graph
@@ -51,8 +51,9 @@ def sort_partitions(graph: Graph) -> Graph:
 def mean_length(size: Size) -> Size | None:
     """For the length of a group that `sort_partitions` has found, the mean of all those lengths."""
     atom = sizes.as_atom(size)
-    is_count = isinstance(atom, DataSize) and isinstance(atom.value.op, Reshape)
-    return _share_of(atom.value.operands[0]) if isinstance(atom, DataSize) and is_count else None
+    if not isinstance(atom, DataSize) or not isinstance(atom.value.op, Reshape):
+        return None
+    return _share_of(atom.value.operands[0])
 
 
 def _share_of(count: Value) -> Size | None:

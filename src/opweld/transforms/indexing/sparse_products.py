@@ -59,17 +59,14 @@ def move_onto_few_edges(graph: Graph) -> Graph:
 def sparse_choices(graph: Graph) -> Iterator[Size]:
     """Sizes whose signs decide what `move_onto_few_edges` does with a graph or with its gradient."""
     for node in graph.nodes:
-        indexed = []
         if node.op in (Take(0), _SUM):
-            is_group = mean_length(node.inputs[1].shape[0]) is not None
-            indexed += [node] * (
-                is_group or node.op == Take(0) and bool(_product_behind(node.inputs[0]))
-            )
+            table, index = node.inputs[:2]
+            if mean_length(index.shape[0]) is not None or _product_behind(table):
+                yield _excess(index, table)
         elif type(node.op) is Matmul:
             sides = map(_upright, node.inputs)
             totals = (x.operands[0] if x.op == Pointwise("divide") else x for x in sides)
-            indexed += [x.node for x in totals if x.node and x.op == _SUM]
-        yield from filter(None, (_excess(x.inputs[1], x.inputs[0]) for x in indexed))
+            yield from (_excess(x.operands[1], x) for x in totals if x.op == _SUM)
 
 
 def _excess(index: Value, table: Value) -> Size:
@@ -81,8 +78,9 @@ def _excess(index: Value, table: Value) -> Size:
         return 0
     # A product of halves rounds its operands and its result, so moving it would round elsewhere.
     is_exact = table.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)
-    is_wide = isinstance(table.shape[1], int) and table.shape[1] >= SHORTEST_MATRIX_AXIS
-    excess = 4 * (mean_length(index.shape[0]) or index.shape[0]) - 3 * table.shape[0]
+    is_wide = sizes.estimate(table.shape[1]) >= SHORTEST_MATRIX_AXIS
+    mean = mean_length(index.shape[0])
+    excess = 4 * (index.shape[0] if mean is None else mean) - 3 * table.shape[0]
     is_known = not any(isinstance(x, DataSize) for x in sizes.leaves(excess))
     return excess if is_exact and is_wide and is_known else 0
 
