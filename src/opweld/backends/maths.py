@@ -13,6 +13,8 @@ from opweld.ir.scalar import Apply, Const, Expr, apply, cast
 
 # (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2
 _EXP = (0.5, 0.1666652, 0.0416662, 0.00836883, 0.0013951046)
+# exp(r) in the same range, to one unit in the last place
+_SHORT_EXP = (1.0, 0.9999997, 0.49999148, 0.16667639, 0.04189816, 0.008290272)
 # (log(1 + r) - r) / r² for 1 + r in [sqrt(1/2), sqrt(2)]
 _LOG = (-0.49999988, 0.33333308, -0.25001517, 0.20003006, -0.16611236, 0.14163691, -0.1320847,
         0.13003384, -0.07822151)  # fmt: skip
@@ -100,22 +102,7 @@ def expand_on_cpu(can_scale: bool, expr: Expr) -> Expr:
             return apply(f"{name}_if", is_far, x, _sine(x, name == "cos"))
         case Apply("exp", (x,)) if can_scale and x.dtype == FLOAT32:
             return _scaled_exp(x)
-        case Apply("log1p_exp", (x,)) if can_scale and x.dtype == FLOAT32:
-            return _log1p_exp(x, _scaled_exp)
     return expand(expr)
-
-
-def shorten(expr: Expr) -> Expr:
-    """A rule to run before `expand`: `1 + exp(x)`, as in a sigmoid, needs fewer steps for its bits."""
-    match expr:
-        case Apply("add", (Const(1), Apply("exp", (x,)))) if x.dtype in _FORMATS:
-            form = _FORMATS[x.dtype]
-            p, n = _exp_rest(_do("maximum", _do("minimum", x, form.greatest), -60))
-            half = _bits(
-                _do("shift_left", _do("add", n, form.bias - 1), form.fraction_bits), x.dtype
-            )
-            return _do("fma", _do("fma", p, half, half), 2, 1)
-    return expr
 
 
 def _do(function: str, *operands: Expr | float) -> Expr:
@@ -136,25 +123,31 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-def _exp_rest(x: Expr) -> tuple[Expr, Expr]:
-    """`p`, and an integer whose low bits are `n`, with exp(x) = (1 + p) * 2**n."""
+def _doublings(x: Expr, sign: int, offset: int) -> tuple[Expr, Expr]:
+    """The whole number `n` nearest to `sign * x / ln 2`, and an integer that ends in `n + offset`."""
     form = _FORMATS[x.dtype]
     # Adding this rounds to an integer, which then stands in the low bits.
-    rounder = 1.5 * 2**form.fraction_bits
-    rounded = _do("fma", x, 1 / math.log(2), rounder)
-    n = _do("subtract", rounded, rounder)
+    rounder = 1.5 * 2**form.fraction_bits + offset
+    rounded = _do("fma", x, sign / math.log(2), rounder)
+    return _do("subtract", rounded, rounder), _bits(rounded, form.integer)
+
+
+def _two_to(biased: Expr, dtype: DType) -> Expr:
+    return _bits(_do("shift_left", biased, _FORMATS[dtype].fraction_bits), dtype)
+
+
+def _exp_rest(x: Expr, offset: int) -> tuple[Expr, Expr, Expr]:
+    """`p` with exp(x) = (1 + p) * 2**n, and then `n` as `_doublings` gives it."""
+    form, (n, biased) = _FORMATS[x.dtype], _doublings(x, 1, offset)
     r = _do("fma", n, -form.ln2[1], _do("fma", n, -form.ln2[0], x))
-    p = _do("fma", _do("multiply", r, r), _polynomial(r, form.exp), r)
-    return p, _bits(rounded, form.integer)
+    return _do("fma", _do("multiply", r, r), _polynomial(r, form.exp), r), n, biased
 
 
 def _exp_parts(x: Expr) -> tuple[Expr, Expr, Expr]:
     """`p`, `a` and `b` with exp(x) = (1 + p) * a * b. Two factors reach subnormals and infinity."""
-    form, (p, n) = _FORMATS[x.dtype], _exp_rest(x)
-    biased = _do("add", n, 2 * form.bias)
+    p, _, biased = _exp_rest(x, 2 * _FORMATS[x.dtype].bias)
     half = _do("shift_right", biased, 1)
-    a, b = (_do("shift_left", k, form.fraction_bits) for k in (half, _do("subtract", biased, half)))
-    return p, _bits(a, x.dtype), _bits(b, x.dtype)
+    return p, _two_to(half, x.dtype), _two_to(_do("subtract", biased, half), x.dtype)
 
 
 def _exp(x: Expr) -> Expr:
@@ -168,26 +161,39 @@ def _exp(x: Expr) -> Expr:
 def _scaled_exp(x: Expr) -> Expr:
     """The same bits in fewer steps."""
     form = _FORMATS[x.dtype]
-    p, rounded = _exp_rest(_do("minimum", x, form.greatest))
-    n = _do("subtract", rounded.children[0], 1.5 * 2**form.fraction_bits)
+    p, n, _ = _exp_rest(_do("minimum", x, form.greatest), 0)
     return apply("scale_if", _do("invert", _do("less", x, form.least)), _do("add", p, 1), n)
 
 
-def _decay(x: Expr) -> Expr:
-    """At the lower limit, the power of two has the bits of zero."""
-    form = _FORMATS[x.dtype]
-    p, n = _exp_rest(_do("minimum", _do("maximum", x, -form.bias * math.log(2)), 0))
-    power = _bits(_do("shift_left", _do("add", n, form.bias), form.fraction_bits), x.dtype)
+def _raised_decay(x: Expr, doublings: int) -> Expr:
+    """exp(x) * 2**doublings, for x <= 0. At the lower limit, the power of two has the bits of zero."""
+    offset = _FORMATS[x.dtype].bias + doublings
+    p, _, biased = _exp_rest(_do("maximum", x, -offset * math.log(2)), offset)
+    power = _two_to(biased, x.dtype)
     return _do("fma", p, power, power)
 
 
-def _log1p_exp(x: Expr, exp: Callable[[Expr], Expr] = _exp) -> Expr:
-    r = exp(_do("negative", _do("abs", x)))
+def _log1p_exp(x: Expr) -> Expr:
+    below = _do("negative", _do("abs", x))
     if x.dtype != FLOAT32:
-        return _do("add", _do("maximum", x, 0), _log1p(r))
+        return _do("add", _do("maximum", x, 0), _log1p(_exp(below)))
+    r = _do("multiply", _raised_decay(below, 32), 2.0**-32)
     # The square of a tiny r would underflow, which is slow.
-    rest = _do("multiply", r, _polynomial(r, (1, *_LOG_UNIT)))
-    return _do("add", _do("maximum", x, 0), rest)
+    return _do("fma", r, _polynomial(r, (1, *_LOG_UNIT)), _do("maximum", x, 0))
+
+
+def _logistic(x: Expr) -> Expr:
+    """exp(-x) is twice a polynomial times 2**(n - 1), so it overflows only where it should."""
+    form = _FORMATS[FLOAT32]
+    held = _do("minimum", _do("maximum", x, -form.greatest), 60)
+    n, biased = _doublings(held, -1, form.bias - 1)
+    doubled = [2 * (-1) ** degree * factor for degree, factor in enumerate(_SHORT_EXP)]
+    p = _polynomial(_do("fma", n, math.log(2), held), doubled)
+    return _do("divide", 1, _do("fma", p, _two_to(biased, FLOAT32), 1))
+
+
+def _wide_logistic(x: Expr) -> Expr:
+    return _do("divide", 1, _do("add", 1, _exp(_do("negative", x))))
 
 
 def _expm1(x: Expr) -> Expr:
@@ -293,7 +299,7 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
 
 _SHARED: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
-    "decay": _decay,
+    "decay": lambda x: _raised_decay(_do("minimum", x, 0), 0),
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
@@ -304,7 +310,8 @@ _FUNCTIONS: dict[DType, dict[str, Callable[..., Expr]]] = {
     | {
         "erf": _saturating(*_ERF),
         "tanh": _saturating(*_TANH),
+        "logistic": _logistic,
         "power": _power,
     },
-    FLOAT64: _SHARED | {"erf": _wide_erf, "tanh": _wide_tanh},
+    FLOAT64: _SHARED | {"erf": _wide_erf, "tanh": _wide_tanh, "logistic": _wide_logistic},
 }

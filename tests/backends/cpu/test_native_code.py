@@ -51,6 +51,7 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
     }
     exact["erf"] = np.vectorize(math.erf)
     exact["log1p_exp"] = lambda x: np.logaddexp(x, 0)
+    exact["logistic"] = lambda x: np.where(x < -88.72283, 0, 1 / (1 + np.exp(-x)))
     # Rounded multiples of a right angle leave the least after they are reduced.
     angles = np.arange(0, 700_000, 7) * (np.pi / 2)
     edges = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -103.9, -104.1, 1e-45]
@@ -65,7 +66,7 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
         np.testing.assert_array_equal(ours[~finite], expected[~finite], name)
         np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(expected[finite]), name)
         np.testing.assert_array_max_ulp(
-            ours[finite], expected[finite], 6 if name in "erf tanh" else 2
+            ours[finite], expected[finite], 6 if name in ("erf", "tanh", "logistic") else 2
         )
 
 

@@ -136,6 +136,8 @@ def _on_integers(
     zero = f.constant(0, a.element)
     if function in _INTEGER_BINARY:
         return f.binary(_INTEGER_BINARY[function].format(sign=sign), a, b)
+    # LLVM does not fold a test of constants that stands outside the loop.
+    is_short_shift = b.name.isdigit() and int(b.name) < bits
     match function:
         case "maximum" | "minimum":
             return f.intrinsic(sign + function[:3], a, b)
@@ -146,9 +148,12 @@ def _on_integers(
         case "abs":
             return f.intrinsic("smax", a, f.binary("sub", zero, a)) if sign == "s" else a
         case "shift_right" if sign == "s":
-            return f.binary("ashr", a, f.intrinsic("umin", b, f.constant(bits - 1, a.element)))
+            most = f.constant(bits - 1, a.element)
+            return f.binary("ashr", a, b if is_short_shift else f.intrinsic("umin", b, most))
         case "shift_left" | "shift_right":
             shifted = f.binary("shl" if function == "shift_left" else "lshr", a, b)
+            if is_short_shift:
+                return shifted
             return f.select(f.binary("icmp ult", b, bits), shifted, zero)
         case "quotient" | "fmod":
             # The hardware traps on a divisor of 0, and on the least integer over -1.

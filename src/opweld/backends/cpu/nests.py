@@ -98,12 +98,8 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
 
 
 def _with_polynomials(nest: Nest, target: Target) -> list[tuple[Load, Expr]]:
-    values = [store.new_value for store in nest.stores]
-    has_exp = any(isinstance(x, Apply) and x.function == "exp" for x in nest.exprs)
-    expand = functools.partial(maths.expand_on_cpu, "avx512f" in target.features)
-    for rule in (maths.shorten, expand)[not has_exp :]:
-        values = list(map(Rewriter(rule=rule).expr, values))
-    return [(store.target, value) for store, value in zip(nest.stores, values, strict=True)]
+    expand = Rewriter(rule=functools.partial(maths.expand_on_cpu, "avx512f" in target.features))
+    return [(store.target, expand.expr(store.new_value)) for store in nest.stores]
 
 
 def _copies_in_line(level: Level, access: Load) -> int:

@@ -14,6 +14,8 @@ from opweld.ops.primitives.pointwise import (
     exp,
     expm1,
     log1p_exp,
+    logistic,
+    decay,
     maximum,
     minimum,
     tanh,
@@ -25,15 +27,13 @@ _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-def _logistic(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
-
+_logistic = TABLE["logistic"].reference
 
 relu = formula(
     "relu", lambda x: np.maximum(x, 0), lambda x: maximum(x, 0), lambda g, y, x: where(y <= 0, 0, g)
 )
 sigmoid = formula(
-    "sigmoid", _logistic, lambda x: 1 / (1 + exp(-x)), lambda g, y, x: g * ((1 - y) * y)
+    "sigmoid", _logistic, logistic, lambda g, y, x: g * ((1 - y) * y)
 )
 silu = formula(
     "silu",
@@ -99,7 +99,7 @@ _gelu = formula(
     "gelu",
     lambda x: x * 0.5 * (1 + TABLE["erf"].reference(x * _HALF_ROOT)),
     lambda x: x * _normal_cdf(x),
-    lambda g, y, x: g * (_normal_cdf(x) + x * _NORMAL_PEAK * exp(x * x * -0.5)),
+    lambda g, y, x: g * (_normal_cdf(x) + x * _NORMAL_PEAK * decay(x * x * -0.5)),
 )
 _tanh_gelu = formula(
     "gelu_tanh",

@@ -82,6 +82,7 @@ TABLE = {
     "log1p_exp": Row(
         FLOATS, lambda x: np.logaddexp(x, x.dtype.type(0)), lambda g, y, x: [-g * expm1(-y)]
     ),
+    "logistic": Row(FLOATS, lambda x: 1 / (1 + np.exp(-x)), lambda g, y, x: [g * ((1 - y) * y)]),
     "tanh": Row(FLOATS, np.tanh, lambda g, y, x: [g * (1 - y * y)]),
     "erf": Row(FLOATS, _from_math(math.erf), lambda g, y, x: [g * exp(-x * x) * _ERF_SLOPE]),
     "sin": Row(FLOATS, np.sin, lambda g, y, x: [g * cos(x)]),
@@ -271,7 +272,7 @@ def _function(name: str) -> Callable[..., Value]:
     return function
 
 
-log1p_exp, decay = map(_function, ("log1p_exp", "decay"))
+log1p_exp, decay, logistic = map(_function, ("log1p_exp", "decay", "logistic"))
 exp, expm1, log, log1p = map(_function, ("exp", "expm1", "log", "log1p"))
 sqrt, tanh, erf, sin, cos = map(_function, ("sqrt", "tanh", "erf", "sin", "cos"))
 maximum, minimum, where = map(_function, ("maximum", "minimum", "where"))

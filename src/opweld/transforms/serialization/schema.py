@@ -42,7 +42,8 @@ _PRIMITIVES = (
     *(After, SetRows, Within),
     *(Pointwise, Cast, Check, Reduce, Matmul, Take, ScatterReduce, Scan, Argsort, Nonzero),
 )
-_ARITIES = {"erf": 1, "log1p_exp": 1, "decay": 1, "quotient": 2, "fma": 3, "where": 3}
+_ARITIES = dict.fromkeys(("erf", "log1p_exp", "decay", "logistic"), 1)
+_ARITIES |= {"quotient": 2, "fma": 3, "where": 3}
 
 
 def op_classes() -> dict[str, type[Op]]:
