@@ -23,12 +23,16 @@ COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for one tensor. `layout` lists its axes from the outermost to the innermost."""
+    """Memory for one tensor. `layout` lists its axes from the outermost to the innermost.
+
+    One that `is_sorted` holds indices in rising order.
+    """
 
     name: str
     shape: Shape
     dtype: DType
     layout: tuple[int, ...] = field(default=())
+    is_sorted: bool = False
 
     def __post_init__(self) -> None:
         self.layout = self.layout or tuple(range(len(self.shape)))

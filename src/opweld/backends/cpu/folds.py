@@ -54,6 +54,8 @@ def run_folds(evaluator: Evaluator, exprs: Iterable[Expr]) -> None:
         ready = [fold for fold in pending if needs[fold].isdisjoint(pending)]
         first = _signature(evaluator, ready[0])
         group = [fold for fold in ready if _signature(evaluator, fold) == first]
+        # The copies of one body come together, so that they are woven with each other.
+        group.sort(key=lambda fold: len(needs[fold]))
         run = _interleaved if group[0].interleaved else _sequential
         results = run(evaluator, evaluator.scope_of(group[0].leaves), group)
         evaluator.values.update(zip(group, results, strict=True))

@@ -111,7 +111,7 @@ def _repeated(f: Function, x: Register, lanes: int) -> Register:
 
 
 def _held(f: Function, operands: Sequence[Register]) -> list[Register]:
-    return [f.hold(x) for x in f.align(*operands)]
+    return [f.hold(x, f.deepest(operands)) for x in f.align(*operands)]
 
 
 def _library_call(f: Function, function: str, operands: Sequence[Register]) -> Register:
@@ -201,7 +201,7 @@ def _round_to_half(f: Function, x: Register, target: DType) -> Register:
         return f.convert("bitcast", f.convert("fptrunc", x, "half"), "i16")
     assert target == BFLOAT16
     bits = f.convert("bitcast", x, "i32")
-    one, almost_half = (f.hold(f.constant(n, "i32", x.lanes)) for n in (1, 0x7FFF))
+    one, almost_half = (f.hold(f.constant(n, "i32", x.lanes), x.scope) for n in (1, 0x7FFF))
     to_even = f.binary("and", f.binary("lshr", bits, 16), one)
     rounded = f.binary("add", f.binary("add", bits, almost_half), to_even)
     # All ones is a NaN, and the mask of a comparison already holds it.

@@ -144,7 +144,7 @@ class Module:
         return known[0], [outline.parts[at] for at in known[1]]
 
     def _write_kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
-        f, share = Function(self._declarations), self._nest if _calls_nests(kernel) else None
+        f, share = self._new_function(), self._nest if _calls_nests(kernel) else None
         operands = write_kernel(f, kernel, self.target, self.layout.failures, share)
         arguments = Register("%arguments", "ptr", 1, f.root)
         return self._define("kernel", f, [arguments], _UNTUNED if share else _TUNED), operands
@@ -155,11 +155,14 @@ class Module:
         """The same for a nest, so that layers share code however they were fused."""
         outline = Outline((tuple(outer), nest, tuple(x.buffer in settled for x in nest.loads)))
         if (known := self._shared.get(outline.key)) is None:
-            f = Function(self._declarations)
+            f = self._new_function()
             given, operands = write_nest(f, nest, outer, settled, self.target, self.layout.failures)
             name = self._define("nest", f, [Register("%frame", "ptr", 1, f.root), *given], _TUNED)
             known = self._shared[outline.key] = name, [outline.positions[x] for x in operands]
         return known[0], [outline.parts[at] for at in known[1]]
+
+    def _new_function(self) -> Function:
+        return Function(self._declarations, is_cramped=self.target.machine.registers < 32)
 
     def _define(
         self, kind: str, f: Function, parameters: Sequence[Register], traits: str, data: str = ""

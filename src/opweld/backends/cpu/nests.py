@@ -21,7 +21,7 @@ from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.loops import Nest
-from opweld.ir.scalar import Apply, Expr, Fold, Load, Loop, Rewriter
+from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.cost import LINE_BYTES, instructions, term_cycles
 from opweld.schedule.machine import Machine
@@ -171,7 +171,7 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     # Folds over different loops run one after the other.
     together = max(Counter(fold.loops for fold in folds).values())
     accumulators = max(1, min(8, max(12, machine.registers // 2) // together))
-    row = across(min(ROW_BYTES // machine.vector_bytes, accumulators))
+    row = across(_even(vectors, min(ROW_BYTES // machine.vector_bytes, accumulators)))
     bounds = [size for fold in folds for x in fold.loops for size in (x.start, x.count)]
     if not outer or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
         return [*outer, row], ()
@@ -216,9 +216,12 @@ def _stack(loops: Sequence[Loop], height: int) -> list[Level]:
     """Makes a tile of up to `height` points from the innermost loops, in pieces of like size."""
     levels = []
     for loop in reversed(loops):
-        copies = height
-        if isinstance(loop.count, int) and loop.count:
-            copies = math.ceil(loop.count / math.ceil(loop.count / height))
+        copies = _even(loop.count, height)
         levels.append(Level(loop, 1, copies))
         height = height // copies if loop.count == copies else 1
     return levels[::-1]
+
+
+def _even(count: Size, most: int) -> int:
+    """The size of the fewest like pieces of `count`."""
+    return math.ceil(count / math.ceil(count / most)) if isinstance(count, int) and count else most

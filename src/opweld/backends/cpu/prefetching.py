@@ -85,6 +85,9 @@ def prefetch_rows(
         is_ready = all(isinstance(x, Load) and x.buffer not in evaluator.written for x in sources)
         if not is_ready or not _is_far(load.buffer, environment.target.machine):
             continue
+        # The hardware foresees rows that come in rising order.
+        if all(isinstance(x, Load) and x.buffer.is_sorted and not x.children for x in sources):
+            continue
         # An index that this kernel makes is there only as far as the loop itself reads it.
         is_settled = all(isinstance(x, Load) and x.buffer in environment.settled for x in sources)
         end = variable.extent if is_settled else loop.start + loop.count
@@ -99,6 +102,7 @@ def prefetch_rows(
         )
         first = Rewriter({**dict.fromkeys(inner, 0), variable: ahead}).size(load.address)
         step = LINE_BYTES // load.dtype.itemsize
+        first -= sizes.terms(first).get((), 0) % step  # Vectors side by side share a line.
         lines.update(
             ((load.buffer, first + at), None) for at in range(0, span + 1, step)[:MOST_LINES]
         )

@@ -51,7 +51,11 @@ def suffix(element: str, lanes: int) -> str:
 
 
 class Function:
-    def __init__(self, declarations: dict[str, None]) -> None:
+    """One that `is_cramped` has too few vector registers to keep constants in them."""
+
+    def __init__(self, declarations: dict[str, None], *, is_cramped: bool = False) -> None:
+        self._is_cramped = is_cramped
+        self._slots: dict[Register, Register] = {}
         self.root = Scope(0, "entry")
         self.declarations = declarations
         self._numbers = itertools.count()
@@ -102,13 +106,20 @@ class Function:
         code = f"insertelement {vector_type(x.element, lanes)} poison, {x}, i32 0"
         return self.shuffle([0] * lanes, self.pure(code, x.element, lanes, x))
 
-    def hold(self, x: Register) -> Register:
-        """A constant vector as a value that is made once, and stays in a register or on the stack.
+    def hold(self, x: Register, scope: Scope) -> Register:
+        """A constant vector for one use in `scope`, from a register or from the stack.
 
         LLVM would fetch it at each use, through an address of 64 bits that takes a register too.
         """
-        is_fetched = x.name.startswith("splat") and x != self.constant(0, x.element, x.lanes)
-        return self.pure(f"freeze {x}", x.element, x.lanes) if is_fetched else x
+        if not x.name.startswith("splat") or x == self.constant(0, x.element, x.lanes):
+            return x
+        if not self._is_cramped:
+            return self.pure(f"freeze {x}", x.element, x.lanes)
+        if x not in self._slots:
+            self._slots[x] = slot = Register(f"%s{len(self._slots)}", "ptr", 1, self.root)
+            self.root.lines[:0] = [f"{slot.name} = alloca {x.type}", f"store {x}, {slot}"]
+        # Such a load becomes the instruction's operand, and keeps its place among the others.
+        return self.emit(scope, f"load volatile {x.type}, {self._slots[x]}", x.element, x.lanes)
 
     def shuffle(self, lanes: Sequence[int], a: Register, b: Register | None = None) -> Register:
         if list(lanes) == list(range(a.lanes)):

@@ -10,12 +10,12 @@ from opweld.ops.math.formulas import formula
 from opweld.ops.primitives.pointwise import (
     TABLE,
     Operand,
+    decay,
     erf,
     exp,
     expm1,
     log1p_exp,
     logistic,
-    decay,
     maximum,
     minimum,
     tanh,
@@ -32,9 +32,7 @@ _logistic = TABLE["logistic"].reference
 relu = formula(
     "relu", lambda x: np.maximum(x, 0), lambda x: maximum(x, 0), lambda g, y, x: where(y <= 0, 0, g)
 )
-sigmoid = formula(
-    "sigmoid", _logistic, logistic, lambda g, y, x: g * ((1 - y) * y)
-)
+sigmoid = formula("sigmoid", _logistic, logistic, lambda g, y, x: g * ((1 - y) * y))
 silu = formula(
     "silu",
     lambda x: x * _logistic(x),

@@ -6,12 +6,12 @@ import numpy as np
 
 from opweld.ir import dtypes, scalar
 from opweld.ir.dtypes import INT32
-from opweld.ir.graph import Form, Node, Op, Reader, Type, loops_over
+from opweld.ir.graph import Form, Node, Op, Reader, Type, Value, loops_over
 from opweld.ir.scalar import Expr, Fold, Loop
 from opweld.ir.sizes import Shape, Size, estimate
-from opweld.ops.primitives.indexing import ScatterReduce
+from opweld.ops.primitives.indexing import ScatterReduce, Take
 from opweld.ops.primitives.reductions import UFUNCS
-from opweld.ops.primitives.views import replace_axis
+from opweld.ops.primitives.views import Reshape, replace_axis
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,14 @@ class Again(Op):
 
     def element(self, node: Node, index: Shape, x: Reader) -> Expr:
         return x(index)
+
+
+def is_sorted(x: Value) -> bool:
+    """Whether it is keys in the order of their own sort."""
+    if not isinstance(x.op, Take):
+        return isinstance(x.op, Again | Reshape) and is_sorted(x.operands[0])
+    keys, order = x.operands
+    return isinstance(order.op, GroupBy) and order.operands[0] is keys
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from opweld.ir.sizes import Shape, Size
 from opweld.ops.control.within import Within
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows
 from opweld.ops.primitives.products import Matmul
-from opweld.ops.primitives.segments import Again, ScatterChunks
+from opweld.ops.primitives.segments import Again, ScatterChunks, is_sorted
 from opweld.ops.primitives.sources import Constant
 from opweld.ops.primitives.views import broadcast_index
 from opweld.schedule.lower.packing import Packer
@@ -98,7 +98,7 @@ class Lowering:
 
     def _buffer_like(self, value: Value) -> Buffer:
         self._buffers += 1
-        return Buffer(f"b{self._buffers}", value.shape, value.dtype)
+        return Buffer(f"b{self._buffers}", value.shape, value.dtype, is_sorted=is_sorted(value))
 
     def _element(self, value: Value, index: Shape) -> Expr:
         if value in self._stored:
