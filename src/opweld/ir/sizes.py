@@ -287,6 +287,10 @@ def to_text(size: Size, name_of: Callable[[Atom], str], *, in_order: bool = Fals
         left, right = (to_text(x, name_of, in_order=in_order) for x in (atom.left, atom.right))
         return f"{atom.function}({left}, {right})"
 
+    return terms_as_text(size, factor_text, in_order=in_order)
+
+
+def terms_as_text(size: Size, factor_text: Callable[[Atom], str], *, in_order: bool = False) -> str:
     parts = [(sorted(map(factor_text, atoms)), factor) for atoms, factor in terms(size).items()]
     if in_order:
         parts.sort(key=lambda part: (part[1] < 0, not part[0], -abs(part[1]), part[0]))

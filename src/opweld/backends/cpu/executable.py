@@ -126,7 +126,7 @@ class CpuExecutable:
     def _load(self, phase: Phase) -> _Loaded:
         native = self._code.function(phase.function) if phase.function else None
         # The text holds only numbers of ours.
-        return phase, native, eval(phase.sizes, dict(sizes.ON_NUMBERS)) if phase.sizes else None
+        return phase, native, eval(phase.sizes, {}) if phase.sizes else None
 
     def _new_frame(self) -> Frame:
         own = Frame(self.plan.frame_length)

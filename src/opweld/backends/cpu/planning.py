@@ -16,8 +16,15 @@ from opweld.backends.kernel_reports import describe_kernel
 from opweld.ir.control import Control, kernels_in
 from opweld.ir.graph import leaves_in
 from opweld.ir.loops import Call, Kernel, ReadSize, Step
-from opweld.ir.sizes import Binary, Poly
+from opweld.ir.sizes import Atom, Binary, Poly, terms_as_text
 from opweld.schedule.memory import capacity, slot_bytes
+
+# Batches of new sizes evaluate these at every step, and calls would be slower.
+_ON_TEXT = {
+    "floordiv": "{b} and {a} // {b}",
+    "min": "{a} if {a} < {b} else {b}",
+    "max": "{a} if {a} > {b} else {b}",
+}
 
 
 class Planner:
@@ -130,7 +137,7 @@ class Planner:
         used = map(self._region_of.get, (*written, *(b for step in steps for b in step.reads)))
         self._last_use.update((number, phase) for number in used if number in self._last_use)
         if slots or kept or shapes:
-            phase.sizes = f"lambda frame: {_as_text([slots, kept, shapes], words, {})}"
+            phase.sizes = _as_function([slots, kept, shapes], words)
 
     def _host_call(self, call: Call) -> HostCall:
         node, words = call.node, self.layout.words
@@ -148,22 +155,27 @@ def _is_native(step: Step) -> bool:
     return isinstance(step, Kernel | Control)
 
 
-def _as_text(x: Any, words: Mapping[Hashable, int], names: dict[Hashable, str]) -> str:
-    """Nested lists of sizes as Python, in which a formula that comes again is computed only once."""
-    if isinstance(x, int):
-        return str(x)
-    if isinstance(x, list | tuple):
-        return f"({''.join(f'{_as_text(item, words, names)},' for item in x)})"
-    if x in names:
+def _as_function(wanted: list[Any], words: Mapping[Hashable, int]) -> str:
+    """Nested lists of sizes as a function of the frame in Python. It computes each formula once."""
+    names: dict[Hashable, str] = {}
+    definitions: list[str] = []
+
+    def text(x: Any) -> str:
+        if isinstance(x, int):
+            return str(x)
+        if isinstance(x, list | tuple):
+            return f"({''.join(f'{text(item)},' for item in x)})"
+        if x not in names:
+            formula = terms_as_text(x, text) if isinstance(x, Poly) else atom_text(x)
+            names[x] = f"n{len(names)}"
+            definitions.append(f"({names[x]}:={formula})")
         return names[x]
-    if isinstance(x, Poly):
-        terms = (
-            (factor, *atoms)[factor == 1 and bool(atoms) :] for atoms, factor in x.terms.items()
-        )
-        text = "+".join("*".join(_as_text(part, words, names) for part in term) for term in terms)
-    elif isinstance(x, Binary):
-        text = x.function + _as_text((x.left, x.right), words, names)
-    else:
-        text = f"frame[{words[x]}]"
-    names[x] = f"n{len(names)}"
-    return f"({names[x]}:={text})"
+
+    def atom_text(x: Atom) -> str:
+        if not isinstance(x, Binary):
+            return f"frame[{words[x]}]"
+        a, b = text(x.left), text(x.right)
+        return _ON_TEXT[x.function].format(a=a, b=b)
+
+    result = text(wanted)
+    return f"lambda frame: ({', '.join([*definitions, result])},)[-1]"

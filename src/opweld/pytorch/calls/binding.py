@@ -104,7 +104,10 @@ class Binder:
         fits, originals = private.tensor_guard(tensors), [tensors[at] for at in pinned]
         if len(version.bindings) >= MAX_BINDINGS:
             version.bindings.clear()
-        binding = Binding(version, runnable, run, fits, integers, pinned, originals, others)
+        is_open = not runnable.constants.keys() <= others.keys()
+        binding = Binding(
+            version, runnable, run, fits, integers, pinned, originals, others, is_open
+        )
         version.bindings[version.key_of(found)] = binding
         return binding
 

@@ -13,7 +13,6 @@ from opweld.ops.primitives.views import inverse_order
 from opweld.pytorch import private
 from opweld.pytorch.calls.higher_gradients import Differentiable, Held
 from opweld.pytorch.calls.launch import Launcher, draw_seed
-from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.capture.forward import Output
 from opweld.pytorch.layouts import Layout, layout_of
@@ -104,7 +103,7 @@ class DifferentiableRunnable(Runnable):
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         changed, first = list(self.capture.changes), self._first
-        check = OverlapCheck(tensors, count, changed) if changed else None
+        check = self.overlap_check(tensors, count, changed)
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
             for position in self.capture.switched_on:

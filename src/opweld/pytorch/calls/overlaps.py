@@ -13,25 +13,35 @@ from opweld.pytorch.layouts import byte_span
 class OverlapCheck:
     """Refuses a call that would write to memory which another of its tensors covers.
 
-    The first `count` tensors are arguments. The others seldom move, so they are sorted only then.
+    The first `count` tensors are arguments. The others seldom move, so they are sorted only then, and
+    a check for other sizes of the arguments takes that order over from an `earlier` one.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], count: int, written: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        count: int,
+        written: Sequence[int],
+        earlier: "OverlapCheck | None" = None,
+    ) -> None:
         self._spans, self._count = list(map(byte_span, tensors)), count
         self._written = set(written)
         self._writes_arguments = any(position < count for position in written)
-        self._others: list[int] | None = None
-        self._starts: list[int] = []
-        self._ends: list[int] = []
+        # The addresses of the others, and the starts and ends of those that are written, in order.
+        self._order: tuple[list[int] | None, list[int], list[int]] = None, [], []
+        self._lasting = count, self._spans[count:], self._written
+        if earlier and earlier._lasting == self._lasting:
+            self._order = earlier._order
 
     def __call__(self, addresses: list[int]) -> None:
         count, spans = self._count, self._spans
-        if self._writes_arguments or addresses[count:] != self._others:
+        if self._writes_arguments or addresses[count:] != self._order[0]:
             self._check_all(addresses)
+        _, starts, ends = self._order
         for position in range(count):
             start, span = addresses[position], spans[position]
-            after = bisect.bisect_right(self._ends, start)
-            if span and after < len(self._starts) and self._starts[after] < start + span:
+            after = bisect.bisect_right(ends, start)
+            if span and after < len(starts) and starts[after] < start + span:
                 _refuse_overlap()
 
     def _check_all(self, addresses: list[int]) -> None:
@@ -44,8 +54,7 @@ class OverlapCheck:
             end_of_any = max(end_of_any, end)
             end_of_written = end if position in self._written else end_of_written
         lasting = [x for x in ranges if x[2] >= self._count and x[2] in self._written]
-        self._starts, self._ends = [x[0] for x in lasting], [x[1] for x in lasting]
-        self._others = addresses[self._count :]
+        self._order = addresses[self._count :], [x[0] for x in lasting], [x[1] for x in lasting]
 
 
 def _refuse_overlap() -> None:

@@ -39,6 +39,7 @@ class Runnable:
         self, capture: Capture, options: Options, tensors: Sequence[Tensor], frozen: Sequence[int]
     ) -> None:
         self.capture, self.options = capture, options
+        self._check: OverlapCheck | None = None
         inputs, changes = capture.inputs, capture.changes
         self.copied_in = [i for i, x in enumerate(inputs) if not x.layout.packed]
         self.copied_back = [i for i in changes if not self.overwrites(i, changes[i])]
@@ -52,7 +53,7 @@ class Runnable:
 
         declared = (i for i, tensor in enumerate(tensors) if is_constant(tensor) or i in frozen)
         fixed = [i for i in declared if i not in changes and i not in self.writes]
-        self._constants = {i: (tensors[i], _contents(tensors[i])) for i in fixed}
+        self.constants = {i: (tensors[i], _contents(tensors[i])) for i in fixed}
         graph = self.graph()
         self.random = capture.seed in graph.inputs
         self.launcher = self.build(graph, fixed)
@@ -79,18 +80,23 @@ class Runnable:
 
     def constants_hold(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the constants are those of the first call. They are kept, so none is reused."""
-        for position, (_, contents) in self._constants.items():
+        for position, (_, contents) in self.constants.items():
             if _contents(tensors[position]) != contents:
                 return False
         return True
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         """A function for calls with tensors like these, of which `count` are arguments."""
-        written = [*self.writes, *self.copied_back]
-        check = OverlapCheck(tensors, count, written) if written else None
+        check = self.overlap_check(tensors, count, [*self.writes, *self.copied_back])
         if not self.copied_back:
             return lambda tensors: self.launch(tensors, sizes, check)
         return lambda tensors: self.write_back(self.launch(tensors, sizes, check), tensors)
+
+    def overlap_check(
+        self, tensors: Sequence[Tensor], count: int, written: Sequence[int]
+    ) -> OverlapCheck | None:
+        self._check = OverlapCheck(tensors, count, written, self._check) if written else None
+        return self._check
 
     def launch(
         self,
@@ -99,43 +105,34 @@ class Runnable:
         check: OverlapCheck | None,
         seed: Tensor | None = None,
     ) -> list[Tensor]:
+        written: Sequence[Tensor] = ()
         try:
-            return self._launch(tensors, sizes, check, seed)
-        except Exception as error:
-            raise RunFailed(error) from error
-
-    def _launch(
-        self,
-        tensors: list[Tensor],
-        sizes: tuple[int, ...],
-        check: OverlapCheck | None,
-        seed: Tensor | None,
-    ) -> list[Tensor]:
-        for position in self.capture.switched_on:
-            tensors[position].requires_grad_()
-        for position in self.capture.at_storage_start:
-            if tensors[position].storage_offset():
-                message = "as_strided with an offset needs an argument that is not a slice"
-                raise Unsupported(f"{message}; pass a clone", current_source())
-        address_of = self.launcher.address_of
-        addresses = list(map(address_of, tensors))
-        if check:
-            check(addresses)
-        copies = []  # alive until the run ends
-        for position in self.copied_in:
-            copies.append(self.capture.inputs[position].layout.pack(tensors[position]))
-            addresses[position] = address_of(copies[-1])
-        if self.random:
-            seed = draw_seed() if seed is None else seed
-            addresses.append(address_of(seed))
-        written = list(map(tensors.__getitem__, self.writes))
-        try:
+            for position in self.capture.switched_on:
+                tensors[position].requires_grad_()
+            for position in self.capture.at_storage_start:
+                if tensors[position].storage_offset():
+                    message = "as_strided with an offset needs an argument that is not a slice"
+                    raise Unsupported(f"{message}; pass a clone", current_source())
+            address_of = self.launcher.address_of
+            addresses = list(map(address_of, tensors))
+            if check:
+                check(addresses)
+            copies = []  # alive until the run ends
+            for position in self.copied_in:
+                copies.append(self.capture.inputs[position].layout.pack(tensors[position]))
+                addresses[position] = address_of(copies[-1])
+            if self.random:
+                seed = draw_seed() if seed is None else seed
+                addresses.append(address_of(seed))
+            written = list(map(tensors.__getitem__, self.writes)) if self.writes else ()
             results = self.launcher.run(addresses, sizes)
             if written:
                 increment_version(written)
         except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
             increment_version(written)
             raise
+        except Exception as error:
+            raise RunFailed(error) from error
         return results
 
     def write_back(self, results: Sequence[Tensor], tensors: list[Tensor]) -> Sequence[Tensor]:

@@ -18,6 +18,7 @@ from opweld.pytorch.capture.operands import GREATEST_NUMBER, Variation
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.guards.places import Place, Test
 from opweld.pytorch.layouts import layout_of
+from opweld.pytorch.private import tensor_guard
 from opweld.transforms.pipeline import size_choices
 
 # What a guard fetches: the tensors, the integers and floats that vary, and other objects.
@@ -29,7 +30,7 @@ class Binding:
     """A runnable, made ready for tensors of exact sizes.
 
     At the positions `pinned`, it needs the very tensors in `originals`. The runnable gets `others`
-    in the place of some.
+    in the place of some. Those are our own, while open constants are tensors that a user can change.
     """
 
     version: "Version"
@@ -40,9 +41,14 @@ class Binding:
     pinned: Sequence[int]
     originals: list[Tensor]
     others: dict[int, Tensor]
+    has_open_constants: bool
 
     def given(self, tensors: list[Tensor]) -> list[Tensor]:
-        return [self.others.get(at, x) for at, x in enumerate(tensors)] if self.others else tensors
+        if self.others:
+            tensors = tensors.copy()
+            for position, other in self.others.items():
+                tensors[position] = other
+        return tensors
 
     def takes(self, tensors: list[Tensor], integers: list[int]) -> bool:
         if integers != self.integers or not self.fits(*tensors):
@@ -51,7 +57,7 @@ class Binding:
             map(operator.is_, map(tensors.__getitem__, self.pinned), self.originals)
         ):
             return False
-        return self.runnable.constants_hold(self.given(tensors))
+        return not self.has_open_constants or self.runnable.constants_hold(self.given(tensors))
 
 
 class Version:
@@ -72,6 +78,7 @@ class Version:
         self.layouts = [x.layout for x in recording.operands]
         self.latest_numbers: tuple[list[int], list[float]] = [], []
         self._choices = size_choices(capture.graph()) if capture.sizes.symbols else []
+        self._fit_before: Callable[..., bool] | None = None
         self._variation = recording.request.variation
 
     def fetch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Found | None:
@@ -112,14 +119,19 @@ class Version:
         known: dict[Any, Any] = dict(zip(self.capture.sizes.symbols, values, strict=True))
         if any((estimate(substitute(x, known)) < 0) != (estimate(x) < 0) for x in self._choices):
             return None
-        others = (at for at in range(len(tensors)) if at not in self.sized)
-        is_same = (
-            describe(x := tensors[at]) == self.described[at]
-            or x.shape == self.described[at][0]
-            and self._is_alike(at, x)
-            for at in others
-        )
-        return values if all(is_same) else None
+        return values if self._others_fit(tensors) else None
+
+    def _others_fit(self, tensors: list[Tensor]) -> bool:
+        """Whether the tensors whose sizes cannot vary are as traced."""
+        others = {at: x for at, x in enumerate(tensors) if at not in self.sized}
+        if self._fit_before and self._fit_before(*others.values()):
+            return True
+        for at, x in others.items():
+            traced = self.described[at]
+            if describe(x) != traced and not (x.shape == traced[0] and self._is_alike(at, x)):
+                return False
+        self._fit_before = tensor_guard(list(others.values()))
+        return True
 
     def variation_for(self, function: Any, args: Any, kwargs: Any) -> Variation | None:
         """What must vary to cover this version's calls and another, which differs only in numbers."""

@@ -1,6 +1,7 @@
 """Tells whether a call would read what a trace has read, and fetches what the call needs."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,9 +60,16 @@ class _Writer:
         self._scope: dict[str, Any] = {"MISSING": MISSING, "is_same": is_same}
         self._constants: dict[int, str] = {}
         self._lines: list[str] = []
+        self._looked_up = {
+            (x.owner, x.key)
+            for x in ledger.places
+            if x.fetch is places.entry and x.expected is not MISSING and x.test is not Test.ALIAS
+        }
 
     def check(self, place: Place) -> None:
         name = found = f"v{place.number}"
+        if place.fetch is places.has_entry and (place.owner, place.key) in self._looked_up:
+            return  # The test of its value would fail without it.
         if place.owner is not None:
             found = self._fetch(place, place.owner)
         elif place.number >= ROOTS:
@@ -74,12 +82,16 @@ class _Writer:
             failure = f"type({name} := {found}) is not {self._constant(place.expected)}"
         elif place.expected is MISSING and place.fetch is places.entry and ".get(" in found:
             failure = f"{self._constant(place.key[0])} in {self._name(place.owner)}"  # type: ignore[arg-type]
+        elif place.fetch is places.has_entry and found.startswith("("):
+            failure = f"not {found}" if place.expected else found
         elif found.startswith(("len(", "tuple(")) and not place.expected:
             failure = self._name(place.owner)  # type: ignore[arg-type]
         elif place.test is Test.IDENTITY:
             failure = f"{found} is not {self._constant(place.expected)}"
         elif place.fetch is places.length:
             failure = f"{found} != {place.expected:d}"
+        elif type(place.expected) is str:
+            failure = f"type(x := {found}) is not str or x != {self._constant(place.expected)}"
         else:
             expected = self._constant(place.expected)
             failure = f"(x := {found}) is not {expected} and not is_same(x, {expected})"
@@ -103,9 +115,14 @@ class _Writer:
         def identity(name: str) -> str:
             return f"{id(self._scope[name]):d}" if name in self._scope else f"id({name})"
 
-        if len(names := [self._name(x) for x in ledger.places if matters(x)]) > 1:
-            identities = ", ".join(map(identity, names))
-            self._lines.append(f"if len({{{identities}}}) != {len(names)}: return None")
+        # The types have been checked, so objects of two types are two.
+        by_type: dict[type, list[str]] = defaultdict(list)
+        for place in filter(matters, ledger.places):
+            by_type[type(ledger.value_in(place))].append(self._name(place))
+        for names in by_type.values():
+            if len(names) > 1 and not self._scope.keys() >= set(names):
+                identities = ", ".join(map(identity, names))
+                self._lines.append(f"if len({{{identities}}}) != {len(names)}: return None")
 
     def finish(self, wanted: Sequence[Sequence[Place]]) -> Callable[..., Any]:
         groups = "".join(f"[{', '.join(map(self._name, group))}], " for group in wanted)

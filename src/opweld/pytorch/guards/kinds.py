@@ -56,7 +56,7 @@ def is_same(a: Any, b: Any) -> bool:
     """For plain values. NaN equals itself, while 0.0 differs from -0.0, and 1 from True."""
     if type(a) is not type(b):
         return False
-    if issubclass(type(a), tuple):
+    if is_a(a, tuple):
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
     return a == b if type(a) in (int, str, bytes) else repr(a) == repr(b)
 
@@ -75,7 +75,7 @@ def is_a(x: Any, classes: Any) -> bool:
 
 
 def is_tensor(x: Any) -> bool:
-    return issubclass(type(x), torch.Tensor)
+    return is_a(x, torch.Tensor)
 
 
 def can_change(kind: type) -> bool:

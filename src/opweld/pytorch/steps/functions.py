@@ -16,7 +16,6 @@ from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Value
 from opweld.options import Options
 from opweld.pytorch.calls.models import CompiledLayer
-from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.calls.saving import Part, refuse
 from opweld.pytorch.calls.stand_ins import standing_in
@@ -60,7 +59,7 @@ class UpdatingRunnable(Runnable):
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         updates = [updater.bind() for updater in self._updaters]
         extra = [x for update in updates for x in update.tensors]
-        check = OverlapCheck([*tensors, *extra], count, [*self.writes, *self.copied_back])
+        check = self.overlap_check([*tensors, *extra], count, [*self.writes, *self.copied_back])
         epochs = [settings.epoch for settings in self._settings]
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:

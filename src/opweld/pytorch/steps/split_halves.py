@@ -66,7 +66,7 @@ class GradientRunnable(Runnable):
         members = {position: member for member, position in self._trained.items()}
         extra = [self._settings.counter(LOSS_SCALE)] if self._settings.scales_loss else []
         changed = list(self.capture.changes)
-        check = OverlapCheck([*tensors, *extra], count, changed) if changed else None
+        check = self.overlap_check([*tensors, *extra], count, changed)
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
             self._sums.remember(tensors[position] for position in changed)

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from opweld.ir.graph import Value
-from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.calls.saving import Part
 from opweld.pytorch.capture.forward import Capture, Output
@@ -67,7 +66,7 @@ class StepRunnable(Runnable):
         update = self._bound[1]
         parameters = [tensors[position] for position in self._trained.values()]
         extra, has_penalty = update.tensors, self.updater.penalty is not None
-        check = OverlapCheck([*tensors, *extra], count, [*self.writes, *self.copied_back])
+        check = self.overlap_check([*tensors, *extra], count, [*self.writes, *self.copied_back])
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
             if has_gradient_hooks(parameters):
