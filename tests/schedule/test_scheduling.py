@@ -72,6 +72,19 @@ def test_attention_never_stores_its_scores(length, causal, each_cache_size):
     assert report.scratch_bytes < length * length * 4
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(("heads", "width"), [(1, 8), (4, 64), (70, 16)])
+def test_the_backward_of_long_attention_takes_five_products_in_tiles(heads, width, symbolic):
+    shape, length = (heads, 2048, width), 2048
+    spec = opweld.Spec((heads, "n" if symbolic else length, width), "float32")
+    graph = opweld.vjp(opweld.trace(lambda *qkv: ops.attention(*qkv, causal=True), *[spec] * 3))
+    assert opweld.to_prim(graph).op_names().count("matmul") == 2 + 5
+    inputs = arrays(*[shape] * 4)
+    with threadpool_limits(2):
+        _, report = run(graph, inputs)
+    assert report.scratch_bytes < 26 * inputs[0].nbytes + length * length * 3
+
+
 def test_long_attention_has_the_gradient_of_its_decomposition():
     inputs = [
         x.astype(np.float64) for x in arrays((2, 300, 5), (2, 290, 5), (2, 290, 3), (300, 290))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from eager import STRICT, assert_like_eager
+from threadpoolctl import threadpool_limits
 
 import opweld
 
@@ -67,3 +68,21 @@ def test_a_mask_made_of_positions_is_not_kept():
     run(*inputs(length, length))
     shapes = re.findall(r": \w+\[([\d, ]+)\]", str(run.graph("loops")))
     assert max(math.prod(map(int, x.split(","))) for x in shapes) <= length * length // 16
+
+
+@pytest.mark.parametrize("mask", [causal, window, padding])
+@pytest.mark.parametrize(("rows", "columns"), [(100, 600), (700, 900)])
+def test_gradients_have_the_same_bits_at_symbolic_sizes_and_any_thread_count(mask, rows, columns):
+    def gradients(dynamic, threads):
+        options = opweld.Options(strict=True, dynamic=dynamic)
+        with threadpool_limits(threads):
+            result = opweld.compile(attend(mask), options=options)(*given)
+            return torch.autograd.grad(result, given[:3], given[0])
+
+    torch.manual_seed(0)
+    given = inputs(rows, columns)
+    first = gradients(False, 2)
+    for other in (gradients(True, 2), gradients(False, 5)):
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    expected = torch.autograd.grad(attend(mask)(*given), given[:3], given[0])
+    torch.testing.assert_close(first, expected, rtol=1e-4, atol=1e-4)

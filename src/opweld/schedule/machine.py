@@ -9,6 +9,8 @@ from opweld.ir.dtypes import DType
 THREADS = sizes.symbol("#threads", 1, 1)
 # Every buffer starts on a cache line.
 ALIGNMENT = 64
+# A vector whose elements lie up to this far apart takes only a longer load and a shuffle.
+LONGEST_STEP = 4
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from opweld.ir import sizes
+from opweld.ir.dtypes import BOOL
 from opweld.ir.scalar import Computed, Expr, Load, Loop
 from opweld.ir.sizes import Atom, Binary, Poly, Shape, Size, Variable
 from opweld.ops.primitives.products import is_narrow, is_wide
@@ -19,7 +20,7 @@ def memory_order(
     """
     variables = {loop.variable for loop in loops}
     loads = [expr for expr in exprs if isinstance(expr, Load)]
-    main = max(loads, key=lambda load: len(load.leaves & variables), default=None)
+    main = max(loads, key=lambda x: (len(x.leaves & variables), x.dtype != BOOL), default=None)
     ordered = order_by(loops, main.address, last) if main else list(loops)
     end = max((at for at, loop in enumerate(ordered) if not is_narrow(loop.count)), default=0)
     if channels_last and end and is_wide(ordered[end].count):

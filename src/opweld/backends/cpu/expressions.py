@@ -12,6 +12,7 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, INT64, DType
 from opweld.ir.scalar import Apply, Buffer, Checked, Computed, Const, Expr, Failure, Index, Load
 from opweld.ir.sizes import Atom, Binary, Size, Variable
+from opweld.schedule.machine import LONGEST_STEP
 
 # The largest table that is searched with permutes instead of a gather.
 LARGEST_TABLE = 256
@@ -191,7 +192,7 @@ class Evaluator:
             lane is None
             or (lane in self.masks and self._counts.get(lane, 0) < 2)
             or not isinstance(step, int)
-            or step not in (-1, 2, 3, 4)
+            or step not in (-1, *range(2, LONGEST_STEP + 1))
         ):
             return None
         width = sizes.estimate(lane.extent)

@@ -16,6 +16,8 @@ from opweld.ops.primitives.sources import iota
 from opweld.ops.primitives.views import flip, reshape
 
 Spans = tuple[Value, Value]
+# A matrix of up to this many elements can be held whole, and needs no hint.
+LARGEST_SQUARE = 256 * 256
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Within(Op):
     """`x`, whose reader gains nothing from the last axis outside `[starts, stops)`.
 
     Neither end may fall from one row to the next. So the first and the last of some rows bound all.
+    A product that sums over the rows takes them to be too many to hold at once.
     """
 
     name = "within"

@@ -10,7 +10,7 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, FLOATS, INT32, accumulator
 from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ops.control.ordering import after
-from opweld.ops.control.within import Within, spans_of
+from opweld.ops.control.within import LARGEST_SQUARE, Within, spans_of
 from opweld.ops.math import random
 from opweld.ops.math.statistics import positions
 from opweld.ops.nn.softmaxes import Softmax
@@ -36,8 +36,6 @@ from opweld.ops.primitives.views import (
     reshape,
     swap_axes,
 )
-
-LARGEST_SQUARE = 256 * 256
 
 
 @dataclass(frozen=True)
@@ -90,26 +88,25 @@ class Attention(Op):
         g = g * scale  # which spares each weight that factor
         mean = reduce(g * widen(node.outputs[0]), "sum", -1, keepdims=True)
 
-        def pull(product: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
-            scores = self._scores(product(after(queries, mean), keys), queries, extras)
-            weights = decay(scores - shift)
-            return self._drop(weights, extras), weights * (
-                self._drop(product(g, values), extras) - mean
-            )
+        # Short sequences hold one head's square in cache. Long ones take a block of keys at a time,
+        # and add its share to the gradient of the queries. Both ways give a short one the same bits.
+        is_short = sizes.known_at_most(sizes.product(kept.shape[-2:]), LARGEST_SQUARE)
 
-        # The gradient of the queries wants whole rows of scores, and the others whole columns.
-        # Short sequences hold one head's square in cache. Long ones compute it once each way, a
-        # block at a time, which gives the same bits.
-        weights, by_row = pull(lambda a, b: matmul(a, swap_axes(b)))
-        by_column = by_row
-        if not sizes.known_at_most(sizes.product(kept.shape[-2:]), LARGEST_SQUARE):
-            weights, by_column = pull(lambda a, b: swap_axes(matmul(b, swap_axes(a))))
-        factor = self._factor(queries)
+        def product(a: Value, b: Value) -> Value:
+            return matmul(a, swap_axes(b)) if is_short else swap_axes(matmul(b, swap_axes(a)))
+
+        weights = decay(self._scores(product(after(queries, mean), keys), queries, extras) - shift)
+        to_scores = weights * (self._drop(product(g, values), extras) - mean)
+        factor, by_key = self._factor(queries), columns(swap_axes(to_scores))
+        if is_short:
+            to_queries = matmul(to_scores, keys * factor)
+        else:
+            to_queries = swap_axes(matmul(swap_axes(keys * factor), by_key))
         gradients = [
-            matmul(rows(by_row), keys) * factor,
-            matmul(columns(swap_axes(by_column)), queries) * factor,
-            matmul(columns(swap_axes(weights)), g),
-            *(by_row for _ in extras),
+            to_queries,
+            matmul(by_key, queries) * factor,
+            matmul(columns(swap_axes(self._drop(weights, extras))), g),
+            *(to_scores for _ in extras),
         ]
         pairs = zip(node.inputs, gradients, strict=True)
         return [cast(gradient, x.dtype) if x.dtype in FLOATS else None for x, gradient in pairs]
@@ -119,7 +116,7 @@ class Attention(Op):
     ) -> Callable[[Value], Value]:
         """Marks what each query can see, or if `swapped`, what can see each key."""
         is_small = sizes.known_at_most(sizes.product(scores.shape[-2:]), LARGEST_SQUARE)
-        if is_small or 1 in scores.shape[-2:] or not (self.causal or self.masked):
+        if is_small or 1 in scores.shape[-2:] or not (self.causal or self.masked or swapped):
             return lambda x: x
         count, length = scores.shape[-2:][:: -1 if swapped else 1]
         shape = (1,) * (scores.ndim - 2) + (count, 1)

@@ -17,7 +17,7 @@ from opweld.schedule.fuse.dependencies import Dependency, dependencies
 from opweld.schedule.fuse.groups import Group, Sharing
 from opweld.schedule.fuse.ordering import Ordering
 from opweld.schedule.fuse.profit import Pricing
-from opweld.schedule.fuse.rows import Access, Cut, combine
+from opweld.schedule.fuse.rows import Access, Cut, combine, divides_matrix, streamed_shapes
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage, Unit
 
@@ -35,8 +35,12 @@ class Fusion:
         self.refusals: list[str] = []
         self.pricing = Pricing(machine)
         self.group_of = {unit: Group(unit, self.pricing) for unit in units}
+        self._streamed = streamed_shapes(unit for unit in units if isinstance(unit, Stage))
         for number, group in enumerate(self.group_of.values()):
             group.rank = number
+            for stage in group.stages:
+                if stage.buffer.shape[-2:] in self._streamed:
+                    group.cuts = [cut for cut in group.cuts if divides_matrix(cut, stage)]
         self.reset(units)
 
     def reset(self, units: Sequence[Unit]) -> None:
@@ -163,7 +167,10 @@ class Fusion:
         if a is b or not (a.is_stage and b.is_stage):
             return a is b
         small, large = sorted((a, b), key=_size)
-        if (refusal := self._merge_if_faster(large, small, _share_pass(first, second))) is None:
+        is_gain = _share_pass(first, second) or any(
+            x.shape[-2:] in self._streamed for x in first.writes
+        )
+        if (refusal := self._merge_if_faster(large, small, is_gain)) is None:
             return True
         if isinstance(first, Stage) and isinstance(second, Stage) and first.nodes and second.nodes:
             ends = first.nodes[-1], second.nodes[-1]

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Fold, Load
-from opweld.ir.sizes import Size, Variable
+from opweld.ir.sizes import Shape, Size, Variable
+from opweld.ops.control.within import LARGEST_SQUARE
 from opweld.schedule.cost import Demand
 from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import join
@@ -52,7 +53,7 @@ class Cut:
 
     def by_chunk(self, stage: Stage) -> bool:
         """Whether the stage's rows are the terms of its fold."""
-        return stage.chunk is not None and self.variables[stage][:1] == _term(stage)
+        return stage.chunk is not None and self.variables[stage][-1:] == _term(stage)
 
 
 def whole(stages: Iterable[Stage]) -> Cut:
@@ -67,6 +68,9 @@ def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
         inner = _likely(loop.count for loop in stage.value.loops[1:]) * stage.is_matmul
         term, lanes = _term(stage), stage.value.interleaved
         yield Cut(term[0].extent, {stage: term}, None, stage.chunk, lanes, inner)
+        if batch := _batch(stage):
+            extent = sizes.product(x.extent for x in (*batch, *term))
+            yield Cut(extent, {stage: (*batch, *term)}, term[0].extent, stage.chunk, lanes, inner)
     if stage.apart and stage.apart[0] in stage.loops:
         edges, length = stage.apart
         yield Cut(edges.count, {stage: (edges.variable,)}, chunk=length)
@@ -100,6 +104,18 @@ def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
         yield cut
 
 
+def streamed_shapes(stages: Iterable[Stage]) -> set[Shape]:
+    """The last two sizes of the large matrices that are read within spans."""
+    pairs = [(x.span.row.extent, x.span.column.extent) for x in stages if x.span]
+    large = [x for x in pairs if sizes.estimate(sizes.product(x)) > LARGEST_SQUARE]
+    return {*large, *(x[::-1] for x in large)}
+
+
+def divides_matrix(cut: Cut, stage: Stage) -> bool:
+    """Whether a tile has only some lines of the stage's last two axes, and so can have a span."""
+    return not sizes.leaves(sum(stage.index[-2:])).isdisjoint(cut.variables[stage])
+
+
 def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
     """Both cuts as one, given each writer, reader and load that connects their stages.
 
@@ -109,7 +125,10 @@ def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
         return None
     periods, chunks = {a.period, b.period} - {None}, {a.chunk, b.chunk} - {None}
     is_ragged = a.is_ragged or b.is_ragged
-    if len(periods) + len(chunks) > 1 or is_ragged and chunks:
+    if len(periods) > 1 or len(chunks) > 1 or is_ragged and chunks:
+        return None
+    # Chunks are counted from the start of a period.
+    if periods and any(x.chunk is not None and x.period is None for x in (a, b)):
         return None
     if chunks and (a.holds_weights or b.holds_weights):
         return None
@@ -146,6 +165,13 @@ def _term(stage: Stage) -> tuple[Variable, ...]:
     value = stage.value
     assert isinstance(value, Fold)
     return (value.loops[0].variable,)
+
+
+def _batch(stage: Stage) -> tuple[Variable, ...]:
+    """The outer variables of a product in chunks that move both of its operands."""
+    operands = stage.folds[-1].body.children if stage.is_matmul else ()
+    shared = frozenset.intersection(*(x.leaves for x in operands)) if operands else frozenset()
+    return tuple(itertools.takewhile(shared.__contains__, stage.variables[1:-1]))
 
 
 def _likely(counts: Iterable[Size]) -> int:

@@ -20,7 +20,7 @@ from opweld.ir.graph import (
 )
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, as_size, walk
-from opweld.ir.sizes import Shape, Size
+from opweld.ir.sizes import Shape, Size, Variable
 from opweld.ops.control.within import Within
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows
 from opweld.ops.primitives.products import Matmul
@@ -121,8 +121,8 @@ class Lowering:
         writes = node.op.writes(node, *self._readers(node))
         if isinstance(writes[0].value, Fold):
             stages = fold_stages(buffer, writes[0], nodes, self._packer, self._agreed)
-            if isinstance(node.inputs[0].op, Within) and not any(x.chunk for x in stages):
-                stages[-1].span = self._span(node, stages[-1])
+            if not self._packer.machine.is_gpu:
+                self._add_span(node, stages)
             self.units += stages
         else:
             buffer.layout = _layout_for(writes, self._agreed.channels_last)
@@ -136,18 +136,27 @@ class Lowering:
                 self.units += self._packer.pack(stage)
         return buffer
 
-    def _span(self, node: Node, stage: Stage) -> Span | None:
-        """For a fold along the last axis of a value that is marked `Within`."""
-        x, rows = node.inputs[0], stage.axes.get(node.inputs[0].ndim - 2, ())
-        is_along = type(node.op) is Matmul or node.op.attributes.get("axes") == (x.ndim - 1,)
-        terms = (loop.variable for fold in stage.folds for loop in fold.loops)
-        columns = {variable for variable in terms if variable.extent == x.shape[-1]}
-        if self._packer.machine.is_gpu or not is_along or len(rows) != 1 or len(columns) != 1:
-            return None
-        for y in x.operands[1:]:
-            self._ends[y] = self._ends.get(y) or self._copy(y)
-        ends = (Load(self._ends[y], broadcast_index(stage.index, y.shape)) for y in x.operands[1:])
-        return Span(columns.pop(), rows[0], *ends)
+    def _add_span(self, node: Node, stages: Sequence[Stage]) -> None:
+        """For a fold along the last axis of a value that is marked `Within`, or down its rows."""
+        x, is_product = node.inputs[-1], type(node.op) is Matmul
+        chunked = [stage for stage in stages if stage.chunk is not None]
+        if is_product and isinstance(x.op, Within) and chunked:
+            stage = chunked[0]
+            rows, columns = _terms(stage, x.shape[-2]), stage.axes.get(x.ndim, [])
+            index = (*stage.index[1:-2], *(row.size for row in rows[:1]), 0)
+        elif isinstance((x := node.inputs[0]).op, Within) and not chunked:
+            if not is_product and node.op.attributes.get("axes") != (x.ndim - 1,):
+                return
+            stage = stages[-1]
+            rows, columns = stage.axes.get(x.ndim - 2, []), _terms(stage, x.shape[-1])
+            index = stage.index
+        else:
+            return
+        if len(rows) == len(columns) == 1:
+            for y in x.operands[1:]:
+                self._ends[y] = self._ends.get(y) or self._copy(y)
+            ends = (Load(self._ends[y], broadcast_index(index, y.shape)) for y in x.operands[1:])
+            stage.span = Span(columns[0], rows[0], *ends)
 
     def _copy(self, value: Value, buffer: Buffer | None = None) -> Buffer:
         """A row-major buffer that holds `value`. `elide_copies` later drops a needless one."""
@@ -195,6 +204,11 @@ class Lowering:
             if isinstance(leaf, DataSize) and leaf not in self._sizes_read:
                 self._sizes_read.add(leaf)
                 self.units.append(ReadSize(leaf, (self._copy(leaf.value),)))
+
+
+def _terms(stage: Stage, count: Size) -> list[Variable]:
+    found = (loop.variable for fold in stage.folds for loop in fold.loops)
+    return [variable for variable in dict.fromkeys(found) if variable.extent == count]
 
 
 def _sweeps(graph: Graph, edge_counts: Container[Size]) -> dict[Node, int]:

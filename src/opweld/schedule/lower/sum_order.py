@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opweld.ir import dtypes, scalar, sizes
-from opweld.ir.graph import Node
+from opweld.ir.graph import Node, Value
 from opweld.ir.scalar import Buffer, Expr, Fold, Index, Load, Loop, Rewriter, Write, apply, walk
 from opweld.ir.sizes import Size, Variable
+from opweld.ops.control.within import LARGEST_SQUARE, Within
 from opweld.ops.primitives.products import is_short
 from opweld.ops.primitives.reductions import chunk_terms
 from opweld.schedule.lower.packing import Packer
+from opweld.schedule.machine import LONGEST_STEP
 from opweld.schedule.reshaping import (
     Values,
     find_split,
@@ -29,8 +31,8 @@ from opweld.schedule.stages import Stage, places
 LANE_RUN = 16384
 # The same for terms that are added one after another.
 SERIAL_RUN = 256
-# A vector whose elements lie up to this far apart takes only a longer load and a shuffle.
-LONGEST_STEP = 4
+# Attention's backward holds at most this many partial gradients of the queries.
+_MOST_PARTS = 16
 
 
 class Conventions(NamedTuple):
@@ -71,7 +73,11 @@ def fold_stages(
     assert isinstance(stage.value, Fold)
     fold = stage.value
     shared = agreed.edge_chunks.get(fold.loops[0].count) if len(fold.loops) == 1 else None
-    chunk = None
+    chunk, right = None, nodes[-1].inputs[-1]
+    is_streamed = fold.kind == "dot" and len(fold.loops) == 1 and isinstance(right.op, Within)
+    if is_streamed and not packer.machine.is_gpu:
+        # Its operand is made in the same tile, so is not packed.
+        return _chunked(stage, fold, _streamed_chunk(right, packer.machine.chunks), False)
     if fold.kind == "dot":
         # A GPU leaves long products to its library.
         chunk = None if packer.machine.is_gpu else _matmul_chunk(stage, fold, shared)
@@ -144,6 +150,16 @@ def _chunk_length(loops: Sequence[Loop], least: Size, chunks: int = 64) -> Size:
     length = chunk_terms(sizes.product(loop.count for loop in loops), chunks)
     inner = sizes.maximum(sizes.product(loop.count for loop in loops[1:]), 1)
     return sizes.ceil_divide(sizes.maximum(length, least), inner)
+
+
+def _streamed_chunk(rows: Value, chunks: int) -> Size:
+    """The rows of `Within` are never all there, so only few partial sums may stand for them."""
+    *batch, count, length = rows.shape
+    parts = sizes.ceil_divide(chunks, sizes.maximum(sizes.product(batch), 1))
+    units = sizes.ceil_divide(count, 64 * sizes.minimum(parts, _MOST_PARTS))
+    return 64 * sizes.maximum(
+        units, sizes.ceil_divide(LARGEST_SQUARE // 64, sizes.maximum(length, 1))
+    )
 
 
 def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:

@@ -19,9 +19,12 @@ from opweld.ir.dtypes import INT64
 from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
 from opweld.ir.sizes import Shape, Size, Variable
+from opweld.ops.primitives.views import replace_axis
+from opweld.schedule.cost import LINE_BYTES
 from opweld.schedule.fuse.groups import Group
 from opweld.schedule.fuse.profit import Pricing
 from opweld.schedule.fuse.rows import Cut, whole
+from opweld.schedule.lower.packing import FAR_APART
 from opweld.schedule.machine import Machine
 from opweld.schedule.memory import private_memory
 from opweld.schedule.reshaping import Values, join
@@ -44,8 +47,14 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     cycles, machine = _cycles(group, pricing), pricing.machine
     tiling = choose_tiling(cut, height, sizes.estimate(cycles), machine)
     shrunk = _shrink(stages, cut, tiling, exported)
+    if cut.matmul_rows and not machine.is_gpu:
+        shrunk = {old: (_padded(new), place) for old, (new, place) in shrunk.items()}
     spans = {} if tiling.rows.count == 1 else find_spans(stages, cut, exported)
-    nests = [_nest(stage, cut, tiling, shrunk, spans.get(stage), machine) for stage in stages]
+    nests = []
+    for stage in stages:
+        if stage in spans and cut.by_chunk(stage):
+            nests.append(_cleared(_nest(stage, cut, tiling, shrunk, None, machine), tiling))
+        nests.append(_nest(stage, cut, tiling, shrunk, spans.get(stage), machine))
     nests = prefetch_later_tile(merge_nests(nests, exported, machine), stages, cut, tiling, machine)
 
     small = {local for local, _ in shrunk.values()}
@@ -91,6 +100,19 @@ def _shrink(
             continue
         shrunk[buffer] = dataclasses.replace(buffer, shape=shape), place
     return shrunk
+
+
+def _padded(buffer: Buffer) -> Buffer:
+    """Long rows get an odd number of cache lines, or a column of them would crowd into one set."""
+    line, size = LINE_BYTES // buffer.dtype.itemsize, buffer.dtype.itemsize
+    if not buffer.shape or (length := buffer.shape[buffer.layout[-1]]) * size == buffer.bytes:
+        return buffer
+    if sizes.estimate(length) * size < FAR_APART:
+        return buffer
+    lines = 2 * (sizes.ceil_divide(length, line) // 2) + 1
+    return dataclasses.replace(
+        buffer, shape=replace_axis(buffer.shape, buffer.layout[-1], lines * line)
+    )
 
 
 def _row_axes(stage: Stage, cut: Cut) -> list[int] | None:
@@ -159,7 +181,7 @@ def _nest(
         for tile in tiling.tiles:
             # Each tile takes up the chunk's sum where the one before left it.
             is_first = apply("equal", Index(tile.variable.size), Const(0, INT64))
-            initial = apply("where", is_first, initial, target)
+            initial = target if span else apply("where", is_first, initial, target)
         inner = (*row_loops, *fold.loops[1:])
         value: Expr = Fold(fold.kind, inner, change.expr(fold.body), initial, fold.interleaved)
     else:
@@ -171,6 +193,16 @@ def _nest(
     if span:
         return nest
     return _join_loops(nest, loops.index(rows) if rows in loops else None, machine)
+
+
+def _cleared(partial: Nest, tiling: Tiling) -> Nest:
+    """Zeros for a chunk's partial sums, in its first tile. Each tile adds only within its span."""
+    (store,), (first, *others) = partial.stores, partial.loops
+    for tile in tiling.tiles:
+        count = first.count * (1 - sizes.minimum(tile.variable.size, 1))
+        first = dataclasses.replace(first, count=count)
+    zero = Store(store.buffer, store.index, Const(0.0, store.buffer.dtype))
+    return Nest((first, *others), (zero,), partial.lanes)
 
 
 def _named_by_depth(loops: Sequence[Loop]) -> tuple[tuple[Loop, ...], Values]:

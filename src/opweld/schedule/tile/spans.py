@@ -55,7 +55,10 @@ def _suits(span: Span, stage: Stage, cut: Cut) -> bool:
     rows = cut.variables[stage]
     if rows[-1:] != (span.row,) or len(rows) > 1 and cut.period != span.row.extent:
         return False
-    inside = stage.variables[stage.variables.index(span.row) + 1 :]
+    if cut.by_chunk(stage):
+        inside = [variable for variable in stage.variables[1:] if variable not in rows]
+    else:
+        inside = stage.variables[stage.variables.index(span.row) + 1 :]
     is_free = span.column in stage.variables
     return (not is_free or span.column in inside) and all(
         end.leaves.isdisjoint(inside) for end in (span.starts, span.stops)
