@@ -1,6 +1,7 @@
 """Checks what the back ends assume of the loop IR."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from opweld.errors import InternalError
@@ -41,13 +42,16 @@ def verify_program(program: Program) -> None:
 
     steps = (*program.setup, *program.steps)
     uses: dict[Buffer, list[int]] = {}
-    last_write: dict[Buffer, int] = {}
-    for at, step in zip(wave_numbers(steps), steps, strict=True):
-        for buffer in dict.fromkeys((*step.reads, *step.writes)):
-            met = uses.get(buffer, [0])[-1] if buffer in step.writes else last_write.get(buffer)
-            _require(met != at, f"two kernels of a wave race for {buffer}")
-            uses.setdefault(buffer, []).append(at)
-        last_write.update(dict.fromkeys(step.writes, at))
+    for at, wave in itertools.groupby(zip(wave_numbers(steps), steps, strict=True), lambda x: x[0]):
+        users: dict[Buffer, list[Step]] = defaultdict(list)
+        for _, step in wave:
+            for buffer in dict.fromkeys((*step.reads, *step.writes)):
+                users[buffer].append(step)
+                uses.setdefault(buffer, []).append(at)
+        for buffer, found in users.items():
+            are_apart = all(_only_fills(x, buffer) for x in found)
+            is_safe = len(found) == 1 or are_apart or not any(buffer in x.writes for x in found)
+            _require(is_safe, f"two kernels of a wave race for {buffer}")
     slots = list(itertools.chain(*program.regions))
     placed = lasting.union(program.outputs, program.kept, *slots)
     _require(uses.keys() <= placed, f"{uses.keys() - placed} have no memory")
@@ -64,6 +68,10 @@ def verify_program(program: Program) -> None:
 
 def _is_routine(step: Step) -> bool:
     return isinstance(step, Call) and step.node.op.form is Form.ROUTINE
+
+
+def _only_fills(step: Step, buffer: Buffer) -> bool:
+    return isinstance(step, Kernel) and buffer in step.fills and buffer not in step.reads
 
 
 def _verify_steps(steps: Sequence[Step], written: set[Buffer], known: set[Atom]) -> None:

@@ -78,6 +78,7 @@ class Kernel:
     `private` buffers live for one task, at the given byte offsets in the thread's own row of
     `scratch`. `cycles` is a rough cost, and `nodes` are the primitives that the kernel computes.
     One that `is_beside` the kernel before it is in the same wave, and need not wait for it.
+    Of the buffers in `fills` it writes only pieces that are its own, as of a concatenation.
     """
 
     grid: tuple[Loop, ...]
@@ -87,6 +88,7 @@ class Kernel:
     nodes: tuple[Node, ...]
     private: Mapping[Buffer, Size] = field(default_factory=dict)
     scratch: Buffer | None = None
+    fills: frozenset[Buffer] = frozenset()
     is_beside: bool = False
 
     @cached

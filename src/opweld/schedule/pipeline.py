@@ -83,7 +83,7 @@ def _steps(
     fusion.merge_producers(with_updates=False)
     # Whether to recompute depends on the kernels, and which buffers a kernel reads depends on that.
     Recomputation(fusion, results).run()
-    fusion.reset(needed(units, results))
+    fusion.reset(needed(fusion.with_adopted(), results))
     _verify(fusion.units)
     fusion.merge_producers(with_updates=True)
     fusion.merge_siblings()

@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from opweld.ir import sizes
-from opweld.ir.loops import Call, Kernel, ReadSize, Step
+from opweld.ir.loops import Call, Kernel, Step
 from opweld.ir.scalar import Buffer
-from opweld.ir.sizes import Atom, Size
+from opweld.schedule.conflicts import step_conflicts
 from opweld.schedule.machine import Machine
 
 # A kernel with this many tasks, and as many starts' worth of work, for each core keeps them all busy.
@@ -25,17 +25,16 @@ def in_waves(
 ) -> tuple[Step, ...]:
     """A small kernel moves up to the first wave that it may join. The others keep their order."""
     waves: dict[int, list[Step]] = defaultdict(list)
-    # The last wave that writes each buffer or reads each size, and the last that reads a buffer.
-    written: dict[Buffer | Atom, int] = {}
-    read: dict[Buffer, int] = {}
+    numbers: list[int] = []
+    begun: set[Buffer] = set()
     room, filled = machine.level3_bytes // 2, Counter[int]()
-    has_sizes = any(isinstance(step, ReadSize) for step in steps)
     last_large = last_fallible = -1
-    for step in steps:
-        needs = (*step.reads, *step.writes, *(unknowns_in(step) if has_sizes else ()))
-        after = [written.get(x, -1) for x in needs] + [read.get(x, -1) for x in step.writes]
+    for step, needs in zip(steps, step_conflicts(steps), strict=True):
+        after = [numbers[at] for at in needs]
         after += [last_fallible] * any(x in inputs for x in step.writes)
-        wave, made = 1 + max(after, default=-1), sum(x.likely_bytes for x in step.writes)
+        wave, pieces = 1 + max(after, default=-1), step.fills if isinstance(step, Kernel) else ()
+        made = sum(x.likely_bytes for x in step.writes if x not in pieces or x not in begun)
+        begun.update(pieces)
         if (
             isinstance(step, Call)
             or made > room // 4
@@ -48,10 +47,7 @@ def in_waves(
             wave += 1
         filled[wave] += made
         waves[wave].append(step)
-        written.update(
-            dict.fromkeys([step.size] if isinstance(step, ReadSize) else step.writes, wave)
-        )
-        read.update({x: max(wave, read.get(x, -1)) for x in step.reads})
+        numbers.append(wave)
         if not isinstance(step, Kernel) or step.can_fail:
             last_fallible = max(last_fallible, wave)
     return tuple(step for _, wave in sorted(waves.items()) for step in _side_by_side(wave))
@@ -73,15 +69,3 @@ def _tasks(kernel: Kernel) -> int:
 def _is_busy(kernel: Kernel, machine: Machine) -> bool:
     least = _BUSY * machine.cores
     return _tasks(kernel) >= least and sizes.estimate(kernel.cycles) >= least * machine.grain
-
-
-def unknowns_in(step: Step) -> set[Atom]:
-    found: list[Size] = [x.bytes for x in (*step.reads, *step.writes)]
-    own: list[Atom] = list(step.node.op.leaves) if isinstance(step, Call) else []
-    if isinstance(step, Kernel):
-        loops = (*step.grid, *step.tiles, *(x for nest in step.nests for x in nest.loops))
-        found += [step.cycles, *(n for x in loops for n in (x.start, x.count, x.variable.extent))]
-        own += (
-            x for nest in step.nests for s in nest.stores for x in s.value.leaves | s.target.leaves
-        )
-    return set(own).union(*map(sizes.leaves, found))

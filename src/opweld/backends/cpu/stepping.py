@@ -49,6 +49,13 @@ def step_through(
             repeat(sizes.minimum(count, 1), loop.start, lanes, masked)
             return state
     step = lanes * copies
+    if isinstance(count, int) and lanes == 1 and count > step and 0 < count % step < step / 2:
+        # Few points would wait for each other's results. They share out the last whole step.
+        half, odd = divmod(step + count % step, 2)
+        if not odd:
+            repeat(count // step - 1, loop.start, step, lambda first: vectors(first, step))
+            repeat(2, loop.start + count - 2 * half, half, lambda first: vectors(first, half))
+            return state
     repeat(count // step, loop.start, step, lambda first: vectors(first, step))
     rest, start = count % step, loop.start + count // step * step
     if isinstance(rest, int):

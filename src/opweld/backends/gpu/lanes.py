@@ -1,12 +1,12 @@
 """Spreads a leg's actions over the branches of a CUDA graph, so that small ones run side by side."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from opweld.backends.gpu.actions import Action
 from opweld.backends.gpu.kernels import Launch
 from opweld.ir.scalar import Buffer
+from opweld.schedule.conflicts import Use, conflicts
 
 # cuBLAS keeps up to 32 MiB for each lane on which it works.
 LANES = 4
@@ -64,16 +64,10 @@ def _spread(actions: Sequence[Action], bytes_of: Callable[[Buffer], int]) -> Ite
 
 def _dependencies(actions: Sequence[Action]) -> Iterator[set[int]]:
     """A kernel also waits for the checks before it, since it is skipped if one has failed."""
-    writer: dict[Buffer, int] = {}
-    readers: dict[Buffer, list[int]] = defaultdict(list)
     last_check: list[int] = []
-    for at, action in enumerate(actions):
-        needs = {writer[x] for x in (*action.reads, *action.writes) if x in writer}
-        needs.update(*(readers.pop(x, ()) for x in action.writes))
+    found = conflicts(Use(action.reads, action.writes) for action in actions)
+    for at, (action, needs) in enumerate(zip(actions, found, strict=True)):
         if isinstance(action.step, Launch):
             needs.update(last_check)
             last_check = [at] if action.step.failures else last_check
-        writer.update(dict.fromkeys(action.writes, at))
-        for buffer in action.reads:
-            readers[buffer].append(at)
         yield needs

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from opweld.ir import sizes
-from opweld.ir.scalar import Buffer
+from opweld.ir.scalar import Buffer, Load
 from opweld.schedule.fuse.dependencies import Dependency, dependencies
 from opweld.schedule.fuse.groups import Group, Sharing
 from opweld.schedule.fuse.ordering import Ordering
@@ -46,6 +46,7 @@ class Fusion:
     def reset(self, units: Sequence[Unit]) -> None:
         """Takes `units` as all that is left, and works out their dependencies again."""
         self.units = list(units)
+        self.adopted: dict[Unit, list[Stage]] = defaultdict(list)
         self.position = {unit: number for number, unit in enumerate(units)}
         self.readers = Counter(buffer for unit in units for buffer in unit.reads)
         self.groups = dict.fromkeys(self.group_of[unit] for unit in units)
@@ -117,6 +118,32 @@ class Fusion:
                     self._merge(large, small, [], large.sharing(small, self.readers, self.results))
         if everything:
             self.group_of[firsts[0]].cuts = []
+
+    def adopt(self, stage: Stage, loads: Sequence[tuple[Stage, Load]]) -> bool:
+        """Adds a new stage to the group of its readers, if it has the rows of that group's best cut.
+
+        Until the next `reset`, it is known only through `adopted` and `group_of`.
+        """
+        group, own = self.group_of[loads[0][0]], Group(stage, self.pricing)
+        if not group.writes.keys().isdisjoint(stage.reads):
+            return False
+        accesses = [(stage, reader, load) for reader, load in loads]
+        found = {}
+        for ours, theirs in itertools.product(group.cuts, own.cuts):
+            if ours not in found and (cut := combine(theirs, ours, accesses)):
+                cut.variables = ours.variables | theirs.variables
+                found[ours] = cut
+        if group.best[0] not in found:
+            return False
+        group.absorb(own, list(found.values()), Sharing(0, 0))
+        self.group_of[stage] = group
+        self.adopted[min((reader for reader, _ in loads), key=self.position.__getitem__)].append(
+            stage
+        )
+        return True
+
+    def with_adopted(self) -> list[Unit]:
+        return [x for unit in self.units for x in (*self.adopted.get(unit, ()), unit)]
 
     def ordered(self) -> list[Group]:
         """The groups in an order that frees memory early and otherwise follows the graph."""

@@ -20,6 +20,9 @@ from opweld.schedule.stages import Stage
 _MATMUL_HEIGHTS = 16, 32, 64, 96, 144
 # Blocks whose times are within this factor count as alike.
 _LIKE_BLOCKS = 1.1
+# Each tile costs a product as much as this many more rows: its panels come into the first cache,
+# partial sums are fetched and stored, and the ends of its loops are mispredicted.
+_ROWS_TO_START = 6
 
 
 class Price(NamedTuple):
@@ -93,9 +96,8 @@ def _demand_of(stage: Stage, cut: Cut, cycles: float, machine: Machine) -> Deman
             others = (x for x in stage.counts if x in leaves and x not in rows)
             if step and any(step_length(access.address, x) > step for x in others):  # type: ignore[arg-type]
                 pieces += count / (step * access.dtype.itemsize)
-    # The first register tile that meets a panel waits about as long as two more rows would take.
     refills = (
-        2 * cycles / (max(1, sizes.estimate(cut.extent)) * cut.matmul_rows)
+        _ROWS_TO_START * cycles / (max(1, sizes.estimate(cut.extent)) * cut.matmul_rows)
         if cut.matmul_rows
         else 0
     )

@@ -63,7 +63,11 @@ class Recomputation:
         read = sum(_share_read(stage, users) for users in by_group.values())
         stores = 0 if stage.buffer in self.pinned else 1 / max(1, read)
         for group, users in by_group.items():
-            if self._pays_outside(whole, home, group, stores):
+            if not self._pays_outside(whole, home, group, stores):
+                continue
+            if any(isinstance(user, Stage) and user.is_matmul for user in users):
+                self._repeat(whole, users)
+            else:
                 self._inline(whole, users, group)
         if self._is_private(stage.buffer, home) and instructions(whole.exprs) <= LONGEST:
             self.inner[stage.buffer] = whole
@@ -103,6 +107,32 @@ class Recomputation:
         for update in updates:
             if update is not group:
                 fusion.ordering.link(group, update)
+
+    def _repeat(self, stage: Stage, users: list[Unit]) -> None:
+        """A product reads its operands many times, so it gets a stage of its own for them."""
+        fusion, stages = self.fusion, [user for user in users if isinstance(user, Stage)]
+        if len(stages) < len(users):
+            return
+        if any(b in fusion.inputs and b in self.producer for b in stage.reads):
+            return
+        copy = dataclasses.replace(stage, buffer=dataclasses.replace(stage.buffer))
+
+        def redirect(expr: Expr) -> Expr:
+            is_read = isinstance(expr, Load) and expr.buffer is stage.buffer
+            return Load(copy.buffer, expr.index) if is_read else expr  # type: ignore[attr-defined]
+
+        loads = [
+            (user, load) for user in stages for load in user.loads if load.buffer is stage.buffer
+        ]
+        if {user for user, _ in loads} != set(stages) or not fusion.adopt(copy, loads):
+            return
+        for user in stages:
+            user.set_value(Rewriter(rule=redirect).expr(user.value), user.nodes)
+            del self.readers[stage.buffer][user]
+        for buffer in copy.reads:
+            self.readers[buffer][copy] = None
+        self.readers[copy.buffer].update(dict.fromkeys(stages))
+        self.producer[copy.buffer] = fusion.group_of[copy]
 
     def _is_private(self, buffer: Buffer, home: Group) -> bool:
         is_own = self.producer.get(buffer) is home and buffer not in self.pinned

@@ -178,7 +178,10 @@ def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:
     outputs = sizes.product(v.extent for v in stage.variables)
     weight = outputs // (4 * (extents[0] + extents[-1]))
     least = sizes.minimum(sizes.maximum(16 * weight, 64 * (weight - 6)), 1024)
-    return shared or _chunk_length(fold.loops, least)
+    # Where there are terms enough for eight such tasks, each has a few tiles to repay its start.
+    terms = sizes.product(loop.count for loop in fold.loops)
+    ample = 128 * sizes.minimum(terms // 1024, 2)
+    return shared or _chunk_length(fold.loops, sizes.maximum(least, ample))
 
 
 def _ordered(kind: str, loops: Sequence[Loop], body: Expr, in_lanes: bool) -> Expr:

@@ -19,7 +19,7 @@ from opweld.ir.dtypes import INT64
 from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
 from opweld.ir.sizes import Shape, Size, Variable
-from opweld.ops.primitives.views import replace_axis
+from opweld.ops.primitives.views import Concat, replace_axis
 from opweld.schedule.cost import LINE_BYTES
 from opweld.schedule.fuse.groups import Group
 from opweld.schedule.fuse.profit import Pricing
@@ -64,7 +64,8 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     ]
     private, scratch = private_memory(uses, sizes.product(loop.count for loop in tiling.grid))
     nodes = tuple(dict.fromkeys(node for stage in stages for node in stage.nodes))
-    return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch)
+    fills = frozenset(x.buffer for x in stages if x.nodes and isinstance(x.nodes[-1].op, Concat))
+    return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch, fills)
 
 
 def _cycles(group: Group, pricing: Pricing) -> Size:
