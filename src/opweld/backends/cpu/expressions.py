@@ -55,6 +55,7 @@ class Evaluator:
         self.is_narrow = False
         # How many lanes are active, where that is known now.
         self._counts: dict[Atom | None, int] = {}
+        self._products: dict[tuple[sizes.Monomial, int], Register] = {}
         self._numbers = itertools.count()
 
     def counter(self, register: Register, extent: Size) -> Size:
@@ -122,15 +123,18 @@ class Evaluator:
 
     def _terms(self, size: Size) -> tuple[list[Register], int]:
         """The terms that vary, those of outer loops first and vectors last, and the constant."""
-        terms = []
-        for monomial, factor in sizes.terms(size).items():
-            if monomial:
-                term, *others = sorted(map(self._atom, monomial), key=lambda x: x.scope.depth)
-                term = self.f.binary("mul", term, factor) if factor != 1 else term
-                for other in others:
-                    term = self.f.binary("mul", term, other)
-                terms.append(term)
-        return sorted(terms, key=lambda x: (x.lanes, x.scope.depth)), sizes.terms(size).get((), 0)
+        parts = sizes.terms(size)
+        terms = [self._term(monomial, factor) for monomial, factor in parts.items() if monomial]
+        return sorted(terms, key=lambda x: (x.lanes, x.scope.depth)), parts.get((), 0)
+
+    def _term(self, monomial: sizes.Monomial, factor: int) -> Register:
+        if (term := self._products.get((monomial, factor))) is None:
+            term, *others = sorted(map(self._atom, monomial), key=lambda x: x.scope.depth)
+            term = self.f.binary("mul", term, factor) if factor != 1 else term
+            for other in others:
+                term = self.f.binary("mul", term, other)
+            self._products[monomial, factor] = term
+        return term
 
     def _atom(self, atom: Atom) -> Register:
         f = self.f

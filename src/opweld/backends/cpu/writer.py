@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -20,18 +21,14 @@ class Scope:
     lines: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
 class Register:
-    """An SSA value or a constant. `lanes` is 1 for a scalar."""
+    """An SSA value or a constant. `lanes` is 1 for a scalar. There are very many, so it is plain."""
 
-    name: str
-    element: str
-    lanes: int
-    scope: Scope
+    __slots__ = ("element", "lanes", "name", "scope", "type")
 
-    @property
-    def type(self) -> str:
-        return vector_type(self.element, self.lanes)
+    def __init__(self, name: str, element: str, lanes: int, scope: Scope) -> None:
+        self.name, self.element, self.lanes, self.scope = name, element, lanes, scope
+        self.type = vector_type(element, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -40,6 +37,7 @@ class Register:
 Body = Callable[[Scope, Register, list[Register]], Sequence[Register]]
 
 
+@functools.cache
 def vector_type(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
@@ -55,7 +53,7 @@ class Function:
 
     def __init__(self, declarations: dict[str, None], *, is_cramped: bool = False) -> None:
         self._is_cramped = is_cramped
-        self._slots: dict[Register, Register] = {}
+        self._slots: dict[str, Register] = {}
         self.root = Scope(0, "entry")
         self.declarations = declarations
         self._numbers = itertools.count()
@@ -65,7 +63,11 @@ class Function:
         return "\n".join([f"{header} {{", "entry:", *self.root.lines, "}"])
 
     def deepest(self, registers: Iterable[Register]) -> Scope:
-        return max((r.scope for r in registers), key=lambda scope: scope.depth, default=self.root)
+        found = self.root
+        for register in registers:
+            if register.scope.depth > found.depth:
+                found = register.scope
+        return found
 
     def constant(self, value: float, element: str = "i64", lanes: int = 1) -> Register:
         if element in ("float", "double"):
@@ -93,9 +95,8 @@ class Function:
 
     def call(self, result: str, name: str, *arguments: Register) -> str:
         """The code of a call, whose function is declared on the way."""
-        self.declarations[f"declare {result} @{name}({', '.join(a.type for a in arguments)})"] = (
-            None
-        )
+        types = ", ".join([x.type for x in arguments])
+        self.declarations[f"declare {result} @{name}({types})"] = None
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
     def splat(self, x: Register, lanes: int) -> Register:
@@ -111,15 +112,15 @@ class Function:
 
         LLVM would fetch it at each use, through an address of 64 bits that takes a register too.
         """
-        if not x.name.startswith("splat") or x == self.constant(0, x.element, x.lanes):
+        if not x.name.startswith("splat") or x.name == self.constant(0, x.element, x.lanes).name:
             return x
         if not self._is_cramped:
             return self.pure(f"freeze {x}", x.element, x.lanes)
-        if x not in self._slots:
-            self._slots[x] = slot = Register(f"%s{len(self._slots)}", "ptr", 1, self.root)
+        if (slot := self._slots.get(str(x))) is None:
+            self._slots[str(x)] = slot = Register(f"%s{len(self._slots)}", "ptr", 1, self.root)
             self.root.lines[:0] = [f"{slot.name} = alloca {x.type}", f"store {x}, {slot}"]
         # Such a load becomes the instruction's operand, and keeps its place among the others.
-        return self.emit(scope, f"load volatile {x.type}, {self._slots[x]}", x.element, x.lanes)
+        return self.emit(scope, f"load volatile {x.type}, {slot}", x.element, x.lanes)
 
     def shuffle(self, lanes: Sequence[int], a: Register, b: Register | None = None) -> Register:
         if list(lanes) == list(range(a.lanes)):
@@ -130,8 +131,8 @@ class Function:
         return self.pure(code, a.element, len(lanes), a, b or a)
 
     def align(self, *operands: Register) -> list[Register]:
-        lanes = max(x.lanes for x in operands)
-        return [self.splat(x, lanes) for x in operands]
+        lanes = max([x.lanes for x in operands])
+        return [x if x.lanes == lanes else self.splat(x, lanes) for x in operands]
 
     def binary(self, instruction: str, a: Register, b: Register | int) -> Register:
         a, b = self.align(a, self.constant(b, a.element) if isinstance(b, int) else b)

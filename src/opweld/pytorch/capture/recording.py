@@ -86,6 +86,8 @@ class Recording:
         self._is_inference = torch.is_inference_mode_enabled()
         self.shapes = DecidingShapes(request.may_guess)
         self._fake_mode = private.FakeTensorMode(shape_env=self.shapes, export=True)
+        # With symbolic sizes, making and checking its entries takes longer than they save.
+        self._fake_mode.cache_enabled = False
 
     def run(self, interrupts: list[Any]) -> None:
         table = decomposition_table()
