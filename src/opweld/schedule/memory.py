@@ -1,16 +1,17 @@
 """Lets buffers that are never alive together share memory."""
 
 import bisect
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.dtypes import UINT8
-from opweld.ir.loops import ReadSize, Region, Slot, Step, wave_numbers
+from opweld.ir.loops import Kernel, ReadSize, Region, Slot, Step, wave_numbers
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Atom, Size
-from opweld.schedule.machine import ALIGNMENT, THREADS
+from opweld.schedule.machine import ALIGNMENT, THREADS, Machine
 
 
 def capacity(buffer: Buffer) -> Size:
@@ -70,3 +71,16 @@ def private_memory(
         end += (sizes.ceil_divide(slot_bytes(slot), ALIGNMENT) + 1) * ALIGNMENT
     shape = sizes.minimum(THREADS, tasks), end
     return offsets, Buffer("scratch", shape, UINT8) if offsets else None
+
+
+def share_scratch(steps: Sequence[Step], machine: Machine) -> list[Step]:
+    """Small tiles all take the same row of one scratch, which then stays in its thread's cache."""
+    widths = {x: x.scratch.shape[1] for x in steps if isinstance(x, Kernel) and x.scratch}
+    small = {x: n for x, n in widths.items() if isinstance(n, int) and n <= machine.level2_bytes}
+    if len(small) < 2:
+        return list(steps)
+    common = Buffer("scratch", (THREADS, max(small.values())), UINT8)
+    changed: dict[Step, Step] = {
+        x: dataclasses.replace(x, scratch=common, fills=x.fills | {common}) for x in small
+    }
+    return [changed.get(step, step) for step in steps]

@@ -17,7 +17,7 @@ from opweld.schedule.fuse.recomputation import Recomputation
 from opweld.schedule.lower.copies import elide_copies
 from opweld.schedule.lower.lowering import Lowering
 from opweld.schedule.machine import Machine
-from opweld.schedule.memory import plan_regions
+from opweld.schedule.memory import plan_regions, share_scratch
 from opweld.schedule.routines.looping import loop_kernels
 from opweld.schedule.routines.nesting import control_step
 from opweld.schedule.routines.table import routine_kernels
@@ -111,7 +111,9 @@ def _steps(
             steps += routine_kernels(first, machine)
         else:
             steps.append(first)
-    return with_few_waits(steps, given) if machine.is_gpu else in_waves(steps, given, machine)
+    if machine.is_gpu:
+        return with_few_waits(steps, given)
+    return in_waves(share_scratch(steps, machine), given, machine)
 
 
 def _split_setup(

@@ -17,7 +17,7 @@ from opweld.schedule.machine import Machine
 # A kernel with this many tasks, and as many starts' worth of work, for each core keeps them all busy.
 _BUSY = 16
 # The operands of a wave's kernels are all on the stack at once.
-_MOST_KERNELS = 128
+_MOST_KERNELS = 64
 
 
 def in_waves(

@@ -126,7 +126,9 @@ def test_objects_for_other_systems(cpu, triple, start, first_argument):
         assembly = target_machine(target).emit_assembly(module)
         called |= set(re.findall(r"\n\t(?:callq|bl)\t_?([A-Za-z_]\w+)", assembly))
     # A kernel is handed one pointer, and needs only what the system's C library has.
-    assert {x for x in called if not re.match("kernel|nest|fail|launch|prepare|start", x)} <= {
+    assert {
+        x for x in called if not re.match("kernel|nest|fail|launch|prepare|start|claim|wave", x)
+    } <= {
         "powf",
         "_chkstk",
     }

@@ -160,6 +160,7 @@ class CpuExecutable:
         key = (*values, threads.size())
         if key != own.key:
             own.key, words[frame.PARALLEL] = key, threads.parallel
+            words[frame.THREAD_NUMBER] = threads.number
             for word, value in zip(self._key_words, key, strict=True):
                 words[word] = value
         words[self._inputs] = addresses  # type: ignore[call-overload]

@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from opweld.ir.scalar import Failure
 from opweld.schedule.machine import THREADS
 
-# The address of GOMP_parallel, the thread count, the first failed check's number and details, and
-# the address of a function to call before and after each kernel, or 0.
-PARALLEL, THREAD_COUNT, FAILED, VALUE, POSITION, BOUND, OBSERVER, HEADER = range(8)
+# The addresses of GOMP_parallel and of omp_get_thread_num or 0, the thread count, the first failed
+# check's number and details, and the address of a function to call before and after each kernel, or 0.
+PARALLEL, THREAD_NUMBER, THREAD_COUNT, FAILED, VALUE, POSITION, BOUND, OBSERVER, HEADER = range(9)
 
 
 class FrameLayout:

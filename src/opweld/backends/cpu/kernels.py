@@ -11,10 +11,14 @@ from opweld.ir import sizes
 from opweld.ir.loops import Kernel, Nest
 from opweld.ir.scalar import Buffer, Failure
 from opweld.ir.sizes import Variable
+from opweld.schedule.machine import THREADS
 
-# A kernel's one argument points to these words. The counters have a cache line to themselves.
-# `BESIDE` points to the words of the next kernel in its wave, if there is one.
-NEXT_TASK, NEXT_THREAD, FRAME, CODE, TASKS, CYCLES, BESIDE, FIRST_OPERAND = 0, 1, *range(8, 14)
+# The tasks of a kernel are dealt into at most this many ranges, each the home of some threads.
+HOMES, LINE_WORDS = 8, 8
+# A kernel takes the address of these words and its thread's number. Each home's counter has a cache
+# line to itself. `BESIDE` points to the words of the next kernel in its wave, if there is one.
+NEXT_TASK, NEXT_THREAD = 0, 1
+FRAME, CODE, TASKS, CYCLES, BESIDE, FIRST_OPERAND = (HOMES * LINE_WORDS + at for at in range(6))
 
 
 # From a nest, and the variables and settled buffers around it, to its function and its operands.
@@ -45,6 +49,10 @@ def write_nest(
     return list(given.values()), list(given)
 
 
+def kernel_parameters(f: Function) -> list[Register]:
+    return [Register("%arguments", "ptr", 1, f.root), Register("%thread", "i64", 1, f.root)]
+
+
 def write_kernel(
     f: Function, kernel: Kernel, target: Target, failures: dict[Failure, int], share: Share | None
 ) -> list[Hashable]:
@@ -52,7 +60,8 @@ def write_kernel(
 
     With `share`, it calls a function for each nest.
     """
-    arguments = Register("%arguments", "ptr", 1, f.root)
+    arguments, thread = kernel_parameters(f)
+    row = thread
     operands: dict[Hashable, Register] = {}
 
     def read(word: int, element: str) -> Register:
@@ -62,10 +71,6 @@ def write_kernel(
         if key not in operands:
             operands[key] = read(FIRST_OPERAND + len(operands), element)
         return operands[key]
-
-    def claim(scope: Scope, word: int) -> Register:
-        counter = f.offset(arguments, "i64", word)
-        return f.emit(scope, f"atomicrmw add {counter}, i64 1 monotonic", "i64")
 
     def pointer(buffer: Buffer) -> Register:
         if buffer not in kernel.private:
@@ -95,19 +100,18 @@ def write_kernel(
     evaluator = Evaluator(environment, f.root)
     if kernel.scratch:
         # There is a row for each thread, or for each task if those are fewer.
-        thread, (rows, width) = (
-            claim(f.root, NEXT_THREAD),
-            map(evaluator.index, kernel.scratch.shape),
-        )
-        f.when(f.root, f.binary("icmp sge", thread, rows), _leave)
-        start = f.binary("mul", thread, width)
+        rows, width = map(evaluator.index, kernel.scratch.shape)
+        if kernel.scratch.shape[0] != THREADS:
+            counter = f.offset(arguments, "i64", NEXT_THREAD)
+            row = f.emit(f.root, f"atomicrmw add {counter}, i64 1 monotonic", "i64")
+            f.when(f.root, f.binary("icmp sge", row, rows), _leave)
+        start = f.binary("mul", row, width)
         own_scratch = f.offset(operand(kernel.scratch, "ptr"), "i8", start)
 
-    # Threads claim tasks one by one, which evens out skewed work and changes no result.
     counts, top = [loop.count for loop in kernel.grid], Scope(1, "task")
-    task = claim(top, NEXT_TASK)
-    finished = f.binary("icmp sge", task, evaluator.index(sizes.product(counts)))
-    f.when(top, finished, _leave)
+    f.root.lines[:0] = ["%emptied = alloca i64", "store i64 0, ptr %emptied"]
+    task = f.emit(top, f"call i64 @claim({arguments}, {thread}, ptr %emptied)", "i64")
+    f.when(top, f.binary("icmp slt", task, 0), _leave)
     position = sizes.unflatten(evaluator.counter(task, sizes.product(counts)), counts)
     for loop, at in zip(kernel.grid, position, strict=True):
         environment.variables[loop.variable] = evaluator.index(at)

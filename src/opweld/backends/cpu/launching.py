@@ -2,7 +2,17 @@
 
 from opweld.backends.cpu import frame
 from opweld.backends.cpu.frame import read_word
-from opweld.backends.cpu.kernels import BESIDE, CODE, CYCLES, FIRST_OPERAND, FRAME, NEXT_TASK, TASKS
+from opweld.backends.cpu.kernels import (
+    BESIDE,
+    CODE,
+    CYCLES,
+    FIRST_OPERAND,
+    FRAME,
+    HOMES,
+    LINE_WORDS,
+    NEXT_TASK,
+    TASKS,
+)
 
 CHECKING = f"""
 define internal void @fail(ptr %frame, i64 %number, i64 %value, i64 %position, i64 %bound) cold {{
@@ -20,6 +30,48 @@ record:
   br label %done
 done:
   ret void
+}}
+"""
+
+# A thread takes tasks from its home range, so from kernel to kernel it meets the same rows, which
+# are in its own cache. Then it helps with the other ranges. Who runs a task changes no result.
+CLAIMING = f"""
+define internal i64 @claim(ptr %words, i64 %thread, ptr %emptied) noinline {{
+entry:
+  {read_word("tasks", "i64", "words", TASKS)}
+  {read_word("frame", "ptr", "words", FRAME)}
+  {read_word("threads", "i64", "frame", frame.THREAD_COUNT)}
+  %is_many = icmp sgt i64 %threads, {HOMES}
+  %most = select i1 %is_many, i64 {HOMES}, i64 %threads
+  %is_few = icmp slt i64 %tasks, %most
+  %homes = select i1 %is_few, i64 %tasks, i64 %most
+  %scaled = mul i64 %thread, %homes
+  %own = udiv i64 %scaled, %threads
+  br label %each
+each:
+  %count = load i64, ptr %emptied
+  %has_more = icmp slt i64 %count, %homes
+  br i1 %has_more, label %try, label %none
+try:
+  %turn = add i64 %own, %count
+  %home = urem i64 %turn, %homes
+  %before = mul i64 %home, %tasks
+  %after = add i64 %before, %tasks
+  %first = udiv i64 %before, %homes
+  %end = udiv i64 %after, %homes
+  %counter = getelementptr [{LINE_WORDS} x i64], ptr %words, i64 %home, i64 {NEXT_TASK}
+  %taken = atomicrmw add ptr %counter, i64 1 monotonic
+  %task = add i64 %first, %taken
+  %is_left = icmp slt i64 %task, %end
+  br i1 %is_left, label %found, label %next
+next:
+  %more = add i64 %count, 1
+  store i64 %more, ptr %emptied
+  br label %each
+found:
+  ret i64 %task
+none:
+  ret i64 -1
 }}
 """
 
@@ -47,13 +99,17 @@ plain:
 def launching(least_for_threads: int) -> str:
     """`prepare` resets a kernel's words, and copies in those of the frame in a list that ends in -1.
 
-    `launch` runs a wave of kernels. For an observer, it runs them one after another.
+    `launch` runs a wave of kernels, on which each `member` of a team works. For an observer, it runs them one after another.
     """
+    resets = "\n".join(
+        f"  %home{at} = getelementptr i64, ptr %words, i64 {at * LINE_WORDS}\n"
+        f"  store <2 x i64> zeroinitializer, ptr %home{at}"
+        for at in range(HOMES)
+    )
     return f"""
 define internal void @prepare(ptr %frame, ptr %words, ptr %list) {{
 entry:
-  %counters = getelementptr i64, ptr %words, i64 {NEXT_TASK}
-  store <2 x i64> zeroinitializer, ptr %counters
+{resets}
   %own = getelementptr i64, ptr %words, i64 {FRAME}
   store ptr %frame, ptr %own
   %operands = getelementptr i64, ptr %words, i64 {FIRST_OPERAND}
@@ -75,21 +131,50 @@ done:
   ret void
 }}
 
-define internal void @wave(ptr %first) {{
+define internal void @wave(ptr %first, ptr %end, i64 %thread) {{
 entry:
   br label %each
 each:
   %words = phi ptr [%first, %entry], [%next, %each]
   {read_word("code", "ptr", "words", CODE)}
-  call void %code(ptr %words)
   {read_word("next", "ptr", "words", BESIDE)}
-  %is_last = icmp eq ptr %next, null
+  call void %code(ptr %words, i64 %thread)
+  %is_last = icmp eq ptr %next, %end
   br i1 %is_last, label %done, label %each
 done:
   ret void
 }}
 
-define internal void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %cycles) {{
+define internal void @member(ptr %job) {{
+entry:
+  {read_word("first", "ptr", "job", 0)}
+  {read_word("end", "ptr", "job", 1)}
+  {read_word("frame", "ptr", "job", 2)}
+  {read_word("number", "ptr", "frame", frame.THREAD_NUMBER)}
+  {read_word("threads", "i64", "frame", frame.THREAD_COUNT)}
+  %has_number = icmp ne ptr %number, null
+  br i1 %has_number, label %ask, label %arrive
+ask:
+  %told = call i32 %number()
+  br label %check
+arrive:
+  %arrivals = getelementptr i64, ptr %job, i64 3
+  %arrived = atomicrmw add ptr %arrivals, i32 1 monotonic
+  br label %check
+check:
+  %short = phi i32 [%told, %ask], [%arrived, %arrive]
+  %thread = zext i32 %short to i64
+  %is_needed = icmp slt i64 %thread, %threads
+  br i1 %is_needed, label %work, label %done
+work:
+  call void @wave(ptr %first, ptr %end, i64 %thread)
+  br label %done
+done:
+  ret void
+}}
+
+define internal void @start(ptr %frame, ptr %first, ptr %end, i64 %tasks, i64 %cycles) {{
+  %job = alloca [4 x ptr], align 32
   {read_word("threads", "i64", "frame", frame.THREAD_COUNT)}
   %many_threads = icmp sgt i64 %threads, 1
   %many_tasks = icmp sgt i64 %tasks, 1
@@ -100,10 +185,14 @@ define internal void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %
 team:
   {read_word("parallel", "ptr", "frame", frame.PARALLEL)}
   %count = trunc i64 %threads to i32
-  call void %parallel(ptr %code, ptr %words, i32 %count, i32 0)
+  %with_first = insertvalue [4 x ptr] zeroinitializer, ptr %first, 0
+  %with_end = insertvalue [4 x ptr] %with_first, ptr %end, 1
+  %whole = insertvalue [4 x ptr] %with_end, ptr %frame, 2
+  store [4 x ptr] %whole, ptr %job
+  call void %parallel(ptr @member, ptr %job, i32 %count, i32 0)
   ret void
 alone:
-  call void %code(ptr %words)
+  call void @wave(ptr %first, ptr %end, i64 0)
   ret void
 }}
 
@@ -118,23 +207,22 @@ each:
   %cycles_before = phi i64 [0, %entry], [%all_cycles, %step]
   {read_word("tasks", "i64", "words", TASKS)}
   {read_word("cycles", "i64", "words", CYCLES)}
+  {read_word("next", "ptr", "words", BESIDE)}
   br i1 %is_observed, label %observe, label %step
 observe:
-  {read_word("code", "ptr", "words", CODE)}
   call void %observer()
-  call void @start(ptr %frame, ptr %code, ptr %words, i64 %tasks, i64 %cycles)
+  call void @start(ptr %frame, ptr %words, ptr %next, i64 %tasks, i64 %cycles)
   call void %observer()
   br label %step
 step:
   %all_tasks = add i64 %tasks_before, %tasks
   %all_cycles = add i64 %cycles_before, %cycles
-  {read_word("next", "ptr", "words", BESIDE)}
   %is_last = icmp eq ptr %next, null
   br i1 %is_last, label %end, label %each
 end:
   br i1 %is_observed, label %done, label %together
 together:
-  call void @start(ptr %frame, ptr @wave, ptr %first, i64 %all_tasks, i64 %all_cycles)
+  call void @start(ptr %frame, ptr %first, ptr null, i64 %all_tasks, i64 %all_cycles)
   br label %done
 done:
   ret void

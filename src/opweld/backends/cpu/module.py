@@ -15,10 +15,11 @@ from opweld.backends.cpu.kernels import (
     CYCLES,
     FIRST_OPERAND,
     TASKS,
+    kernel_parameters,
     write_kernel,
     write_nest,
 )
-from opweld.backends.cpu.launching import CHECKING, CONTROLLING, launching
+from opweld.backends.cpu.launching import CHECKING, CLAIMING, CONTROLLING, launching
 from opweld.backends.cpu.outlines import Outline
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.writer import WIDE_VECTORS, Function, Register
@@ -56,7 +57,7 @@ class Module:
         others = (x for x in dict.fromkeys(_OURS.findall(own)) if x not in self._unsent)
         declared = (f"declare void @{name}({self._signatures[name]})" for name in others)
         support = {"@fail(": CHECKING, "@launch(": launching(2 * self.target.machine.grain)}
-        support["@enter("] = CONTROLLING
+        support |= {"@enter(": CONTROLLING, "@claim(": CLAIMING}
         used = (text for name, text in support.items() if name in own)
         if own:
             self._compile("\n\n".join([*self._declarations, *declared, *used, own]))
@@ -146,8 +147,8 @@ class Module:
     def _write_kernel(self, kernel: Kernel) -> tuple[str, list[Hashable]]:
         f, share = self._new_function(), self._nest if _calls_nests(kernel) else None
         operands = write_kernel(f, kernel, self.target, self.layout.failures, share)
-        arguments = Register("%arguments", "ptr", 1, f.root)
-        return self._define("kernel", f, [arguments], _UNTUNED if share else _TUNED), operands
+        traits = _UNTUNED if share else _TUNED
+        return self._define("kernel", f, kernel_parameters(f), traits), operands
 
     def _nest(
         self, nest: Nest, outer: Sequence[Variable], settled: frozenset[Buffer]

@@ -28,12 +28,16 @@ _ANY_CPU = Target("", frozenset(), Machine(16, 16, 0, 0, 0, cores=1))
 
 @dataclass
 class Team:
-    """`parallel` is the address of a function like GOMP_parallel, which may be part of `code`."""
+    """`parallel` is the address of a function like GOMP_parallel, which may be part of `code`.
+
+    `number` is that of a function which gives a thread the same number at each start, or 0.
+    """
 
     name: str
     parallel: int
     size: Callable[[], int]
     code: NativeCode | None = None
+    number: int = 0
 
 
 @functools.cache
@@ -53,8 +57,10 @@ def _find_team() -> Team:
     with contextlib.suppress(OSError):
         library = ctypes.PyDLL(path)
         if hasattr(library, "GOMP_parallel"):
-            start = pools.address_of(library, "GOMP_parallel")
-            return Team("OpenMP", start, library.omp_get_max_threads)
+            start, number = (
+                pools.address_of(library, name) for name in ("GOMP_parallel", "omp_get_thread_num")
+            )
+            return Team("OpenMP", start, library.omp_get_max_threads, number=number)
         if hasattr(library, "__kmpc_fork_call"):
             return on_pool("OpenMP", library, pools.INTEL_OPENMP, library.omp_get_max_threads)
     if sys.platform not in _SYSTEM_POOLS:

@@ -33,6 +33,7 @@ from opweld.transforms.size_conditions import MAX_ELEMENTS
 _THREADS = """
 declare extern_weak void @GOMP_parallel(ptr, ptr, i32, i32)
 declare extern_weak i32 @omp_get_max_threads()
+declare extern_weak i32 @omp_get_thread_num()
 
 define internal i64 @count_threads() {
   %can_start = icmp ne ptr @GOMP_parallel, null
@@ -168,6 +169,7 @@ class VersionWriter:
         compiled, f = self._compiled, r.f
         words: dict[int, object] = dict.fromkeys(range(frame.HEADER), "i64 0")
         words[frame.PARALLEL] = "ptr @GOMP_parallel"
+        words[frame.THREAD_NUMBER] = "ptr @omp_get_thread_num"
         words |= {compiled.words[atom]: value for atom, (value, _) in known.items()}
         words |= {word: self._weights.place(array) for word, array in compiled.fixed.items()}
         inputs = enumerate(self._interface.inputs, frame.HEADER)
