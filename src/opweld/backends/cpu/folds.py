@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.prefetching import (
-    LONG_PRODUCT,
     prefetch_next_rows,
     prefetch_panel,
     prefetch_rows,
@@ -24,6 +23,8 @@ from opweld.schedule.machine import Machine
 ACCUMULATORS = 4
 # This many copies of a body are written instruction by instruction, so that their latencies overlap.
 WOVEN = 4
+# A product of this many terms pays for being unrolled.
+_MANY_TERMS = 16
 
 
 def evaluate_all(evaluator: Evaluator, exprs: Sequence[Expr]) -> list[Register]:
@@ -82,7 +83,7 @@ def _terms_at_once(terms: Loop, accumulators: int, machine: Machine) -> int:
     Only whole tiles over many terms are worth the longer code.
     """
     is_whole = 2 * accumulators >= machine.registers
-    is_long = is_regular(terms.count) and terms.estimate() >= LONG_PRODUCT
+    is_long = is_regular(terms.count) and terms.estimate() >= _MANY_TERMS
     return 4 if machine.registers < 32 and is_whole and is_long else 1
 
 

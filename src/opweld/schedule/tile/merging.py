@@ -30,8 +30,12 @@ def merge_nests(
         conflicts += readers[store.buffer]
         first = max(conflicts, default=0)
         related = {*conflicts, *(at for b in reads for at in readers[b][-_WINDOW:])}
+        # A product's tail would take a far row a panel at a time, and wait for each part.
+        gathers = not machine.is_gpu and any(
+            x.children and 2 * x.buffer.likely_bytes > machine.level2_bytes for x in nest.loads
+        )
         for at in sorted(at for at in related if at >= first)[:_WINDOW]:
-            if both := _merge(merged[at], nest, tail):
+            if both := _merge(merged[at], nest, 0 if gathers else tail):
                 merged[at] = both
                 break
         else:
