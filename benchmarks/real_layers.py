@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from workloads import Calls, Scored, Workload, adamw
+from workloads import Scored, Workload, adamw
 
 # A layer, and its input's shape for the size that varies.
 Drawn = tuple[str, Callable[[], nn.Module], Callable[[int], tuple[int, ...]], int]
@@ -55,14 +55,27 @@ def encoder(draw: random.Random) -> Drawn:
     return f"width {width} heads {heads} batch {batch}", make, lambda n: (batch, n, width), tokens
 
 
+class Attending(nn.Module):
+    def __init__(self, width: int, mask: str) -> None:
+        super().__init__()
+        self.gains, self.mask = nn.Parameter(torch.ones(3, 1, 1, 1, width)), mask
+
+    def forward(self, x: Tensor) -> Tensor:
+        position, settings = torch.arange(x.shape[-2], device=x.device), {}
+        if self.mask == "causal":
+            settings = {"is_causal": True}
+        elif self.mask == "window":
+            settings = {"attn_mask": (position[:, None] - position).abs() < 128}
+        elif self.mask == "padding":
+            settings = {"attn_mask": (position < 0.8 * len(position))[None]}
+        return F.scaled_dot_product_attention(*(x * self.gains).unbind(), **settings)
+
+
 def attention(draw: random.Random) -> Drawn:
-    heads, width, is_causal = draw.choice((2, 6, 12)), draw.choice((32, 64)), draw.random() < 0.5
-
-    def attend(x: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*x.unbind(), is_causal=is_causal)
-
-    name = f"{heads} heads of {width}{' causal' * is_causal}"
-    return name, partial(Calls, attend), lambda n: (3, 1, heads, n, width), draw.choice(ROWS[:-1])
+    heads, width = draw.choice((2, 6, 12)), draw.choice((32, 64, 128))
+    mask = draw.choice(("none", "causal", "window", "padding"))
+    name, make = f"{heads} heads of {width}, mask {mask}", partial(Attending, width, mask)
+    return name, make, lambda n: (3, 1, heads, n, width), draw.choice((*ROWS[:-1], 1024, 2048))
 
 
 def recurrent(draw: random.Random) -> Drawn:
@@ -86,6 +99,6 @@ def drawn_points(seed: int, count: int) -> Iterator[tuple[str, Callable[[int], W
     draw = random.Random(seed)
     for family in (head, convolution, encoder, attention, recurrent):
         for _ in range(count):
-            drawn, trains = family(draw), draw.random() < 0.5 and family is not attention
+            drawn, trains = family(draw), draw.random() < 0.5
             name = f"{family.__name__} {drawn[0]} size {drawn[3]}{', training' * trains}"
             yield name, partial(workload, drawn, trains), drawn[3]

@@ -13,6 +13,9 @@ from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.machine import ALIGNMENT, THREADS, Machine
 
+# Any thread's stack has room for this much.
+_STACK_BYTES = 24 << 10
+
 
 def capacity(buffer: Buffer) -> Size:
     """Room for at least one position on each axis: a failed index check falls back to 0."""
@@ -74,13 +77,18 @@ def private_memory(
 
 
 def share_scratch(steps: Sequence[Step], machine: Machine) -> list[Step]:
-    """Small tiles all take the same row of one scratch, which then stays in its thread's cache."""
+    """The small tiles of all kernels take the same memory, which then stays in its thread's cache.
+
+    The smallest go on the stack, so a short call needs no arena.
+    """
     widths = {x: x.scratch.shape[1] for x in steps if isinstance(x, Kernel) and x.scratch}
     small = {x: n for x, n in widths.items() if isinstance(n, int) and n <= machine.level2_bytes}
-    if len(small) < 2:
-        return list(steps)
-    common = Buffer("scratch", (THREADS, max(small.values())), UINT8)
-    changed: dict[Step, Step] = {
-        x: dataclasses.replace(x, scratch=common, fills=x.fills | {common}) for x in small
-    }
+    common = Buffer("scratch", (THREADS, max(small.values(), default=0)), UINT8)
+    changed: dict[Step, Step] = {}
+    for kernel, width in small.items():
+        if width <= _STACK_BYTES:
+            changed[kernel] = dataclasses.replace(kernel, scratch=None, stack_bytes=width)
+        else:
+            fills = kernel.fills | {common}
+            changed[kernel] = dataclasses.replace(kernel, scratch=common, fills=fills)
     return [changed.get(step, step) for step in steps]

@@ -11,7 +11,7 @@ from opweld.ir import sizes
 from opweld.ir.loops import Kernel, Nest
 from opweld.ir.scalar import Buffer, Failure
 from opweld.ir.sizes import Variable
-from opweld.schedule.machine import THREADS
+from opweld.schedule.machine import ALIGNMENT, THREADS
 
 # The tasks of a kernel are dealt into at most this many ranges, each the home of some threads.
 HOMES, LINE_WORDS = 8, 8
@@ -107,6 +107,10 @@ def write_kernel(
             f.when(f.root, f.binary("icmp sge", row, rows), _leave)
         start = f.binary("mul", row, width)
         own_scratch = f.offset(operand(kernel.scratch, "ptr"), "i8", start)
+    elif kernel.stack_bytes:
+        own_scratch = f.emit(
+            f.root, f"alloca i8, i32 {kernel.stack_bytes}, align {ALIGNMENT}", "ptr"
+        )
 
     counts, top = [loop.count for loop in kernel.grid], Scope(1, "task")
     f.root.lines[:0] = ["%emptied = alloca i64", "store i64 0, ptr %emptied"]

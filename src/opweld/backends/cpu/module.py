@@ -137,7 +137,7 @@ class Module:
         """The function's name and its operands. Like layers share one function."""
         if len(kernel.nests) > _MOST_NESTS:
             return self._write_kernel(kernel)
-        memory = kernel.scratch, tuple(kernel.private.items())
+        memory = kernel.scratch, kernel.stack_bytes, tuple(kernel.private.items())
         outline = Outline((kernel.grid, kernel.tiles, kernel.nests, memory))
         if (known := self._shared.get(outline.key)) is None:
             name, operands = self._write_kernel(kernel)

@@ -112,17 +112,21 @@ class _Writer:
                 return type(value) in written or ledger.compares_containers
             return type(value).__module__ != "builtins" or type(value) in written
 
-        def identity(name: str) -> str:
-            return f"{id(self._scope[name]):d}" if name in self._scope else f"id({name})"
-
         # The types have been checked, so objects of two types are two.
         by_type: dict[type, list[str]] = defaultdict(list)
         for place in filter(matters, ledger.places):
             by_type[type(ledger.value_in(place))].append(self._name(place))
         for names in by_type.values():
-            if len(names) > 1 and not self._scope.keys() >= set(names):
-                identities = ", ".join(map(identity, names))
-                self._lines.append(f"if len({{{identities}}}) != {len(names)}: return None")
+            fixed = frozenset(id(self._scope[x]) for x in names if x in self._scope)
+            found = [f"id({x})" for x in names if x not in self._scope]
+            if len(found) > 1:
+                self._lines.append(
+                    f"if len(x := {{{', '.join(found)}}}) != {len(found)}: return None"
+                )
+            if found and fixed:
+                known = self._constant(fixed)
+                is_met = f"not x.isdisjoint({known})" if found[1:] else f"{found[0]} in {known}"
+                self._lines.append(f"if {is_met}: return None")
 
     def finish(self, wanted: Sequence[Sequence[Place]]) -> Callable[..., Any]:
         groups = "".join(f"[{', '.join(map(self._name, group))}], " for group in wanted)

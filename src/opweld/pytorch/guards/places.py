@@ -16,6 +16,8 @@ from opweld.pytorch.guards.kinds import (
     read_slot,
 )
 
+_USUAL_PARTS = "__code__", "__defaults__", "__kwdefaults__", "__name__", "__self__", "__func__"
+
 
 class Test(enum.Enum):
     """What a later call must find in a place."""
@@ -114,6 +116,8 @@ def expression(place: Place, owner: str, owner_type: Any, keys: list[str]) -> st
     if place.fetch is instance_dict and owner_type is not None:
         is_usual = owner_type.__getattribute__ is object.__getattribute__
         return f"{owner}.__dict__" if is_usual and owner_type is not threading.local else None
+    if place.fetch is getattr and place.key[0] in _USUAL_PARTS:
+        return f"{owner}.{place.key[0]}"
     if place.fetch is read_slot and place.expected is not MISSING:
         return f"{keys[0]}.__get__({owner})"
     return None

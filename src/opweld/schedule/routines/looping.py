@@ -56,6 +56,7 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
         body.nodes,
         {x: sizes.substitute(offset, most) for x, offset in body.private.items()},
         scratch,
+        stack_bytes=body.stack_bytes,
     )
     setup = [
         dataclasses.replace(x, nests=_moved(x.nests, places, {}))
