@@ -303,3 +303,46 @@ def test_the_kernels_that_write_the_pieces_of_a_concatenation_share_their_code()
         return len({module.code_of(kernel) for kernel in driver.program.steps})
 
     assert functions(9) == functions(4) < 4
+
+
+def test_the_pieces_of_a_concatenation_are_written_side_by_side_and_read_after():
+    def function(*xs):
+        joined = ops.concat([ops.tanh(x) for x in xs])
+        return joined + joined[::-1]
+
+    specs = [opweld.Spec((f"n{at}", 64), "float32") for at in range(5)]
+    graph, pieces = opweld.trace(function, *specs), arrays(*[(900 + at, 64) for at in range(5)])
+    testing.assert_close(opweld.build(graph)(*pieces), opweld.interpret(graph)(*pieces))
+    steps = Driver(graph, symbols=[x.shape[0].atoms[0] for x in graph.inputs]).program.steps
+    assert [kernel.is_beside for kernel in steps] == [False, True, True, True, True, False]
+
+
+def test_the_gradient_of_a_weight_gathers_its_operand_again():
+    def function(x, index, scales, weight, target):
+        rows = x[index] * scales
+        total = ops.sum(ops.tanh(rows @ weight), 0)
+        return ops.transpose(rows) @ (target * total)
+
+    x, scales, weight, target = arrays((100, 32), (50_000, 1), (32, 32), (50_000, 32))
+    inputs = x, np.arange(50_000) % 100, scales, weight / 6, target
+    graph = opweld.trace(function, *inputs)
+    with threadpool_limits(2):
+        (ours,), report = run(graph, inputs)
+    expected = opweld.interpret(graph)(*inputs)
+    assert np.linalg.norm(ours - expected) < 1e-4 * np.linalg.norm(expected)
+    assert report.scratch_bytes < target.nbytes / 2
+
+
+@pytest.mark.parametrize("rows", [1, 700, 9001])
+def test_each_task_runs_once_at_any_number_of_threads(rows):
+    def function(total, x, weight):
+        return total + ops.softmax(ops.softmax(x @ weight, 1) @ weight, 1) + 1
+
+    x, weight = arrays((rows, 96), (96, 96))
+    driver, totals = Driver(opweld.trace(function, x, x, weight), updates={0: 0}), []
+    for threads in (1, 2, 3, 8, 11):
+        totals.append(np.zeros_like(x))
+        with threadpool_limits(threads, "openmp"):
+            driver.run([array.ctypes.data for array in (totals[-1], x, weight)])
+        np.testing.assert_array_equal(totals[-1], totals[0])
+    np.testing.assert_allclose(totals[0].sum(1), 97, rtol=1e-5)

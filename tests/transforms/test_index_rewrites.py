@@ -111,6 +111,20 @@ def test_a_linear_layer_on_gathered_rows_runs_on_the_nodes(backward):
     assert not any(EDGES in x.shape for node in nodes(graph, "matmul") for x in node.inputs)
 
 
+@pytest.mark.parametrize("towers", [1, 3])
+def test_products_move_across_gathers_that_have_an_axis_of_towers(towers):
+    def function(x, source, target, weights):
+        joined = ops.concat([x[source], x[target]], 2)
+        return sum(ops.tanh(joined[:, at] @ weights[at]) for at in range(towers))
+
+    x, weights = RNG.normal(size=(NODES, towers, 3)), RNG.normal(size=(towers, 6, 4))
+    forward = opweld.trace(function, *(inputs := (x, SOURCE, TARGET, weights)))
+    graph, _ = rewritten(forward, *inputs)
+    backward, _ = rewritten(opweld.vjp(forward), *inputs, RNG.normal(size=(EDGES, 4)))
+    products = nodes(graph, "matmul") + nodes(backward, "matmul") * (towers == 1)
+    assert products and not any(EDGES in x.shape for node in products for x in node.inputs)
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_products_move_across_a_difference_of_gathers_and_a_bias(backward):
     def function(x, source, target, first, second, bias):

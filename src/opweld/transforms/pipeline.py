@@ -6,6 +6,7 @@ from opweld.transforms.blocks import separate_blocks
 from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.indexing.edge_products import fan_out_choices
+from opweld.transforms.indexing.flat_rows import flatten_rows
 from opweld.transforms.indexing.partitions import sort_partitions
 from opweld.transforms.indexing.rewrites import rewrite_indexing
 from opweld.transforms.indexing.scatter_groups import group_scatters
@@ -33,7 +34,11 @@ def size_choices(graph: Graph) -> list[Size]:
     signs that they had when it was compiled.
     """
     graph = to_prim(graph)
-    return list(dict.fromkeys([*fan_out_choices(graph), *sparse_choices(sort_partitions(graph))]))
+    return list(
+        dict.fromkeys(
+            [*fan_out_choices(flatten_rows(graph)), *sparse_choices(sort_partitions(graph))]
+        )
+    )
 
 
 def prepare_loops(

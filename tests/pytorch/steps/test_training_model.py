@@ -151,3 +151,13 @@ def test_mistakes_are_explained():
         step(model.weight.detach(), torch.randn(3, 3))
     with pytest.raises(opweld.Error, match="needs gradients"), torch.no_grad():
         step(torch.randn(3, 7), torch.randn(3, 3))
+
+
+def test_a_batch_of_a_new_size_may_not_overlap_a_weight():
+    memory = torch.ones(12, 2)
+    weight = nn.Parameter(memory[11])
+    step = opweld.training_model(lambda x: (x * weight).sum(), options=STRICT)
+    for rows in (3, 4, 5):
+        step(memory[:rows])
+    with pytest.raises(opweld.Unsupported, match="shares memory"):
+        step(memory[6:])

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -119,7 +119,7 @@ class Device:
         """Returns once the current stream has done its work."""
         raise NotImplementedError
 
-    def follow(self, stream: Any, tensors: Sequence[Tensor] = ()) -> Any:
+    def follow(self, stream: Any, tensors: Iterable[Tensor] = ()) -> Any:
         """Makes the current stream wait for `stream`, if that is another. Gives the current one.
 
         If `tensors` are freed, their memory is then kept until the current stream has done its work.
@@ -171,7 +171,7 @@ class Cuda(Device):
     def wait(self) -> None:
         torch.cuda.current_stream(self.place).synchronize()
 
-    def follow(self, stream: Any, tensors: Sequence[Tensor] = ()) -> Any:
+    def follow(self, stream: Any, tensors: Iterable[Tensor] = ()) -> Any:
         current = torch.cuda.current_stream(self.place)
         if stream is not None and stream != current:
             current.wait_stream(stream)
@@ -212,5 +212,5 @@ class Interpreter(Device):
     def wait(self) -> None:
         pass
 
-    def follow(self, stream: Any, tensors: Sequence[Tensor] = ()) -> Any:
+    def follow(self, stream: Any, tensors: Iterable[Tensor] = ()) -> Any:
         return None

@@ -1,5 +1,6 @@
 """The calls that reach one leg with one set of sizes, and their CUDA graph if they have one."""
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -107,7 +108,7 @@ class Slot:
         """Makes the current stream the one on which the graph's memory is used."""
         assert self.graph
         frame = self.graph.frame
-        tensors = (frame.mailbox.status, *frame.tensors.values())
+        tensors = itertools.chain([frame.mailbox.status], frame.tensors.values())
         self._stream = self.runner.device.follow(self._stream, tensors)
 
     def _work(self, plan: Sequence[list[Turn]], frame: Frame, lanes: Lanes) -> None:

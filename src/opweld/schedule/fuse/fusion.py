@@ -6,7 +6,6 @@ cost model expects one kernel to be faster than two (`profit`). A merge takes ti
 the smaller group.
 """
 
-import heapq
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -18,6 +17,7 @@ from opweld.schedule.fuse.groups import Group, Sharing
 from opweld.schedule.fuse.ordering import Ordering
 from opweld.schedule.fuse.profit import Pricing
 from opweld.schedule.fuse.rows import Access, Cut, combine, divides_matrix, streamed_shapes
+from opweld.schedule.fuse.sequence import in_sequence
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage, Unit
 
@@ -146,48 +146,7 @@ class Fusion:
         return [x for unit in self.units for x in (*self.adopted.get(unit, ()), unit)]
 
     def ordered(self) -> list[Group]:
-        """The groups in an order that frees memory early and otherwise follows the graph."""
-        last = {g: max(map(self.position.__getitem__, g.units)) for g in self.groups}
-        reads = {g: {b for unit in g.units for b in unit.reads} for g in self.groups}
-        writes = {g: {b for unit in g.units for b in unit.writes} for g in self.groups}
-        users: dict[Buffer, set[Group]] = defaultdict(set)
-        for group in self.groups:
-            for buffer in reads[group] - self.inputs:
-                users[buffer].add(group)
-        # The bytes that each group would add to those alive, if it ran next.
-        growth = {
-            g: sum(b.likely_bytes for b in writes[g] - self.inputs if users[b] != {g})
-            for g in self.groups
-        }
-        waiting = {group: len(group.parents) for group in self.groups}
-        ready: list[tuple[bool, int]] = []
-        by_last = {at: group for group, at in last.items()}
-        order: dict[Group, None] = {}
-
-        def offer(group: Group) -> None:
-            if not waiting[group]:
-                heapq.heappush(ready, (growth[group] > 0, last[group]))
-
-        def note_last_user(buffer: Buffer) -> None:
-            if len(users[buffer]) == 1 and buffer not in writes[user := next(iter(users[buffer]))]:
-                growth[user] -= buffer.likely_bytes
-                offer(user)
-
-        for buffer in list(users):
-            note_last_user(buffer)
-        for group in self.groups:
-            offer(group)
-        while ready:
-            if (group := by_last[heapq.heappop(ready)[1]]) in order:
-                continue
-            order[group] = None
-            for child in group.children:
-                waiting[child] -= 1
-                offer(child)
-            for buffer in reads[group] - self.inputs:
-                users[buffer].discard(group)
-                note_last_user(buffer)
-        return list(order)
+        return in_sequence(self.groups, self.position, self.inputs)
 
     def _try_merge(self, first: Unit, second: Unit) -> bool:
         a, b = self.group_of[first], self.group_of[second]

@@ -10,6 +10,7 @@ from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.index_structure import unexpanded_across, without_unit_axes
 from opweld.ops.primitives.indexing import ScatterReduce, Take, in_range, wrap_negative
 from opweld.transforms.indexing.edge_products import move_matmul_off_edges
+from opweld.transforms.indexing.flat_rows import flatten_rows
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.rewriting import remake, rewrite
 
@@ -20,7 +21,7 @@ def rewrite_indexing(graph: Graph, log: RewriteLog) -> Graph:
     if not any(isinstance(node.op, Take | ScatterReduce | Check) for node in graph.nodes):
         return graph
     graph = rewrite(graph, partial(_remove_expansion, log))
-    graph = _share_checks(graph)
+    graph = flatten_rows(_share_checks(graph))
     return rewrite(graph, partial(move_matmul_off_edges, log))
 
 

@@ -1,0 +1,78 @@
+"""Gives a buffer that only one kernel uses the room for one tile."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+from opweld.ir import sizes
+from opweld.ir.scalar import Buffer
+from opweld.ir.sizes import Shape, Size
+from opweld.ops.primitives.views import replace_axis
+from opweld.schedule.cost import LINE_BYTES
+from opweld.schedule.fuse.rows import Cut
+from opweld.schedule.lower.packing import FAR_APART
+from opweld.schedule.machine import Machine
+from opweld.schedule.stages import Stage
+from opweld.schedule.tile.tiling import Tiling
+
+# For a buffer, its one-tile version, and the index there for an index and a row of the tile.
+Shrunk = Mapping[Buffer, tuple[Buffer, Callable[[Shape, Size], Shape]]]
+
+
+def shrink(
+    stages: Sequence[Stage],
+    cut: Cut,
+    tiling: Tiling,
+    exported: Collection[Buffer],
+    machine: Machine,
+) -> Shrunk:
+    writers: dict[Buffer, list[Stage]] = {}
+    for stage in stages:
+        if stage.buffer not in exported:
+            writers.setdefault(stage.buffer, []).append(stage)
+    shrunk = {}
+    for buffer, (first, *others) in writers.items():
+        axes, panels = _row_axes(first, cut), first.panel_axis
+        if axes is not None and all(_row_axes(other, cut) == axes for other in others):
+            shape, place = _at_row(axes, 1, buffer.shape, tiling.height), partial(_at_row, axes, 0)
+        elif panels is not None and cut.variables[first] == (first.lane,) and not cut.period:
+            if (count := sizes.exact_quotient(tiling.height, buffer.shape[-1])) is None:
+                continue
+            shape, place = _at_row([panels], 1, buffer.shape, count), partial(_in_panel, first)
+        else:
+            continue
+        local = dataclasses.replace(buffer, shape=shape)
+        shrunk[buffer] = _padded(local) if cut.matmul_rows and not machine.is_gpu else local, place
+    return shrunk
+
+
+def _padded(buffer: Buffer) -> Buffer:
+    """Long rows get an odd number of cache lines, or a column of them would crowd into one set."""
+    line, size = LINE_BYTES // buffer.dtype.itemsize, buffer.dtype.itemsize
+    if not buffer.shape or (length := buffer.shape[buffer.layout[-1]]) * size == buffer.bytes:
+        return buffer
+    if sizes.estimate(length) * size < FAR_APART:
+        return buffer
+    lines = 2 * (sizes.ceil_divide(length, line) // 2) + 1
+    return dataclasses.replace(
+        buffer, shape=replace_axis(buffer.shape, buffer.layout[-1], lines * line)
+    )
+
+
+def _row_axes(stage: Stage, cut: Cut) -> list[int] | None:
+    """The buffer's axes that the rows run along, unless they share an axis with another loop."""
+    rows = cut.variables[stage]
+    axes = [axis for axis, variables in stage.axes.items() if variables[0] in rows]
+    covered = {variable for axis in axes for variable in stage.axes[axis]}
+    return sorted(axes, key=stage.buffer.layout.index) if covered == set(rows) else None
+
+
+def _in_panel(pack: Stage, index: Shape, row: Size) -> Shape:
+    assert pack.panel_axis is not None
+    width = pack.buffer.shape[-1]
+    return (*_at_row([pack.panel_axis], 0, index, row // width)[:-1], row % width)
+
+
+def _at_row(axes: list[int], others: Size, given: Shape, last: Size) -> Shape:
+    changed = {**dict.fromkeys(axes, others), **dict.fromkeys(axes[-1:], last)}
+    return tuple(changed.get(axis, size) for axis, size in enumerate(given))
