@@ -13,7 +13,7 @@ from opweld.ir.scalar import Apply, Const, Expr, apply, cast
 
 # (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2
 _EXP = (0.5, 0.1666652, 0.0416662, 0.00836883, 0.0013951046)
-# exp(r) in the same range, to one unit in the last place
+# exp(r) in the same range, with a relative error under 1e-7
 _SHORT_EXP = (1.0, 0.9999997, 0.49999148, 0.16667639, 0.04189816, 0.008290272)
 # (log(1 + r) - r) / r² for 1 + r in [sqrt(1/2), sqrt(2)]
 _LOG = (-0.49999988, 0.33333308, -0.25001517, 0.20003006, -0.16611236, 0.14163691, -0.1320847,

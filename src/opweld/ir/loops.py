@@ -76,7 +76,8 @@ class Kernel:
     """Each point of `grid` is a task for any thread. A task runs `nests` in order for each tile.
 
     `private` buffers live for one task, at the given byte offsets in the thread's own row of
-    `scratch`, or else in `stack_bytes` on its stack. `cycles` is a rough cost, and `nodes` are the primitives that the kernel computes.
+    `scratch`, or else in `stack_bytes` on its stack. `cycles` is a rough cost, and `nodes` are the
+    primitives that the kernel computes.
     One that `is_beside` the kernel before it is in the same wave, and need not wait for it.
     Of the buffers in `fills` it writes only pieces that are its own, as of a concatenation.
     """

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from opweld.ir import sizes
-from opweld.ir.scalar import Apply, Expr, Fold, Load
+from opweld.ir.scalar import Apply, Buffer, Expr, Fold, Load
 from opweld.ir.sizes import Atom
 from opweld.schedule.machine import Machine
 
@@ -71,6 +71,11 @@ def traffic(count: float, footprint: float, machine: Machine) -> float:
             total += (1 - level / footprint) * (1 / rate - before)
         before = 1 / rate
     return count * total
+
+
+def is_far(buffer: Buffer, machine: Machine) -> bool:
+    """Whether it is unlikely to be in a core's own caches."""
+    return buffer.likely_bytes > machine.level2_bytes // 2
 
 
 def between_kernels(count: float, size: float, machine: Machine) -> float:

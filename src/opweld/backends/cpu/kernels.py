@@ -61,7 +61,6 @@ def write_kernel(
     With `share`, it calls a function for each nest.
     """
     arguments, thread = kernel_parameters(f)
-    row = thread
     operands: dict[Hashable, Register] = {}
 
     def read(word: int, element: str) -> Register:
@@ -100,7 +99,7 @@ def write_kernel(
     evaluator = Evaluator(environment, f.root)
     if kernel.scratch:
         # There is a row for each thread, or for each task if those are fewer.
-        rows, width = map(evaluator.index, kernel.scratch.shape)
+        row, (rows, width) = thread, map(evaluator.index, kernel.scratch.shape)
         if kernel.scratch.shape[0] != THREADS:
             counter = f.offset(arguments, "i64", NEXT_THREAD)
             row = f.emit(f.root, f"atomicrmw add {counter}, i64 1 monotonic", "i64")

@@ -99,7 +99,8 @@ plain:
 def launching(least_for_threads: int) -> str:
     """`prepare` resets a kernel's words, and copies in those of the frame in a list that ends in -1.
 
-    `launch` runs a wave of kernels, on which each `member` of a team works. For an observer, it runs them one after another.
+    `launch` runs a wave of kernels, on which each `member` of a team works. For an observer, it
+    runs them one after another.
     """
     resets = "\n".join(
         f"  %home{at} = getelementptr i64, ptr %words, i64 {at * LINE_WORDS}\n"

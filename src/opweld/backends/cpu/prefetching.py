@@ -9,7 +9,7 @@ from opweld.ir import sizes
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter, walk
 from opweld.ir.sizes import Size, Variable
-from opweld.schedule.cost import LINE_BYTES
+from opweld.schedule.cost import LINE_BYTES, is_far
 from opweld.schedule.machine import Machine
 
 # How many rows ahead to fetch, and the most of each row.
@@ -29,8 +29,7 @@ def prefetch_panel(
     for whole, here in zip(product.body.children, term.children, strict=True):
         if isinstance(whole, Load) and isinstance(here, Load) and lane_of(whole.leaves):
             width, line = machine.panel(whole.dtype), LINE_BYTES // whole.dtype.itemsize
-            is_far = _is_far(whole.buffer, machine)
-            if is_far and sizes.stride(whole.address, last) == width:
+            if is_far(whole.buffer, machine) and sizes.stride(whole.address, last) == width:
                 panel = width * sizes.product(loop.variable.extent for loop in product.loops)
                 turn = evaluator.tile_number % max(1, count * width // line)
                 ahead = here.address + panel + turn * line
@@ -44,7 +43,7 @@ def prefetch_next_rows(
     machine, (terms, *others) = evaluator.environment.target.machine, products[0].loops
     rows = [x for x in dict.fromkeys(_factors(products)) if not lane_of(x.leaves)]
     first = rows[0] if rows and not others else None
-    if not isinstance(first, Load) or not evaluator.is_narrow or not _is_far(first.buffer, machine):
+    if not isinstance(first, Load) or not evaluator.is_narrow or not is_far(first.buffer, machine):
         return
     if sizes.stride(first.address, terms.variable) == 1 and not first.children:
         start = sizes.substitute(first.address, {terms.variable: 0})
@@ -67,7 +66,7 @@ def tail_accesses(nest: Nest, tail: Iterable[Expr], machine: Machine) -> list[Lo
     return [
         x
         for x in dict.fromkeys(accesses)
-        if _is_far(x.buffer, machine) and sizes.stride(x.address, nest.loops[-1].variable) == 1
+        if is_far(x.buffer, machine) and sizes.stride(x.address, nest.loops[-1].variable) == 1
     ]
 
 
@@ -83,7 +82,7 @@ def prefetch_rows(
     for load in gathers:
         sources = [x for x in walk(load.children) if isinstance(x, Load | Fold)]
         is_ready = all(isinstance(x, Load) and x.buffer not in evaluator.written for x in sources)
-        if not is_ready or not _is_far(load.buffer, environment.target.machine):
+        if not is_ready or not is_far(load.buffer, environment.target.machine):
             continue
         # The hardware foresees rows that come in rising order.
         if all(isinstance(x, Load) and x.buffer.is_sorted and not x.children for x in sources):
@@ -108,7 +107,3 @@ def prefetch_rows(
         )
     for buffer, address in lines:
         evaluator.prefetch(scope, buffer, address)
-
-
-def _is_far(buffer: Buffer, machine: Machine) -> bool:
-    return sizes.estimate(buffer.bytes) > machine.level2_bytes // 2

@@ -90,7 +90,7 @@ class Attention(Op):
 
         # Short sequences hold one head's square in cache. Long ones take a block of keys at a time,
         # and add its share to the gradient of the queries. Both ways give a short one the same bits.
-        is_short = sizes.known_at_most(sizes.product(kept.shape[-2:]), LARGEST_SQUARE)
+        is_short = _is_short(kept)
 
         def product(a: Value, b: Value) -> Value:
             return matmul(a, swap_axes(b)) if is_short else swap_axes(matmul(b, swap_axes(a)))
@@ -114,9 +114,15 @@ class Attention(Op):
     def _hint(
         self, scores: Value, extras: Sequence[Value], *, swapped: bool
     ) -> Callable[[Value], Value]:
-        """Marks what each query can see, or if `swapped`, what can see each key."""
-        is_small = sizes.known_at_most(sizes.product(scores.shape[-2:]), LARGEST_SQUARE)
-        if is_small or 1 in scores.shape[-2:] or not (self.causal or self.masked or swapped):
+        """Marks what each query can see, or if `swapped`, what can see each key.
+
+        The latter is marked even without a mask, so that the keys are taken a block at a time.
+        """
+        if (
+            _is_short(scores)
+            or 1 in scores.shape[-2:]
+            or not (self.causal or self.masked or swapped)
+        ):
             return lambda x: x
         count, length = scores.shape[-2:][:: -1 if swapped else 1]
         shape = (1,) * (scores.ndim - 2) + (count, 1)
@@ -149,6 +155,10 @@ class Attention(Op):
 
     def _drop(self, x: Value, extras: Sequence[Value]) -> Value:
         return random.dropout(extras[-1], x, self.dropout) if self.dropout else x
+
+
+def _is_short(scores: Value) -> bool:
+    return sizes.known_at_most(sizes.product(scores.shape[-2:]), LARGEST_SQUARE)
 
 
 def _share_heads(x: Value, queries: Value) -> Value:

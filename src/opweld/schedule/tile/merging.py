@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from opweld.ir.loops import Nest, Store
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter
-from opweld.schedule.cost import instructions
+from opweld.schedule.cost import instructions, is_far
 from opweld.schedule.machine import Machine
 
 # Past this many instructions a nest runs out of registers. A matmul's tail is copied many times, and
@@ -32,7 +32,7 @@ def merge_nests(
         related = {*conflicts, *(at for b in reads for at in readers[b][-_WINDOW:])}
         # A product's tail would take a far row a panel at a time, and wait for each part.
         gathers = not machine.is_gpu and any(
-            x.children and 2 * x.buffer.likely_bytes > machine.level2_bytes for x in nest.loads
+            x.children and is_far(x.buffer, machine) for x in nest.loads
         )
         for at in sorted(at for at in related if at >= first)[:_WINDOW]:
             if both := _merge(merged[at], nest, 0 if gathers else tail):
