@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,8 @@ set_cudnn_enabled = torch._C._set_cudnn_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 # It skips the dispatcher, which would take a third of a small call.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# They alter what a tensor's memory means, or who else may read it, and leave it where it is.
+HIDDEN_CHANGES = (lambda x: torch._C._set_neg(x, True), torch._lazy_clone)
 any_autocast = torch._C._is_any_autocast_enabled
 outside_trace = _disable_current_modes
 # It lets indexing and `torch.tensor` take symbolic sizes without fixing them.
@@ -147,9 +149,29 @@ def graph_is_kept() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick test that tensors have the type, dtype, device, sizes and strides of these."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def tensor_guard(
+    tensors: Sequence[torch.Tensor], varying: Collection[int] = ()
+) -> Callable[..., bool]:
+    """A quick test that tensors have the type, dtype, device, sizes and strides of these.
+
+    At the positions `varying`, any sizes and strides will do.
+    """
+    sizes: Any = None
+    strides: Any = None
+    if varying:
+        sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+        for at in varying:
+            sizes[at] = strides[at] = [None] * tensors[at].ndim
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def records_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of the objects in C++ for a tensor and for its storage."""
+    return tensor._cdata, torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
+def key_bits(tensor: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -2,12 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 from eager import STRICT, assert_same
 from torch import nn
 
 import opweld
-from opweld.pytorch.calls.versions import Version
+from opweld.pytorch.calls import shortcut
 
 
 def forces(positions, pairs):
@@ -25,20 +26,21 @@ def test_a_force_field_is_compiled_once_for_all_sizes():
     assert run.report().compilations == 1
 
 
-def test_changing_sizes_cost_one_guard_and_steady_ones_get_their_own_version(monkeypatch):
-    asked, fetch = [], Version.fetch
-    monkeypatch.setattr(Version, "fetch", lambda *x: asked.append(x[0]) or fetch(*x))
+@pytest.mark.parametrize("patience", [1, 100])
+def test_changing_sizes_keep_one_version_and_steady_ones_get_their_own(monkeypatch, patience):
+    monkeypatch.setattr(shortcut, "PATIENCE", patience)
     run = opweld.compile(lambda x: x.sin() * 2, options=STRICT)
 
-    def versions_asked(length):
-        asked.clear()
+    def version_for(length):
         assert_same(run(x := torch.randn(length)), x.sin() * 2)
-        return list(asked)
+        return run._latest.version
 
-    fixed, symbolic = versions_asked(4)[-1], versions_asked(5)[-1]
+    fixed, symbolic = version_for(4), version_for(5)
     assert fixed is not symbolic
-    assert [versions_asked(length) for length in (6, 4, 7, 5, 4)] == [[symbolic]] * 5
-    assert [versions_asked(4) for _ in range(2)][-1] == [fixed]
+    with monkeypatch.context() as patch:
+        patch.delattr(fixed, "guard")
+        assert [version_for(length) for length in (6, 4, 7, 5, 4)] == [symbolic] * 5
+    assert [version_for(4) for _ in range(4)][1:] == [fixed] * 3
 
 
 def test_steps_of_new_sizes_follow_a_loaded_optimizer():

@@ -46,8 +46,3 @@ def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:
     raw = np.empty(count + skip + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT + skip
     return raw[start : start + count]
-
-
-def staggered(count: int) -> int:
-    """The room for `count` bytes among blocks that follow each other, staggered as above."""
-    return count + -count % ALIGNMENT if count < PAGE else count + -count % PAGE + STAGGER

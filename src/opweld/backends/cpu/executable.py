@@ -1,9 +1,8 @@
 """Runs a plan: native phases, with the host's steps between them."""
 
 import ctypes
-import functools
-import itertools
 import math
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -17,10 +16,10 @@ from opweld.backends.cpu.addresses import (
     aligned_bytes,
     allocate_array,
     prefer_huge_pages,
-    staggered,
     view,
 )
 from opweld.backends.cpu.arena import Arena, idle_arenas
+from opweld.backends.cpu.formulas import evaluator
 from opweld.backends.cpu.jit import NativeCode
 from opweld.backends.cpu.plan import HostCall, Phase, Plan
 from opweld.backends.cpu.polling import STOPPED, Poll
@@ -34,41 +33,41 @@ from opweld.ir.source import at_source
 from opweld.process.forks import new_lock
 from opweld.process.interrupts import uninterrupted
 
-# Batches that differ a little give many slots the same bytes.
-_staggered = functools.lru_cache(maxsize=4096)(staggered)
 _Callback = ctypes.CFUNCTYPE(None)
-# A phase with its native function, and the function that gives its sizes.
-_Loaded = tuple[Phase, Callable[[int], None] | None, Callable[[Any], Any] | None]
+_OfFrame = Callable[[int], None]
+# A result's place in the list, its position among the outputs, its word, shape and dtype, and whether it is worth huge pages.
+_Result = tuple[int, int, int, tuple[int, ...], dtypes.DType, bool]
 
 
-class _Memory(NamedTuple):
-    """What a phase needs while the run-time sizes are `key`."""
+class _Loaded(NamedTuple):
+    """A phase with the functions that run it, find its sizes, and place each region's slots."""
 
-    key: tuple[int, ...]
-    regions: list[tuple[int, list[int], int]]  # the first slot's word, the offsets, and the bytes
-    results: list[tuple[int, int, tuple[int, ...], dtypes.DType, bool]]
+    phase: Phase
+    native: _OfFrame | None
+    measure: _OfFrame
+    regions: list[tuple[int, int, _OfFrame]]
 
 
 class Frame:
     """The words of one running call. They stay for the next, which is likely to need the same."""
 
     def __init__(self, length: int) -> None:
-        self.words = (ctypes.c_int64 * length)()
-        self.address = ctypes.addressof(self.words)
+        memory = array("q", bytes(8 * length))
+        self.words, self.address = memoryview(memory), memory.buffer_info()[0]
         self.key: tuple[int, ...] = ()
-        self.memory: dict[Phase, _Memory] = {}
+        self.results: dict[Phase, list[_Result]] = {}
         self.poll: Poll | None = None
 
 
 class CpuExecutable:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self._code = plan, NativeCode(plan.code, target)
-        self._target = target
         self.kernels, self.rewrites, self.scratch_bytes = plan.kernels, plan.rewrites, 0
         calls = (phase.call.node for phase in plan.phases if phase.call)
         self.host_nodes = tuple(node for node in calls if not is_collective(node))
         self._setup, self._phases = (list(map(self._load, x)) for x in (plan.setup, plan.phases))
         self._inputs = slice(frame.HEADER, frame.HEADER + plan.input_count)
+        self._places = {position: at for at, position in enumerate(plan.result_positions)}
         self._key_words = (*plan.symbol_words, frame.THREAD_COUNT)
         # What every frame starts with: memory that outlives a call, and sizes read during setup.
         self.held = dict(plan.constants)
@@ -86,52 +85,41 @@ class CpuExecutable:
     ) -> list[Any]:
         if self._setup:
             self.set_up(addresses, symbol_values)
-        try:
-            own = self._frames.pop()
-        except IndexError:
-            own = self._new_frame()
-        # An exception can leave the frame in any state, so then it is not used again.
-        allocate = allocate or allocate_array
-        results = self._run(self._phases, own, addresses, symbol_values, allocate, observe)
-        self._frames.append(own)
-        return list(map(results.__getitem__, self.plan.result_positions))
+        return self._run(
+            self._phases, addresses, symbol_values, allocate or allocate_array, observe
+        )
 
     @property
     def is_one_phase(self) -> bool:
         """Whether a run is by now a single call of native code."""
-        return not self._setup and [bool(native) for _, native, _ in self._phases] == [True]
+        return not self._setup and [bool(x.native) for x in self._phases] == [True]
 
     def run_series(
         self, series: Series, addresses: Sequence[int], values: tuple[int, ...], allocate: Allocate
     ) -> None:
         """For code that `is_one_phase`. `allocate` is asked once for each result of all runs."""
-        ((phase, native, find_sizes),) = self._phases
+        (loaded,) = self._phases
 
         def run_all(address: int) -> None:
-            assert native
+            assert loaded.native
             steps = {frame.HEADER + at: step for at, step in series.input_steps.items()}
-            steps |= {word: series.result_steps[at] for at, word, _ in phase.results}
-            series.run(self._target, native, steps, address)
+            steps |= {word: series.result_steps[at] for at, word, *_ in loaded.phase.results}
+            series.run(loaded.native, steps, address)
 
-        try:
-            own = self._frames.pop()
-        except IndexError:
-            own = self._new_frame()
-        self._run([(phase, run_all, find_sizes)], own, addresses, values, allocate, None)
-        self._frames.append(own)
+        self._run([loaded._replace(native=run_all)], addresses, values, allocate, None)
 
     def latest_frame(self) -> list[int]:
         return list(self._frames[-1].words)
 
     def _load(self, phase: Phase) -> _Loaded:
         native = self._code.function(phase.function) if phase.function else None
-        # The text holds only numbers of ours.
-        return phase, native, eval(phase.sizes, {}) if phase.sizes else None
+        regions = [(word, count, evaluator(rows)) for word, count, rows in phase.regions]
+        return _Loaded(phase, native, evaluator(phase.formulas), regions)
 
     def _new_frame(self) -> Frame:
         own = Frame(self.plan.frame_length)
-        for word, array in self.held.items():
-            own.words[word] = array.ctypes.data
+        for word, block in self.held.items():
+            own.words[word] = block.ctypes.data
         for word, size in self.settled.items():
             own.words[word] = size
         if self.plan.poll_word is not None:
@@ -142,43 +130,46 @@ class CpuExecutable:
     def set_up(self, addresses: Sequence[int], values: tuple[int, ...]) -> None:
         with self._setting_up:
             if self._setup:
-                own = self._new_frame()
-                self._run(self._setup, own, addresses, values, allocate_array, None)
-                read = (x.read_size[1] for x in self.plan.setup if x.read_size)
-                self.settled, self._setup = {word: own.words[word] for word in read}, []
+                self._run(self._setup, addresses, values, allocate_array, None)
+                words = self._frames.pop().words
+                read = (word for x in self.plan.setup for _, word in x.read_sizes)
+                self.settled, self._setup = {word: words[word] for word in read}, []
 
     def _run(
         self,
         phases: Sequence[_Loaded],
-        own: Frame,
         addresses: Sequence[int],
         values: tuple[int, ...],
         allocate: Allocate,
         observe: Observe | None,
-    ) -> dict[int, Any]:
-        words, threads, results = own.words, team(), {}
+    ) -> list[Any]:
+        try:
+            own = self._frames.pop()
+        except IndexError:
+            own = self._new_frame()
+        words, threads, results = own.words, team(), [None] * len(self._places)
         key = (*values, threads.size())
-        if key != own.key:
+        if is_new := key != own.key:
             own.key, words[frame.PARALLEL] = key, threads.parallel
             words[frame.THREAD_NUMBER] = threads.number
             for word, value in zip(self._key_words, key, strict=True):
                 words[word] = value
-        words[self._inputs] = addresses  # type: ignore[call-overload]
+        words[self._inputs] = array("q", addresses)
         arena = None
         try:
-            for phase, native, find_sizes in phases:
-                if find_sizes:
-                    memory = own.memory.get(phase)
-                    if memory is None or memory.key != key:
-                        memory = own.memory[phase] = self._lay_out(phase, find_sizes, key, words)
-                    for word, offsets, count in memory.regions:
-                        arena = arena or self._find_arena()
-                        if (start := arena.take(count)) != words[word]:
-                            words[word : word + len(offsets)] = [start + x for x in offsets]  # type: ignore[call-overload]
-                    for position, word, shape, dtype, is_huge in memory.results:
-                        results[position], words[word] = allocate(position, shape, dtype)
-                        if is_huge:
-                            prefer_huge_pages(words[word], math.prod(shape) * dtype.itemsize)
+            for phase, native, measure, regions in phases:
+                if is_new := is_new or bool(phase.read_sizes):
+                    measure(own.address)
+                    own.results[phase] = self._lay_out(phase, words)
+                for word, count, place in regions:
+                    arena = arena or self._find_arena()
+                    if (start := arena.take(words[count])) != words[word] or is_new:
+                        words[word] = start
+                        place(own.address)
+                for at, position, word, shape, dtype, is_huge in own.results[phase]:
+                    results[at], words[word] = allocate(position, shape, dtype)
+                    if is_huge:
+                        prefer_huge_pages(words[word], math.prod(shape) * dtype.itemsize)
                 if native:
                     if observe:
                         _run_observed(native, own, map(observe, phase.kernels))
@@ -189,10 +180,6 @@ class CpuExecutable:
                             raise own.poll.raised.pop()
                         failure = self.plan.failures[number - 1]
                         raise failure.exception(*words[frame.VALUE : frame.BOUND + 1])
-                elif phase.read_size:
-                    source, word = phase.read_size
-                    words[word] = ctypes.c_int64.from_address(words[source]).value
-                    key += (words[word],)
                 elif phase.call and observe:
                     with observe(phase.call.label):
                         _call(phase.call, own)
@@ -205,6 +192,8 @@ class CpuExecutable:
             if arena:
                 self.scratch_bytes = arena.end_call()
                 self._arenas.append(arena)
+        # An exception can leave the frame in any state, so then it is not used again.
+        self._frames.append(own)
         return results
 
     def _find_arena(self) -> Arena:
@@ -213,23 +202,16 @@ class CpuExecutable:
         except IndexError:
             return Arena()
 
-    def _lay_out(
-        self, phase: Phase, find_sizes: Callable[[Any], Any], key: tuple[int, ...], words: Any
-    ) -> _Memory:
-        slots, kept, shapes = find_sizes(words)
-        memory = _Memory(key, [], [])
-        for word, counts in zip(phase.regions, slots, strict=True):
-            *offsets, count = itertools.accumulate(map(_staggered, counts), initial=0)
-            memory.regions.append((word, offsets, count))
-            words[word] = 0  # The slots have moved, even if the region has not.
-        for word, count in zip(phase.kept, kept, strict=True):
-            self.held[word] = aligned_bytes(count, word)
+    def _lay_out(self, phase: Phase, words: memoryview) -> list[_Result]:
+        for word, count in phase.kept:
+            self.held[word] = aligned_bytes(words[count], word)
             words[word] = self.held[word].ctypes.data
-        for (position, word, name), shape in zip(phase.results, shapes, strict=True):
-            dtype = dtypes.BY_NAME[name]
+        results = []
+        for position, word, name, extents in phase.results:
+            shape, dtype = tuple(map(words.__getitem__, extents)), dtypes.BY_NAME[name]
             is_huge = math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE
-            memory.results.append((position, word, shape, dtype, is_huge))
-        return memory
+            results.append((self._places[position], position, word, shape, dtype, is_huge))
+        return results
 
 
 def _run_observed(
@@ -254,11 +236,11 @@ def _run_observed(
 def _call(call: HostCall, own: Frame) -> None:
     node, known = call.node, {size: own.words[word] for size, word in call.sizes.items()}
 
-    def array(word: int, value: Value) -> np.ndarray:
+    def array_at(word: int, value: Value) -> np.ndarray:
         shape = tuple(sizes.evaluate(size, known) for size in value.shape)
         return view(own.words[word], shape, value.dtype)
 
     with at_source(node.source):
-        results = run_reference(node, list(map(array, call.reads, node.inputs)), known)
+        results = run_reference(node, list(map(array_at, call.reads, node.inputs)), known)
     for word, value, result in zip(call.writes, node.outputs, results, strict=True):
-        array(word, value)[...] = result
+        array_at(word, value)[...] = result

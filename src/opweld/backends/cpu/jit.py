@@ -1,6 +1,7 @@
 """Turns LLVM IR into machine code, and loads that into this process."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,11 +10,13 @@ from llvmlite.binding import ffi
 
 from opweld.backends.cpu.target import Target
 from opweld.errors import InternalError
+from opweld.schedule.machine import Machine
 
 # llvmlite holds this during every call, also when any thread frees compiled code.
 LLVM_LOCK = ffi.lib._lock
 # From a module in LLVM IR to what a plan holds for it, which is usually an object file.
 Translate = Callable[[str, Target], bytes]
+_ANY_CPU = Target("", frozenset(), Machine(16, 16, 0, 0, 0, cores=1))
 
 
 class CodeGenerator:
@@ -74,6 +77,19 @@ class NativeCode:
     def function(self, name: str) -> Callable[[int], None]:
         """A function of one address. A call releases the GIL."""
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address(name))
+
+
+@functools.cache
+def helper_code(text: str) -> NativeCode:
+    """A module that serves all programs, and lives as long as the process."""
+    return NativeCode([generate_object(text, _ANY_CPU)], _ANY_CPU)
+
+
+def helper_function(text: str, name: str, count: int) -> Callable[..., int]:
+    """A helper's function from `count` addresses to a word. A call keeps the GIL."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(
+        helper_code(text).address(name)
+    )
 
 
 def target_machine(target: Target) -> llvm.TargetMachine:

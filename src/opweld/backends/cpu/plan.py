@@ -33,24 +33,26 @@ class HostCall:
 class Phase:
     """One thing to do, and the memory that comes into being for it.
 
-    It calls the native `function`, which runs `kernels`, or copies the size at one word's address
-    into another (`read_size`), or makes a host `call`. A whole branch or loop is one of `kernels`.
+    First it copies the sizes at some words' addresses into other words (`read_sizes`). Then it calls
+    the native `function`, which runs `kernels`, or makes a host `call`. A whole branch or loop is
+    one of `kernels`.
 
-    Each of `regions` is the word of its first slot, and `frees` has those that end here. `kept`
-    has the words of memory that outlives the call. Each of `results` is an output's position, word
-    and dtype. `sizes` is a function of the frame, in Python, which gives for all of these the
-    bytes of the slots, the bytes, and the shapes.
+    `formulas` read those sizes, and then fill the words for bytes and shapes that the rest names.
+    Each of `regions` has the word of its first slot, the word of its bytes, and the formulas that
+    place its other slots. `frees` has those that end here. `kept` has the words of the address and
+    the bytes of memory that outlives the call. Each of `results` has an output's position, word and
+    dtype, and the words of its shape.
     """
 
     function: str | None = None
     kernels: list[str] = field(default_factory=list)
-    read_size: tuple[int, int] | None = None
+    read_sizes: list[tuple[int, int]] = field(default_factory=list)
     call: HostCall | None = None
-    regions: list[int] = field(default_factory=list)
+    formulas: list[int] = field(default_factory=list)
+    regions: list[tuple[int, int, list[int]]] = field(default_factory=list)
     frees: list[int] = field(default_factory=list)
-    kept: list[int] = field(default_factory=list)
-    results: list[tuple[int, int, str]] = field(default_factory=list)
-    sizes: str = ""
+    kept: list[tuple[int, int]] = field(default_factory=list)
+    results: list[tuple[int, int, str, list[int]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opweld.backends.contract import Compilation, Job
 from opweld.backends.cpu.controlling import POLL
+from opweld.backends.cpu.formulas import Formulas
 from opweld.backends.cpu.frame import FrameLayout
 from opweld.backends.cpu.jit import CodeGenerator, Translate, generate_object
 from opweld.backends.cpu.module import Module
@@ -15,16 +16,8 @@ from opweld.backends.cpu.target import Target
 from opweld.backends.kernel_reports import describe_kernel
 from opweld.ir.control import Control, kernels_in
 from opweld.ir.graph import leaves_in
-from opweld.ir.loops import Call, Kernel, ReadSize, Step
-from opweld.ir.sizes import Atom, Binary, Poly, terms_as_text
+from opweld.ir.loops import Call, Kernel, ReadSize, Region, Step
 from opweld.schedule.memory import capacity, slot_bytes
-
-# Batches of new sizes evaluate these at every step, and calls would be slower.
-_ON_TEXT = {
-    "floordiv": "{b} and {a} // {b}",
-    "min": "{a} if {a} < {b} else {b}",
-    "max": "{a} if {a} > {b} else {b}",
-}
 
 
 class Planner:
@@ -87,28 +80,30 @@ class Planner:
         )
 
     def _split(self, steps: Sequence[Step], *, is_setup: bool = False) -> list[Phase]:
-        runs = itertools.groupby(steps, lambda step: None if _is_native(step) else step)
-        phases = [list(run) for _, run in runs]
+        """Sizes are read at the start of a phase, and a call to Python ends one."""
+        parts: list[tuple[list[ReadSize], list[Any]]] = [([], [])]
+        for step in steps:
+            work = parts[-1][1]
+            if work and not (_is_native(step) and _is_native(work[0])):
+                parts.append(([], []))
+            parts[-1][not isinstance(step, ReadSize)].append(step)  # type: ignore[arg-type]
         if is_setup:
-            return [self._phase(x, False) for x in phases]
+            return [self._phase(*x, False) for x in parts if any(x)]
         # Nothing writes an empty result. It is allocated before any input is overwritten.
-        if not phases or not _is_native(phases[-1][0]):
-            phases.append([])
-        return [self._phase(x, x is phases[-1]) for x in phases]
+        if not all(map(_is_native, parts[-1][1])):
+            parts.append(([], []))
+        return [self._phase(*x, x is parts[-1]) for x in parts]
 
-    def _phase(self, steps: list[Any], is_last: bool) -> Phase:
-        first, words = next(iter(steps), None), self.layout.words
-        if first is None:
-            phase = Phase()
-        elif isinstance(first, ReadSize):
-            phase = Phase(read_size=(words[first.reads[0]], words[first.size]))
-        elif not _is_native(first):
-            phase = Phase(call=self._host_call(first))
-        else:
-            names = [self._label(x) for x in steps if x in self._reports or isinstance(x, Control)]
-            phase = Phase(self.module.add_phase(steps), names)
-
-        self._add_memory(phase, steps, is_last)
+    def _phase(self, reads: Sequence[ReadSize], steps: list[Any], is_last: bool) -> Phase:
+        words = self.layout.words
+        phase = Phase(read_sizes=[(words[x.reads[0]], words[x.size]) for x in reads])
+        if steps and _is_native(steps[0]):
+            phase.function = self.module.add_phase(steps)
+            named = (x for x in steps if x in self._reports or isinstance(x, Control))
+            phase.kernels = list(map(self._label, named))
+        elif steps:
+            phase.call = self._host_call(steps[0])
+        self._add_memory(phase, [*reads, *steps], is_last)
         return phase
 
     def _label(self, step: Kernel | Control) -> str:
@@ -119,25 +114,31 @@ class Planner:
     def _add_memory(self, phase: Phase, steps: Sequence[Step], is_last: bool) -> None:
         """Memory is allocated for the first phase that writes it, when its size is known."""
         program, words = self._compilation.program, self.layout.words
-        slots, kept, shapes = [], [], []
+        formulas = Formulas(self.layout)
+        for source, word in phase.read_sizes:
+            formulas.put(word, "load", source, source)
         written = [buffer for step in steps for buffer in step.writes]
         for buffer in (*written, *(self._results if is_last else ())):
             if (number := self._region_of.get(buffer)) is not None and number not in self._last_use:
                 self._last_use[number] = phase
-                phase.regions.append(words[program.regions[number][0][0]])
-                slots.append(list(map(slot_bytes, program.regions[number])))
+                phase.regions.append(self._lay_out(program.regions[number], formulas))
             elif buffer in self._kept:
                 self._kept.remove(buffer)
-                phase.kept.append(words[buffer])
-                kept.append(capacity(buffer))
+                phase.kept.append((words[buffer], formulas.size(capacity(buffer))))
             elif buffer in self._results:
                 type = self._compilation.results[position := self._results.pop(buffer)]
-                phase.results.append((position, words[buffer], type.dtype.name))
-                shapes.append(type.shape)
+                shape = list(map(formulas.size, type.shape))
+                phase.results.append((position, words[buffer], type.dtype.name, shape))
         used = map(self._region_of.get, (*written, *(b for step in steps for b in step.reads)))
         self._last_use.update((number, phase) for number in used if number in self._last_use)
-        if slots or kept or shapes:
-            phase.sizes = _as_function([slots, kept, shapes], words)
+        phase.formulas = formulas.rows
+
+    def _lay_out(self, region: Region, formulas: Formulas) -> tuple[int, int, list[int]]:
+        first, placing = self.layout.words[region[0][0]], Formulas(self.layout)
+        _, *offsets, end = formulas.offsets(map(slot_bytes, region))
+        for word, offset in enumerate(offsets, first + 1):
+            placing.put(word, "add", first, offset)
+        return first, end, placing.rows
 
     def _host_call(self, call: Call) -> HostCall:
         node, words = call.node, self.layout.words
@@ -153,29 +154,3 @@ class Planner:
 
 def _is_native(step: Step) -> bool:
     return isinstance(step, Kernel | Control)
-
-
-def _as_function(wanted: list[Any], words: Mapping[Hashable, int]) -> str:
-    """Nested lists of sizes as a function of the frame in Python. It computes each formula once."""
-    names: dict[Hashable, str] = {}
-    definitions: list[str] = []
-
-    def text(x: Any) -> str:
-        if isinstance(x, int):
-            return str(x)
-        if isinstance(x, list | tuple):
-            return f"({''.join(f'{text(item)},' for item in x)})"
-        if x not in names:
-            formula = terms_as_text(x, text) if isinstance(x, Poly) else atom_text(x)
-            names[x] = f"n{len(names)}"
-            definitions.append(f"({names[x]}:={formula})")
-        return names[x]
-
-    def atom_text(x: Atom) -> str:
-        if not isinstance(x, Binary):
-            return f"frame[{words[x]}]"
-        a, b = text(x.left), text(x.right)
-        return _ON_TEXT[x.function].format(a=a, b=b)
-
-    result = text(wanted)
-    return f"lambda frame: ({', '.join([*definitions, result])},)[-1]"

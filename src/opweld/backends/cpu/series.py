@@ -1,14 +1,12 @@
 """Runs one phase many times in native code, with some addresses moving on after each time."""
 
 import ctypes
-import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from opweld.backends.cpu import frame
-from opweld.backends.cpu.jit import NativeCode, generate_object
-from opweld.backends.cpu.target import Target
+from opweld.backends.cpu.jit import helper_code
 
 # After about this many seconds, Python gets a turn between two runs to handle its signals.
 _LONGEST_STRETCH = 0.1
@@ -28,28 +26,20 @@ class Series:
     result_steps: dict[int, int] = field(default_factory=dict)
     finished: int = 0
 
-    def run(
-        self, target: Target, phase: Callable[[int], None], steps: Mapping[int, int], address: int
-    ) -> None:
+    def run(self, phase: Callable[[int], None], steps: Mapping[int, int], address: int) -> None:
         """Stops at the first run that fails. `steps` go by the words of the frame at `address`."""
         code = ctypes.cast(phase, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
         pairs = (number for pair in steps.items() for number in pair)
         numbers = 0, 1, address, code, *pairs, -1
         words = (ctypes.c_int64 * len(numbers))(*numbers)
         failed = ctypes.c_int64.from_address(address + 8 * frame.FAILED)
-        _, repeat = _native(target)
+        repeat = helper_code(_REPEAT).function("repeat")
         start = time.perf_counter()
         while self.finished < self.count and not failed.value:
             repeat(ctypes.addressof(words))
             self.finished = words[_FINISHED]
             pace = self.finished / (time.perf_counter() - start)
             words[_COUNT] = min(self.count, self.finished + 1 + int(pace * _LONGEST_STRETCH))
-
-
-@functools.cache
-def _native(target: Target) -> tuple[NativeCode, Callable[[int], None]]:
-    code = NativeCode([generate_object(_REPEAT, target)], target)
-    return code, code.function("repeat")
 
 
 _REPEAT = f"""

@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from threadpoolctl import ThreadpoolController
 
 from opweld.backends.cpu import pools
-from opweld.backends.cpu.jit import NativeCode, generate_object
-from opweld.backends.cpu.target import Target
+from opweld.backends.cpu.jit import helper_code
 from opweld.process.forks import at_fork
 from opweld.process.quota import cpu_quota
-from opweld.schedule.machine import Machine
 
 COUNT_VARIABLE = "OMP_NUM_THREADS"
 # What each system has without PyTorch.
@@ -23,12 +21,11 @@ _SYSTEM_POOLS = {
     "darwin": ("Grand Central Dispatch", "libSystem.dylib", pools.DISPATCH),
     "win32": ("Windows thread pool", "kernel32", pools.WINDOWS),
 }
-_ANY_CPU = Target("", frozenset(), Machine(16, 16, 0, 0, 0, cores=1))
 
 
 @dataclass
 class Team:
-    """`parallel` is the address of a function like GOMP_parallel, which may be part of `code`.
+    """`parallel` is the address of a function like GOMP_parallel.
 
     `number` is that of a function which gives a thread the same number at each start, or 0.
     """
@@ -36,7 +33,6 @@ class Team:
     name: str
     parallel: int
     size: Callable[[], int]
-    code: NativeCode | None = None
     number: int = 0
 
 
@@ -72,8 +68,7 @@ def _find_team() -> Team:
 
 
 def on_pool(name: str, library: object, pool: pools.Pool, size: Callable[[], int]) -> Team:
-    code = NativeCode([generate_object(pool.bound_to(library), _ANY_CPU)], _ANY_CPU)
-    return Team(name, code.address("parallel"), size, code)
+    return Team(name, helper_code(pool.bound_to(library)).address("parallel"), size)
 
 
 def _after_fork() -> None:

@@ -15,6 +15,7 @@ from opweld.pytorch.calls.higher_gradients import Differentiable, Held
 from opweld.pytorch.calls.launch import Launcher, draw_seed
 from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.capture.forward import Output
+from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.runtime.driver import Driver
 from opweld.transforms.autodiff.partition import Partition
@@ -100,6 +101,9 @@ class DifferentiableRunnable(Runnable):
             x for section in self._sections[::-1] for x in list(section.backwards.values())[-1:]
         )
         return [*super().drivers(), *(launcher.driver for launcher, _ in latest)]
+
+    def seal(self, seal: Seal, tensors: list[Tensor]) -> None:
+        return None
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         changed, first = list(self.capture.changes), self._first

@@ -11,6 +11,7 @@ from opweld.pytorch import private
 from opweld.pytorch.calls.binding import Binder
 from opweld.pytorch.calls.profiling import is_rehearsal
 from opweld.pytorch.calls.runnable import RunFailed
+from opweld.pytorch.calls.shortcut import MISSED, Shortcuts
 from opweld.pytorch.calls.tiers import Cut, Departure, LowerTiers
 from opweld.pytorch.calls.versions import Binding, Version
 from opweld.pytorch.capture.recording import torch_settings
@@ -29,6 +30,7 @@ class Dispatcher(Binder):
         self._has_searched = False
         # What the last call ran, unless that was in a lower tier.
         self._latest: Binding | None = None
+        self._shortcuts = Shortcuts()
         self._lock = new_lock()
 
     def report(self) -> Report:
@@ -71,6 +73,23 @@ class Dispatcher(Binder):
             return self._leave(Departure(EagerOnly(message, current_source())), (args, kwargs))
         self._history.calls += 1
         mode = self._differentiates(), *torch_settings()
+        if (shortcut := self._shortcuts.current) and not shortcut.holds():
+            self._shortcuts.drop()
+        elif shortcut and shortcut.mode == mode:
+            try:
+                result = shortcut.run(self._function, args, kwargs)
+            except RunFailed as failure:
+                failed = {shortcut.binding.version: failure.error}
+            else:
+                if result is not MISSED:
+                    if self._latest is not shortcut.binding:
+                        self._latest = shortcut.binding
+                    return result
+                failed = {}
+            return self._search((args, kwargs), mode, failed)
+        return self._run_checked(args, kwargs, mode)
+
+    def _run_checked(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Hashable) -> Any:
         binding = self._last
         if binding is not None and binding.version.mode == mode:
             found = binding.version.fetch(self._function, args, kwargs)
@@ -86,7 +105,7 @@ class Dispatcher(Binder):
                 binding = None  # The sizes stay, and a version may have been made for just these.
             if found and binding:
                 try:
-                    return self._execute(binding, found, is_new)
+                    return self._complete(binding, found, is_new, (args, kwargs))
                 except RunFailed as failure:
                     failed = {binding.version: failure.error}
                 return self._search((args, kwargs), mode, failed)
@@ -111,9 +130,16 @@ class Dispatcher(Binder):
                 return self._leave(chosen, call, found, mode)
             self._last, self._has_searched = chosen, True
             try:
-                return self._execute(chosen, found, True)
+                return self._complete(chosen, found, True, call)
             except RunFailed as failure:
                 failed[chosen.version] = failure.error
+
+    def _complete(self, binding: Binding, found: Any, is_new: bool, call: Call) -> Any:
+        result = self._execute(binding, found, is_new)
+        # Micro-batches have a quicker way of their own. A step may have been bound anew.
+        if self._options.device_iterations == 1 and self._latest is binding:
+            self._shortcuts.note(binding, found, self._function, call)
+        return result
 
     def _execute(self, binding: Binding, found: Any, is_new: bool) -> Any:
         tensors, runnable = found[0], binding.runnable
@@ -146,6 +172,7 @@ class Dispatcher(Binder):
 
     def _unbind(self) -> None:
         self._last = None
+        self._shortcuts.drop()
         for version in self._catalogue.versions:
             version.bindings.clear()
 

@@ -49,6 +49,8 @@ class Launcher:
             scratch_limit=options.scratch_limit,
         )
         self._dtypes = [to_torch(value.dtype) for value in graph.outputs]
+        # Each output's latest shape in memory, and what it took to allocate that.
+        self._forms: list[tuple[Any, Any]] = [(None, None)] * len(graph.outputs)
         orders = enumerate(layout.order for layout in layouts)
         self._orders = {i: order for i, order in orders if list(order) != sorted(order)}
 
@@ -57,8 +59,11 @@ class Launcher:
         return self.driver.run(addresses, symbol_values, self._allocate, observe)
 
     def _allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        shape, strides = _shape_and_strides(shape, self._orders.get(position))
-        tensor = self._empty(shape, strides, self._dtypes[position])
+        stored, form = self._forms[position]
+        if stored != shape:
+            form = *_shape_and_strides(shape, self._orders.get(position)), self._dtypes[position]
+            self._forms[position] = shape, form
+        tensor = self._empty(*form)
         return tensor, tensor.data_ptr()
 
 

@@ -34,15 +34,17 @@ class OverlapCheck:
             self._order = earlier._order
 
     def __call__(self, addresses: list[int]) -> None:
-        count, spans = self._count, self._spans
+        count = self._count
         if self._writes_arguments or addresses[count:] != self._order[0]:
             self._check_all(addresses)
+        if any(map(self.meets, addresses[:count], self._spans)):
+            _refuse_overlap()
+
+    def meets(self, start: int, span: int) -> bool:
+        """Whether these bytes of an argument are written, with the others where they last were."""
         _, starts, ends = self._order
-        for position in range(count):
-            start, span = addresses[position], spans[position]
-            after = bisect.bisect_right(ends, start)
-            if span and after < len(starts) and starts[after] < start + span:
-                _refuse_overlap()
+        after = bisect.bisect_right(ends, start)
+        return span > 0 and after < len(starts) and starts[after] < start + span
 
     def _check_all(self, addresses: list[int]) -> None:
         pairs = enumerate(zip(addresses, self._spans, strict=True))

@@ -1,6 +1,6 @@
 """One compiled version of a model, and how a call runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from opweld.options import Options
 from opweld.pytorch.calls.launch import Launcher, draw_seed
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.capture.forward import Capture, Output, with_seed
+from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.markers import is_constant
+from opweld.runtime.backends import CPU
 from opweld.runtime.driver import Driver
 
 # From the tensors of a capture's inputs to the tensors of its outputs.
@@ -40,6 +42,8 @@ class Runnable:
     ) -> None:
         self.capture, self.options = capture, options
         self._check: OverlapCheck | None = None
+        # It changes with the tensors that a subclass adds to a run.
+        self.generation: Hashable = None
         inputs, changes = capture.inputs, capture.changes
         self.copied_in = [i for i, x in enumerate(inputs) if not x.layout.packed]
         self.copied_back = [i for i in changes if not self.overwrites(i, changes[i])]
@@ -91,6 +95,24 @@ class Runnable:
         if not self.copied_back:
             return lambda tensors: self.launch(tensors, sizes, check)
         return lambda tensors: self.write_back(self.launch(tensors, sizes, check), tensors)
+
+    def seal(self, seal: Seal, tensors: list[Tensor]) -> list[Tensor] | None:
+        """Notes what else the latest binding's run checks, and gives the tensors that it adds.
+
+        None if that run has more to do than `begin`, one launch, and `conclude`.
+        """
+        capture = self.capture
+        is_special = self.copied_in or self.copied_back or capture.switched_on
+        writes_arguments = any(position < capture.count for position in self.writes)
+        is_plain = not (is_special or writes_arguments or capture.at_storage_start)
+        return [] if is_plain and capture.device == CPU else None
+
+    def begin(self) -> bool:
+        """False if a run cannot use the sealed tensors any longer."""
+        return True
+
+    def conclude(self, results: list[Tensor]) -> None:
+        """Takes from a run's results what is not for the model's caller."""
 
     def overlap_check(
         self, tensors: Sequence[Tensor], count: int, written: Sequence[int]

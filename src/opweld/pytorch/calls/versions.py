@@ -108,18 +108,25 @@ class Version:
 
     def symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
         """The value of each symbol, or None unless the tensors and integers are as traced."""
-        sizes = [size for position in self.sized for size in tensors[position].shape]
-        sizes += (n + offset for n, (_, offset) in zip(integers, self.integers, strict=True))
-        if max(integers, default=0) >= GREATEST_NUMBER:
-            return None
         if not all(self._is_alike(at, tensors[at]) for at in self.sized):
             return None
-        if (values := self.capture.sizes.symbol_values(sizes)) is None:
+        sizes = (size for position in self.sized for size in tensors[position].shape)
+        values = self.values_for((*sizes, *integers))
+        return values if values is not None and self._others_fit(tensors) else None
+
+    def values_for(self, numbers: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The same for the sizes of the tensors that may vary, followed by the integers."""
+        first = len(numbers) - len(self.integers)
+        sizes, integers = numbers[:first], numbers[first:]
+        if max(integers, default=0) >= GREATEST_NUMBER:
+            return None
+        shifted = (n + offset for n, (_, offset) in zip(integers, self.integers, strict=True))
+        if (values := self.capture.sizes.symbol_values([*sizes, *shifted])) is None:
             return None
         known: dict[Any, Any] = dict(zip(self.capture.sizes.symbols, values, strict=True))
         if any((estimate(substitute(x, known)) < 0) != (estimate(x) < 0) for x in self._choices):
             return None
-        return values if self._others_fit(tensors) else None
+        return values
 
     def _others_fit(self, tensors: list[Tensor]) -> bool:
         """Whether the tensors whose sizes cannot vary are as traced."""

@@ -109,6 +109,7 @@ class Capture:
             recording.module, given, sizes.meanings, seed=self.seed, strict=options.strict
         )
         self._results, self._views = recording.results, recording.views
+        self.has_views = bool(self._views)
         found = zip(self._results, values, recording.differentiable, strict=False)
         self.outputs = [_output(*each) for each in found]
         self.changes = {}

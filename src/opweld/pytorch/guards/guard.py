@@ -2,13 +2,14 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from opweld.pytorch.guards import places
 from opweld.pytorch.guards.kinds import CONTAINERS, MISSING, is_same
 from opweld.pytorch.guards.ledger import Ledger
 from opweld.pytorch.guards.places import Place, Test
+from opweld.pytorch.guards.seal import Seal
 
 ROOTS = 3  # the function, its positional arguments and its keywords
 
@@ -21,12 +22,44 @@ class Guard:
     """
 
     def __init__(self, ledger: Ledger, wanted: Sequence[Sequence[Place]] = ()) -> None:
-        self._places = list(ledger.places)
-        writer = _Writer(ledger)
+        self._places, self.wanted = list(ledger.places), wanted
+        self._kinds = [type(ledger.value_in(place)) for place in ledger.places]
+        self._distinct = _distinct_groups(ledger)
+        self.fetch = self._write(wanted, {})
+
+    def sealed(
+        self,
+        seal: Seal,
+        call: Sequence[Any],
+        wanted: Sequence[Sequence[Place]],
+        fixed: Iterable[Place],
+    ) -> Callable[..., Any] | None:
+        """Puts into the seal what it can of the model, and gives a `fetch` for the rest.
+
+        None unless the guard passes for the call, and the seal covers the places that are `fixed`.
+        """
+        function, args, kwargs = call
+        values, changed = self.compare(function, list(args), kwargs)
+        if changed:
+            return None
+        known: dict[Place, Any] = {}
         for place in self._places:
+            is_number = place.test is Test.TYPE and place.expected in (int, float)
+            may_vary = place.in_arguments or is_number or not known.keys() >= set(place.needs())
+            if not may_vary and places.seal(seal, place, values):
+                known[place] = values[place.number]
+        return self._write(wanted, known) if known.keys() >= set(fixed) else None
+
+    def _write(
+        self, wanted: Sequence[Sequence[Place]], known: Mapping[Place, Any]
+    ) -> Callable[..., Any]:
+        checked = [place for place in self._places if place not in known]
+        writer = _Writer(checked, self._kinds, known)
+        for place in checked:
             writer.check(place)
-        writer.check_distinct()
-        self.fetch: Callable[..., Any] = writer.finish(wanted)
+        for group in self._distinct:
+            writer.check_distinct(group)
+        return writer.finish(wanted)
 
     def compare(self, *call: Any) -> tuple[dict[int, Any], list[tuple[Place, Any]]]:
         """The present values by the numbers of their places, and the places that have changed.
@@ -52,17 +85,40 @@ class Guard:
         return values, changed
 
 
+def _distinct_groups(ledger: Ledger) -> list[list[Place]]:
+    """Objects that were two must not be one now, where the trace could have told."""
+    written = {type(x) for x in ledger.journal.owners()}
+
+    def matters(place: Place) -> bool:
+        value = ledger.value_in(place)
+        if ledger.place_of(value) is not place or place.number in (1, 2):
+            return False
+        if place.test is Test.IDENTITY:
+            return type(value) in written
+        if type(value) in CONTAINERS:
+            return type(value) in written or ledger.compares_containers
+        return type(value).__module__ != "builtins" or type(value) in written
+
+    # The types are checked, so objects of two types are two.
+    by_type: dict[type, list[Place]] = defaultdict(list)
+    for place in filter(matters, ledger.places):
+        by_type[type(ledger.value_in(place))].append(place)
+    return list(by_type.values())
+
+
 class _Writer:
     """Writes a guard as one Python function. Keys and values are constants, and never its text."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(
+        self, checked: Sequence[Place], kinds: Sequence[type], known: Mapping[Place, Any]
+    ) -> None:
+        self._kinds, self._known = kinds, known
         self._scope: dict[str, Any] = {"MISSING": MISSING, "is_same": is_same}
         self._constants: dict[int, str] = {}
         self._lines: list[str] = []
         self._looked_up = {
             (x.owner, x.key)
-            for x in ledger.places
+            for x in checked
             if x.fetch is places.entry and x.expected is not MISSING and x.test is not Test.ALIAS
         }
 
@@ -97,36 +153,16 @@ class _Writer:
             failure = f"(x := {found}) is not {expected} and not is_same(x, {expected})"
         self._lines.append(f"if {failure}: return None")
 
-    def check_distinct(self) -> None:
-        """Objects that were two must not be one now, where the trace could have told."""
-        ledger = self._ledger
-        written = {type(x) for x in ledger.journal.owners()}
-
-        def matters(place: Place) -> bool:
-            value = ledger.value_in(place)
-            if ledger.place_of(value) is not place or place.number in (1, 2):
-                return False
-            if place.test is Test.IDENTITY:
-                return type(value) in written
-            if type(value) in CONTAINERS:
-                return type(value) in written or ledger.compares_containers
-            return type(value).__module__ != "builtins" or type(value) in written
-
-        # The types have been checked, so objects of two types are two.
-        by_type: dict[type, list[str]] = defaultdict(list)
-        for place in filter(matters, ledger.places):
-            by_type[type(ledger.value_in(place))].append(self._name(place))
-        for names in by_type.values():
-            fixed = frozenset(id(self._scope[x]) for x in names if x in self._scope)
-            found = [f"id({x})" for x in names if x not in self._scope]
-            if len(found) > 1:
-                self._lines.append(
-                    f"if len(x := {{{', '.join(found)}}}) != {len(found)}: return None"
-                )
-            if found and fixed:
-                known = self._constant(fixed)
-                is_met = f"not x.isdisjoint({known})" if found[1:] else f"{found[0]} in {known}"
-                self._lines.append(f"if {is_met}: return None")
+    def check_distinct(self, group: Sequence[Place]) -> None:
+        names = list(map(self._name, group))
+        fixed = frozenset(id(self._scope[x]) for x in names if x in self._scope)
+        found = [f"id({x})" for x in names if x not in self._scope]
+        if len(found) > 1:
+            self._lines.append(f"if len(x := {{{', '.join(found)}}}) != {len(found)}: return None")
+        if found and fixed:
+            known = self._constant(fixed)
+            is_met = f"not x.isdisjoint({known})" if found[1:] else f"{found[0]} in {known}"
+            self._lines.append(f"if {is_met}: return None")
 
     def finish(self, wanted: Sequence[Sequence[Place]]) -> Callable[..., Any]:
         groups = "".join(f"[{', '.join(map(self._name, group))}], " for group in wanted)
@@ -137,12 +173,14 @@ class _Writer:
 
     def _fetch(self, place: Place, owner: Place) -> str:
         # The arguments are a list in a trace, so that a symbol can take a number's place.
-        kind = type(self._ledger.value_in(owner))
+        kind = self._kinds[owner.number]
         name, keys = self._name(owner), list(map(self._constant, place.key))
         usual = f"{self._constant(place.fetch)}({', '.join([name, *keys])})"
         return places.expression(place, name, kind, keys) or usual
 
     def _name(self, place: Place) -> str:
+        if place in self._known:
+            return self._constant(self._known[place])
         if place.test is Test.TYPE or place.number < ROOTS:
             return f"v{place.number}"
         return self._constant(place.expected)

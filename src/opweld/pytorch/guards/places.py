@@ -1,22 +1,33 @@
 """A place is where a trace found a value, told as the way to it from the call."""
 
+import collections
 import enum
 import threading
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from opweld.pytorch.guards.kinds import (
+    CELL_CONTENTS,
     MISSING,
+    can_change,
     container_base,
     instance_dict,
     is_same,
     read_slot,
 )
+from opweld.pytorch.guards.seal import Seal
 
 _USUAL_PARTS = "__code__", "__defaults__", "__kwdefaults__", "__name__", "__self__", "__func__"
+# Attributes of these types' objects that are stored, and not made anew for each reader.
+_STORED_PARTS = {
+    types.FunctionType: (*_USUAL_PARTS, "__globals__", "__closure__"),
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinFunctionType: ("__self__",),
+}
 
 
 class Test(enum.Enum):
@@ -52,6 +63,10 @@ class Place:
         if self.test is Test.TYPE:
             return type(found) is self.expected
         return found is self.expected or self.test is Test.VALUE and is_same(found, self.expected)
+
+    def needs(self) -> list["Place"]:
+        """The places whose values it takes to check this one."""
+        return [*filter(None, [self.owner]), *([self.expected] if self.test is Test.ALIAS else [])]
 
     def is_in_object(self) -> bool:
         """Whether the way to it goes through an attribute, and not only through containers."""
@@ -121,3 +136,29 @@ def expression(place: Place, owner: str, owner_type: Any, keys: list[str]) -> st
     if place.fetch is read_slot and place.expected is not MISSING:
         return f"{keys[0]}.__get__({owner})"
     return None
+
+
+def seal(seal: Seal, place: Place, values: Mapping[int, Any]) -> bool:
+    """Notes that a place keeps the very object that it has in `values`. False if it cannot."""
+    value, fetch, key = values[place.number], place.fetch, place.key
+    owner: Any = values[place.owner.number] if place.owner else None
+    kind, base = type(owner), container_base(owner)
+    if fetch is None or base is tuple and fetch in (element, length):
+        pass
+    elif fetch in (entry, has_entry) and type(key[0]) in (str, int):
+        seal.entry(owner, *key)
+    elif (fetch is length or fetch is members and not value) and base is not collections.deque:
+        seal.size(owner)
+    elif fetch is members and base is dict or fetch is element and base is list:
+        seal.contents(owner)
+    elif fetch is instance_dict and not issubclass(kind, threading.local):
+        seal.attribute(owner, "__dict__")
+    elif fetch is getattr and key[0] in _STORED_PARTS.get(kind, ()):
+        seal.attribute(owner, *key)
+    elif fetch is read_slot and key[0] is CELL_CONTENTS and value is not MISSING:
+        seal.attribute(owner, "cell_contents")
+    elif not (fetch is getattr and kind is types.BuiltinFunctionType):  # whose name never changes
+        return False
+    if place.test is Test.TYPE and can_change(type(value)):
+        seal.kind(value)
+    return True

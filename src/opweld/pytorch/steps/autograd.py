@@ -5,6 +5,7 @@ with hooks, and all of them in a step that is not compiled whole.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from opweld.pytorch.calls.micro_batches import join_results
 from opweld.pytorch.capture.gradient_check import history_of
+from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.markers import marked_losses
-from opweld.pytorch.private import ACCUMULATE_HOOKS_OF, BACKWARD_HOOKS_OF
+from opweld.pytorch.private import ACCUMULATE_HOOKS_OF, BACKWARD_HOOKS_OF, GRADIENT_HOOKS
 from opweld.pytorch.ranks.gradient_sums import Gradients, GradientSums, RowTensors
 from opweld.pytorch.steps.losses import pick_loss, require_gradients
 from opweld.pytorch.steps.settings import Settings
@@ -25,6 +27,13 @@ Seeds = Sequence[tuple[Tensor, Tensor | RowTensors]]
 
 def has_gradient_hooks(parameters: Sequence[Tensor]) -> bool:
     return any(map(BACKWARD_HOOKS_OF, parameters)) or any(map(ACCUMULATE_HOOKS_OF, parameters))
+
+
+def seal_gradient_hooks(seal: Seal, parameters: Sequence[Tensor]) -> None:
+    for parameter, name in itertools.product(parameters, GRADIENT_HOOKS):
+        seal.attribute(parameter, name)
+        if (hooks := getattr(parameter, name)) is not None:
+            seal.size(hooks)
 
 
 def leads_to_members(tensor: Tensor, settings: Settings) -> bool:

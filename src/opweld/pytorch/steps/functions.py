@@ -22,6 +22,7 @@ from opweld.pytorch.calls.stand_ins import standing_in
 from opweld.pytorch.capture.backward import running_gradients
 from opweld.pytorch.capture.forward import Capture, OpenUpdate
 from opweld.pytorch.capture.recording import Request
+from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.guards.trust import watched
 from opweld.pytorch.guards.watcher import running_watcher
 from opweld.pytorch.steps.optimizers import RULES
@@ -57,22 +58,43 @@ class UpdatingRunnable(Runnable):
         )
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
-        updates = [updater.bind() for updater in self._updaters]
-        extra = [x for update in updates for x in update.tensors]
+        # Batches of new sizes come here at every step.
+        if (epochs := self._epochs()) != self.generation:
+            self._updates, self.generation = [updater.bind() for updater in self._updaters], epochs
+        extra = self._added()
         check = self.overlap_check([*tensors, *extra], count, [*self.writes, *self.copied_back])
-        epochs = [settings.epoch for settings in self._settings]
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
-            for update, settings, epoch in zip(updates, self._settings, epochs, strict=True):
-                if settings.follow() or settings.epoch != epoch:
-                    raise StateMoved
-                update.load()
+            if not (epochs == self.generation and self.begin() and self._state_fits()):
+                raise StateMoved
             results = self.launch([*tensors, *extra], sizes, check)
-            for update in updates:
-                update.commit()
+            self.conclude(results)
             return self.write_back(results, tensors)
 
         return run
+
+    def seal(self, seal: Seal, tensors: list[Tensor]) -> list[Tensor] | None:
+        return self._added() if self._state_fits() and super().seal(seal, tensors) == [] else None
+
+    def begin(self) -> bool:
+        if any(map(Settings.follow, self._settings)) or self._epochs() != self.generation:
+            return False
+        for update in self._updates:
+            update.load_numbers()
+        return True
+
+    def conclude(self, results: list[Tensor]) -> None:
+        for update in self._updates:
+            update.commit()
+
+    def _epochs(self) -> tuple[int, ...]:
+        return tuple(settings.epoch for settings in self._settings)
+
+    def _added(self) -> list[Tensor]:
+        return [x for update in self._updates for x in update.tensors]
+
+    def _state_fits(self) -> bool:
+        return all(update.fits() for update in self._updates)
 
 
 def _fill(update: OpenUpdate, updater: Updater, earlier: dict[Value, Value]) -> dict[Value, Value]:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -98,16 +98,3 @@ def tensor_kind(tensor: Tensor) -> Hashable:
     """What a graph knows of a parameter or a state tensor."""
     shape, _, (dtype, device, *_) = describe(tensor)
     return shape, layout_of(tensor), dtype, device
-
-
-class TensorsIn:
-    """The tensors in a parameter's state, so that a `Watch` overlooks a count in Python."""
-
-    def __init__(self, state: dict[str, Any]) -> None:
-        self._state = state
-
-    def __len__(self) -> int:
-        return len(self._state)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (x if isinstance(x, Tensor) else None for x in self._state.values())

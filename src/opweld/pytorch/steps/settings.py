@@ -12,8 +12,9 @@ from torch.nn.parameter import is_lazy
 from opweld.errors import InvalidArgument
 from opweld.ir.graph import reject
 from opweld.options import Options
-from opweld.pytorch.steps.optimizers import TensorsIn, find_rule, state_or_like, tensor_kind
-from opweld.pytorch.steps.watch import Contents, Watch
+from opweld.pytorch.guards.seal import Seal
+from opweld.pytorch.steps.contents import Contents
+from opweld.pytorch.steps.optimizers import find_rule, state_or_like, tensor_kind
 from opweld.pytorch.survey import Survey
 from opweld.training.loss_scaling import FIRST_STATE, was_skipped
 from opweld.training.records import describe_choices
@@ -66,11 +67,11 @@ class Settings:
         self.is_rehearsal = False
         # The weight of one micro-batch's gradients in an update.
         self.share = 1.0
-        self._watch: Watch | None = None
+        self._watch: Seal | None = None
         self._owners: Any = None
         self._flags: Hashable = None
         self._steps: Any = None
-        self._state_watch: Watch | None = None
+        self._state_watch: Seal | None = None
         self._trainable: list[bool] = []
         self.key: Hashable = None
         self.epoch = 0
@@ -110,21 +111,21 @@ class Settings:
         """As `read`, and it looks at the optimizer's state too. If True, `key` is new."""
         trainable = [x.tensor.requires_grad for x in self.members] if self.regularizers else []
         has_changed = self.read() or trainable != self._trainable
-        if has_changed or self._state_watch is None or not self._state_watch.unchanged():
+        if has_changed or self._state_watch is None or not self._state_watch.holds():
             self._trainable = trainable
             self.refresh()
             return True
         return False
 
     def refresh(self) -> None:
-        self.key, self._state_watch = self._find_key(), Watch(self._state_containers())
+        self.key, self._state_watch = self._find_key(), self._seal_state()
         self.epoch += 1
 
     def read(self) -> bool:
         """Brings the values up to date. True if more than values has changed."""
         if (
             self._watch is not None
-            and self._watch.unchanged()
+            and self._watch.holds()
             and type(self.optimizer).step is self._step
         ):
             return False
@@ -149,16 +150,24 @@ class Settings:
         self._kept_alive = counters, self.optimizer.state, fixed
         lists = (x for group in groups for x in group.values() if isinstance(x, list))
         attributes = (*map(vars, self.regularizers), *fixed.containers)
-        watch = Watch((vars(self.optimizer), groups, *groups, *lists, *attributes))
+        watch = Seal()
+        for container in (vars(self.optimizer), groups, *groups, *lists, *attributes):
+            watch.contents(container)
         # A hyperparameter that is a tensor changes in place, so it is read at every step.
         self._watch = None if any(isinstance(x, Tensor) for x in numbers) else watch
         return before != (self._owners, self._flags)
 
-    def _state_containers(self) -> list[Any]:
-        """What to watch for another state tensor in the place of one that kernels write."""
-        states: list[Any] = list(self.optimizer.state.values())
-        states = list(map(TensorsIn, states)) if self.counts_in_python else states
-        return [self.optimizer.state, *states] if self.is_fused else []
+    def _seal_state(self) -> Seal:
+        """It breaks if another state tensor takes the place of one that kernels write."""
+        seal = Seal()
+        if self.is_fused:
+            seal.contents(self.optimizer.state)
+        for state in self.optimizer.state.values() if self.is_fused else ():
+            seal.size(state)
+            for name, x in state.items():
+                if isinstance(x, Tensor) or not self.counts_in_python:
+                    seal.entry(state, name)
+        return seal
 
     def _find_key(self) -> Hashable:
         def describe(member: Member) -> Hashable:

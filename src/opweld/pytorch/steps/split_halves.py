@@ -19,6 +19,7 @@ from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.capture.forward import Capture, Output
 from opweld.pytorch.dtypes import from_torch
+from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.layouts import Layout
 from opweld.pytorch.ranks.gradient_sums import (
     Gradients,
@@ -61,6 +62,9 @@ class GradientRunnable(Runnable):
         pairs = zip(self.outputs, values[:count], strict=True)
         self.outputs = [*(replace(x, value=new) for x, new in pairs), *map(_contiguous, last)]
         self.writes = dict(zip(self.writes, values[count:], strict=True))
+
+    def seal(self, seal: Seal, tensors: list[Tensor]) -> None:
+        return None
 
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         members = {position: member for member, position in self._trained.items()}

@@ -163,7 +163,8 @@ class TrainingModel(IteratingModel):
         if in_parts != self._in_parts:
             self._in_parts = in_parts
             self._unbind()
-        self._was_in_parts = in_parts
+        if in_parts != self._was_in_parts:  # Setting an attribute here takes a microsecond.
+            self._was_in_parts = in_parts
         if not in_parts:
             try:
                 if not settings.counts_in_python:

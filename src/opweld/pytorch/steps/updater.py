@@ -174,9 +174,15 @@ class BoundUpdater:
         self._counted = sorted(with_state) if settings.counts_in_python else []
 
     def load(self) -> None:
-        settings = self._settings
-        if not self._fit(*self.tensors):
+        if not self.fits():
             raise StateMoved
+        self.load_numbers()
+
+    def fits(self) -> bool:
+        return self._fit(*self.tensors)
+
+    def load_numbers(self) -> None:
+        settings = self._settings
         if self._loaded is not settings.values:
             self._numbers[: self._first_history] = self._loaded = settings.values
         for at in self._counted:

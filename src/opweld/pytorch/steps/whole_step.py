@@ -11,9 +11,15 @@ from opweld.ir.graph import Value
 from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.calls.saving import Part
 from opweld.pytorch.capture.forward import Capture, Output
+from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.layouts import Layout
 from opweld.pytorch.ranks.gradient_sums import flatten_gradients, unflatten_gradients
-from opweld.pytorch.steps.autograd import has_gradient_hooks, leads_to_members, pass_on
+from opweld.pytorch.steps.autograd import (
+    has_gradient_hooks,
+    leads_to_members,
+    pass_on,
+    seal_gradient_hooks,
+)
 from opweld.pytorch.steps.losses import require_gradients
 from opweld.pytorch.steps.settings import Settings
 from opweld.pytorch.steps.updater import BoundUpdater, Updater
@@ -34,7 +40,7 @@ class StepRunnable(Runnable):
 
     def __init__(self, capture: Capture, tensors: Sequence[Tensor], settings: Settings) -> None:
         self._settings = settings
-        self._bound: tuple[int, BoundUpdater] | None = None
+        self._update: BoundUpdater
         super().__init__(capture, settings.options, tensors, ())
 
     def extend(self, tensors: Sequence[Tensor]) -> None:
@@ -61,11 +67,11 @@ class StepRunnable(Runnable):
     def bind(self, tensors: list[Tensor], count: int, sizes: tuple[int, ...]) -> Run:
         settings = self._settings
         # Batches of new sizes come here at every step.
-        if self._bound is None or self._bound[0] != settings.epoch:
-            self._bound = settings.epoch, self.updater.bind()
-        update = self._bound[1]
+        if self.generation != settings.epoch:
+            self._update, self.generation = self.updater.bind(), settings.epoch
+        update = self._update
         parameters = [tensors[position] for position in self._trained.values()]
-        extra, has_penalty = update.tensors, self.updater.penalty is not None
+        extra = update.tensors
         check = self.overlap_check([*tensors, *extra], count, [*self.writes, *self.copied_back])
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -78,14 +84,27 @@ class StepRunnable(Runnable):
             update.load()
             scale = 1 / settings.loss_scale() if self._passed_on else 1.0
             results = self.launch([*tensors, *extra], sizes, check)
-            update.commit()
-            settings.penalty = results.pop() if has_penalty else None
+            self.conclude(results)
             if self._passed_on:
                 grads = unflatten_gradients(self._passed_on, results[self._first_added :])
                 pass_on([(tensors[at], grad) for at, grad in grads.items()], scale)
             return self.write_back(results, tensors)
 
         return run
+
+    def seal(self, seal: Seal, tensors: list[Tensor]) -> list[Tensor] | None:
+        parameters = [tensors[position] for position in self._trained.values()]
+        seal_gradient_hooks(seal, parameters)
+        is_steady = not (self._outside or has_gradient_hooks(parameters)) and self._update.fits()
+        return self._update.tensors if is_steady and super().seal(seal, tensors) == [] else None
+
+    def begin(self) -> bool:
+        self._update.load_numbers()
+        return True
+
+    def conclude(self, results: list[Tensor]) -> None:
+        self._update.commit()
+        self._settings.penalty = None if self.updater.penalty is None else results.pop()
 
 
 def self_contained(parts: Sequence[Part]) -> list[Part]:

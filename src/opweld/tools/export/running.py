@@ -144,11 +144,15 @@ class VersionWriter:
             put(word, value)
 
         for phase in plan.phases:
+            for source, word in phase.read_sizes:
+                size = r.emit(f"load i64, {get(source, 'ptr')}", "i64")
+                put(word, size)
+                known[next(x for x in self._read if self._compiled.words[x] == word)] = size, size
             for word, count in self._slots(r, phase, known):
                 put(word, f.offset(base, "i8", f.binary("sub", used, ALIGNMENT)))
                 used = r.add(used, count)
             require_scratch(used)
-            for position, word, _ in phase.results:
+            for position, word, *_ in phase.results:
                 array = self._interface.outputs[position]
                 if array.is_open:
                     _give_shape(r, array, self._compiled.results[position].shape, known)
@@ -157,11 +161,6 @@ class VersionWriter:
                 r.do(f.call("void", phase.function, base))
                 is_failed = f.binary("icmp ne", get(frame.FAILED), 0)
                 r.return_if(is_failed, "i32", "explain", base, r.given[MESSAGE])
-            elif phase.read_size:
-                source, word = phase.read_size
-                size = r.emit(f"load i64, {get(source, 'ptr')}", "i64")
-                put(word, size)
-                known[next(x for x in self._read if self._compiled.words[x] == word)] = size, size
         r.do("ret i32 0")
         return r
 
@@ -205,8 +204,8 @@ class VersionWriter:
         return {atom: (value, value) for atom, value in values.items()}
 
     def _slots(self, r: Routine, phase: Phase, known: Ranges) -> Iterator[tuple[int, Register]]:
-        """The word and the room of each slot that comes into being, as `staggered` gives it."""
-        for first in phase.regions:
+        """The word and the room of each slot that comes into being, as `Formulas.offsets` gives it."""
+        for first, *_ in phase.regions:
             for word, slot in enumerate(self._regions[first], first):
                 count = r.size(slot_bytes(slot), known)
                 large = r.add(r.round_up(count, PAGE), r.f.constant(STAGGER))

@@ -1,31 +1,9 @@
-"""Notices cheaply that the settings or the state of an optimizer have changed."""
+"""Tells when nested settings are equal."""
 
-import operator
-from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 from opweld.pytorch.guards.kinds import is_plain
 from opweld.training.regularizers.base import Regularizer
-
-
-class Watch:
-    """Tells quickly whether some containers still hold the very same objects."""
-
-    def __init__(self, containers: Iterable[Any]) -> None:
-        containers = list(containers)
-        self._empty = [x for x in containers if not x]
-        self._filled = [x.values() if isinstance(x, dict) else x for x in containers if x]
-        self._lengths = list(map(len, self._filled))
-        self._items = list(chain(*self._filled))
-
-    def unchanged(self) -> bool:
-        filled = self._filled
-        return (
-            not any(self._empty)
-            and list(map(len, filled)) == self._lengths
-            and all(map(operator.is_, chain(*filled), self._items))
-        )
 
 
 class Contents:

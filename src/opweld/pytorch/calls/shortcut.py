@@ -1,0 +1,162 @@
+"""The way of a call whose model is as it was: one seal stands for all checks but the arguments'."""
+
+import functools
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from opweld.process.interrupts import uninterrupted
+from opweld.pytorch.calls.binding import MAX_BINDINGS
+from opweld.pytorch.calls.launch import draw_seed
+from opweld.pytorch.calls.overlaps import OverlapCheck
+from opweld.pytorch.calls.profiling import is_rehearsal
+from opweld.pytorch.calls.runnable import RunFailed
+from opweld.pytorch.calls.versions import Binding, Found
+from opweld.pytorch.guards.seal import Seal
+from opweld.pytorch.guards.tensor_seals import seal_tensor
+from opweld.pytorch.layouts import byte_span
+from opweld.pytorch.private import tensor_guard
+from opweld.pytorch.survey import Call
+
+# What a shortcut gives for a call that it does not take. Nothing has run then.
+MISSED: Any = object()
+# A shortcut is made after so many calls in a row. One that then takes fewer than `_WORTH` calls has
+# cost more than it saved, so the next has to wait twice as long.
+PATIENCE, _WORTH = 4, 32
+
+
+class Shortcut:
+    """`fetch` is a guard that leaves out what `seal` covers. The runnable gets the tensors of a call's
+    arguments, and then the `lasting` ones."""
+
+    def __init__(
+        self,
+        binding: Binding,
+        seal: Seal,
+        fetch: Callable[..., Any],
+        arguments: list[Tensor],
+        lasting: list[Tensor],
+    ) -> None:
+        version, runnable, tensors = binding.version, binding.runnable, [*arguments, *lasting]
+        self.binding, self._seal, self.mode, self.calls = binding, seal, version.mode, 0
+        self._generation = runnable.generation
+        self._fetch, self._runnable, self._lasting = fetch, runnable, lasting
+        self._sized = version.sized if runnable.capture.sizes.varying else []
+        self._varying = [at for at in self._sized if arguments[at].is_contiguous()]
+        self._fits = tensor_guard(arguments, self._varying)
+        self._values_for = functools.lru_cache(MAX_BINDINGS)(version.values_for)
+        self._sizes: list[int] = []
+        # Whether no other version is better for the latest sizes, as far as is known.
+        self.is_best = True
+        addresses = [x.data_ptr() for x in tensors]
+        self._addresses = array("q", addresses[len(arguments) :])
+        self._written = [tensors[at] for at in runnable.writes]
+        self._overlaps = OverlapCheck(tensors, len(arguments), list(runnable.writes))
+        self._overlaps(addresses)
+
+    def holds(self) -> bool:
+        return self._generation == self._runnable.generation and self._seal.holds()
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a call in the same `mode`, while the shortcut `holds`."""
+        found, runnable = self._fetch(function, args, kwargs), self._runnable
+        if not found or not self._fits(*(tensors := found[0])):
+            return MISSED
+        values = self._symbol_values(tensors, found[1]) if self._sized or found[1] else ()
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if self._written and any(map(self._overlaps.meets, addresses, map(byte_span, tensors))):
+            return MISSED
+        if values is None or not runnable.begin():
+            return MISSED
+        self.calls += 1
+        if not runnable.has_effects:
+            return self._launch(found, addresses, values)
+        with uninterrupted():
+            return self._launch(found, addresses, values)
+
+    def _launch(self, found: Any, given: list[int], values: tuple[int, ...]) -> Any:
+        runnable, written = self._runnable, self._written
+        addresses = array("q", given) + self._addresses
+        if runnable.random:
+            addresses.append((seed := draw_seed()).data_ptr())  # noqa: F841  (alive during the run)
+        try:
+            results = runnable.launcher.run(addresses, values)
+            if written:
+                increment_version(written)
+        except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
+            increment_version(written)
+            raise
+        except Exception as error:
+            raise RunFailed(error) from error
+        runnable.conclude(results)
+        inputs = found[0] + self._lasting if runnable.capture.has_views else ()
+        return runnable.capture.finish(results, inputs, found[2], not is_rehearsal.get())
+
+    def _symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
+        for at in self._varying:
+            if not tensors[at].is_contiguous():
+                return None
+        sizes = [size for at in self._sized for size in tensors[at].shape] + integers
+        if sizes != self._sizes:
+            self._sizes, self.is_best = sizes, False
+        elif not self.is_best:
+            return None  # The sizes stay, and a version may have been made for just these.
+        if integers:
+            self.binding.version.latest_numbers = integers, []
+        return self._values_for(tuple(sizes))
+
+
+class Shortcuts:
+    """Keeps one shortcut, `current`, for the runnable that a model's calls keep coming to."""
+
+    def __init__(self) -> None:
+        self.current: Shortcut | None = None
+        self._candidate: Any = None
+        self._streak, self._patience = 0, PATIENCE
+
+    def drop(self) -> None:
+        if shortcut := self.current:
+            self._patience = PATIENCE if shortcut.calls >= _WORTH else 2 * self._patience
+        self.current, self._candidate = None, None
+
+    def note(self, binding: Binding, found: Found, function: Any, call: Call) -> None:
+        """Takes note of a call that has gone the long way."""
+        if self.current and self.current.binding.runnable is binding.runnable:
+            self.current.is_best = True
+            return
+        # Calls that took the shortcut in between end a streak too.
+        candidate = id(binding.runnable), self.current and self.current.calls
+        self._streak = self._streak + 1 if candidate == self._candidate else 1
+        self._candidate = candidate
+        if self._streak >= self._patience:
+            self.drop()
+            self.current = _make(binding, found, function, call)
+            self._patience *= 1 if self.current else 2
+
+
+def _make(binding: Binding, found: Found, function: Any, call: Call) -> Shortcut | None:
+    version, runnable, tensors = binding.version, binding.runnable, found[0]
+    count, seal = runnable.capture.count, Seal()
+    is_unsteady = found[2] or version.draws or version.has_guessed or binding.has_open_constants
+    if is_unsteady or any(at >= count for at in version.sized):
+        return None
+    if (added := runnable.seal(seal, tensors)) is None:
+        return None
+    if not all(seal_tensor(seal, x) for x in (*tensors[count:], *added)):
+        return None
+    for x in tensors[count:]:
+        seal.attribute(x, "requires_grad")
+    numbers, _, objects = version.guard.wanted[1:]
+    wanted = version.places[:count], numbers, objects
+    fetch = version.guard.sealed(seal, (function, *call), wanted, version.places[count:])
+    # The seal has the model as it is now, which the call or another thread may have changed.
+    again = version.fetch(function, *call)
+    if not (fetch and again and binding.takes(again[0], again[1]) and seal.holds()):
+        return None
+    if any(a is not b for a, b in zip(again[0], tensors, strict=True)):
+        return None
+    lasting = [*binding.given(tensors)[count:], *added]
+    return Shortcut(binding, seal, fetch, tensors[:count], lasting)
