@@ -19,7 +19,7 @@ _FLOAT_BINARY = {
     "less_equal": "fcmp ole",
 }
 _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"}
-_FLOAT_INTRINSICS |= {name: name for name in ("floor", "ceil", "trunc", "sqrt", "fma")}
+_FLOAT_INTRINSICS |= {name: name for name in ("floor", "ceil", "trunc", "sqrt")}
 _INTEGER_BINARY = {
     "add": "add",
     "subtract": "sub",
@@ -61,9 +61,11 @@ def operate(f: Function, function: str, operands: Sequence[Register], dtype: DTy
 def _on_floats(f: Function, function: str, operands: Sequence[Register]) -> Register:
     a = operands[0]
     if function == "divide":  # which LLVM turns into a product if it sees a power of two
-        return f.binary("fdiv", *operands)
+        return f.pin(f.binary("fdiv", *operands))
     if function in _FLOAT_BINARY:
         return f.binary(_FLOAT_BINARY[function], *_held(f, operands))
+    if function == "fma":
+        return f.pin(f.intrinsic("fma", *_held(f, operands)))
     if function in _FLOAT_INTRINSICS:
         return f.intrinsic(_FLOAT_INTRINSICS[function], *_held(f, operands))
     if function == "negative":

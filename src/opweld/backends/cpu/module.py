@@ -163,7 +163,7 @@ class Module:
         return known[0], [outline.parts[at] for at in known[1]]
 
     def _new_function(self) -> Function:
-        return Function(self._declarations, is_cramped=self.target.machine.registers < 32)
+        return Function(self._declarations, self.target)
 
     def _define(
         self, kind: str, f: Function, parameters: Sequence[Register], traits: str, data: str = ""

@@ -8,8 +8,12 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from opweld.backends.cpu.target import Target
+
 # Without these attributes, LLVM cuts vectors of 512 bits in two.
 WIDE_VECTORS = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+# Woven copies of a body use a constant this few lines apart, and share one load of it.
+_NEXT_USE = 6
 
 
 @dataclass(eq=False)
@@ -49,11 +53,14 @@ def suffix(element: str, lanes: int) -> str:
 
 
 class Function:
-    """One that `is_cramped` has too few vector registers to keep constants in them."""
+    """Code for a `target` with few vector registers keeps its constants on the stack."""
 
-    def __init__(self, declarations: dict[str, None], *, is_cramped: bool = False) -> None:
-        self._is_cramped = is_cramped
+    def __init__(self, declarations: dict[str, None], target: Target | None = None) -> None:
+        self._is_cramped = target is not None and target.machine.registers < 32
+        self._can_pin = self._is_cramped and target is not None and "avx" in target.features
         self._slots: dict[str, Register] = {}
+        # For each slot, its latest load, and how many lines its scope had at the last use of that.
+        self._held: dict[Register, tuple[Register, int]] = {}
         self.root = Scope(0, "entry")
         self.declarations = declarations
         self._numbers = itertools.count()
@@ -119,8 +126,18 @@ class Function:
         if (slot := self._slots.get(str(x))) is None:
             self._slots[str(x)] = slot = Register(f"%s{len(self._slots)}", "ptr", 1, self.root)
             self.root.lines[:0] = [f"{slot.name} = alloca {x.type}", f"store {x}, {slot}"]
-        # Such a load becomes the instruction's operand, and keeps its place among the others.
-        return self.emit(scope, f"load volatile {x.type}, {slot}", x.element, x.lanes)
+        held, used_at = self._held.get(slot, (slot, 0))
+        if held.scope is not scope or held is slot or len(scope.lines) - used_at > _NEXT_USE:
+            # Such a load keeps its place among the instructions, so its register is soon free again.
+            held = self.emit(scope, f"load volatile {x.type}, {slot}", x.element, x.lanes)
+        self._held[slot] = held, len(scope.lines)
+        return held
+
+    def pin(self, x: Register) -> Register:
+        """Keeps a vector's instruction in its place, or LLVM would undo the weaving of polynomials."""
+        if self._can_pin and x.type == "<8 x float>" and x.scope.depth:
+            x.scope.lines.append(f'call void asm sideeffect "", "x"({x})')
+        return x
 
     def shuffle(self, lanes: Sequence[int], a: Register, b: Register | None = None) -> Register:
         if list(lanes) == list(range(a.lanes)):
