@@ -5,10 +5,11 @@
     python serial_share.py gcn_train norm     workloads or groups by name
 
 Method. A step is scheduled for each number of cores, and its kernels are then timed on one thread
-of this machine. Each time is the least of several runs. Serial time is Python's, and that of each
-wave of kernels that would start no threads; a branch or a loop counts as serial too. The chain adds
-up the serial time and the longest task of every other wave, so no number of cores makes a step
-shorter. Both are shares of the step on one thread, as scheduled for the most cores.
+of this machine. Each time is the least of several runs. Serial time is Python's, that of the native
+code between kernels, and that of each wave of kernels that would start no threads; a branch or a
+loop counts as serial too. The chain adds up the serial time and the longest task of every other
+wave, so no number of cores makes a step shorter. Both are shares of the step on one thread, as
+scheduled for the most cores.
 
 The speed-ups are modelled and not measured. A kernel's tasks are taken as equal, the threads claim
 them in order, and each start of the threads costs START_SECONDS. Shared bandwidth, shared caches
@@ -16,27 +17,28 @@ and clock rates are left out, so a step that waits for memory gains less than th
 """
 
 import argparse
-import contextlib
 import heapq
 import itertools
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import race
 import torch
+from stopwatch import Stopwatch
 
 from opweld.backends.cpu.backend import CpuBackend
 from opweld.backends.cpu.executable import CpuExecutable
 from opweld.backends.cpu.planning import Planner
 from opweld.ir import sizes
-from opweld.ir.loops import Kernel, ReadSize, wave_numbers
+from opweld.ir.loops import Call, Kernel, ReadSize, wave_numbers
 from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.driver import Driver, compile_job, runs_replaced_by
 
 CORES, RUNS = (16, 64), 7
+# Enough for the calls to take their shortcut, and for Python to have tuned its code.
+WARM_STEPS = 16
 # An assumption, for waking a team of threads that spin and waiting for its last one.
 START_SECONDS = 5e-6
 
@@ -66,47 +68,7 @@ class Wave:
         return max(busy_until) + START_SECONDS
 
 
-def seconds_of(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def time_outside_programs(step: Callable[[], object]) -> tuple[float, float]:
-    """The seconds of a step, and those of them that pass before, between and after its programs."""
-
-    def once() -> tuple[float, float]:
-        inside = []
-
-        def timed(driver: Driver, *request: Any) -> list[Any]:
-            start = time.perf_counter()
-            results = driver.executable.run(*request)
-            inside.append(time.perf_counter() - start)
-            return results
-
-        with runs_replaced_by(timed):
-            whole = seconds_of(step)
-        return whole, whole - sum(inside)
-
-    whole, outside = zip(*(once() for _ in range(RUNS)), strict=True)
-    return min(whole), min(outside)
-
-
-def laps_of(code: CpuExecutable, request: Sequence[Any]) -> list[float]:
-    """The seconds of each kernel and of each call to Python, and then of all the rest."""
-    laps = []
-
-    @contextlib.contextmanager
-    def lap(_: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        laps.append(time.perf_counter() - start)
-
-    whole = seconds_of(lambda: code.run(*request, observe=lap))
-    return [*laps, whole - sum(laps)]
-
-
-def waves_of(driver: Driver, request: Sequence[Any], cores: int) -> list[Wave]:
+def waves_of(watch: Stopwatch, driver: Driver, request: Sequence[Any], cores: int) -> list[Wave]:
     """Runs the driver's job as scheduled for `cores`. What is in no lap is one more serial wave."""
     target = driver.require_cpu().target
     larger = replace(target, machine=replace(target.machine, cores=cores))
@@ -115,15 +77,12 @@ def waves_of(driver: Driver, request: Sequence[Any], cores: int) -> list[Wave]:
         planner = Planner(driver.job, compilation, target)
         code = CpuExecutable(planner.plan(), target)
     code.run(*request)
-    whole = min(seconds_of(lambda: code.run(*request)) for _ in range(RUNS))
-    runs = [laps_of(code, request) for _ in range(RUNS)]
+    runs = [watch.laps(lambda: code.run(*request)) for _ in range(RUNS)]
     *laps, rest = map(min, zip(*runs, strict=True))
-    # Watching makes each part look longer, so together they get no more than an unwatched run.
-    scale, rest = min(1.0, whole / sum(laps)), min(rest, max(0.0, whole - sum(laps)))
 
-    frame, words = code.latest_frame(), planner.layout.words
-    known = {size: frame[word] for size, word in words.items() if isinstance(size, sizes.Atom)}
-    steps = [x for x in compilation.program.steps if not isinstance(x, ReadSize)]
+    filled, words = code.latest_frame(), planner.layout.words
+    known = {size: filled[word] for size, word in words.items() if isinstance(size, sizes.Atom)}
+    steps = [x for x in compilation.program.steps if not isinstance(x, ReadSize | Call)]
     waves = [Wave([(rest, 1)], True)]
     timed = zip(wave_numbers(steps), steps, laps, strict=True)
     for _, members in itertools.groupby(timed, lambda x: x[0]):
@@ -131,7 +90,7 @@ def waves_of(driver: Driver, request: Sequence[Any], cores: int) -> list[Wave]:
         for _, step, seconds in members:
             grid = step.grid if isinstance(step, Kernel) else ()
             tasks = sizes.evaluate(sizes.product(loop.count for loop in grid), known)
-            kernels.append((seconds * scale, max(1, tasks)))
+            kernels.append((seconds, max(1, tasks)))
             cycles += sizes.evaluate(step.cycles, known) if isinstance(step, Kernel) else 0
         # This is the test that compiled code makes before it starts the threads.
         is_shared = sum(tasks for _, tasks in kernels) > 1 and cycles >= 2 * target.machine.grain
@@ -139,12 +98,12 @@ def waves_of(driver: Driver, request: Sequence[Any], cores: int) -> list[Wave]:
     return waves
 
 
-def waves_of_step(step: Callable[[], object], cores: int) -> list[Wave]:
+def waves_of_step(watch: Stopwatch, step: Callable[[], object], cores: int) -> list[Wave]:
     waves = []
 
     def measured(driver: Driver, *request: Any) -> list[Any]:
         with runs_replaced_by(None):
-            waves.extend(waves_of(driver, request, cores))
+            waves.extend(waves_of(watch, driver, request, cores))
             return driver.executable.run(*request)
 
     with runs_replaced_by(measured):
@@ -152,7 +111,7 @@ def waves_of_step(step: Callable[[], object], cores: int) -> list[Wave]:
     return waves
 
 
-def describe(name: str) -> str:
+def describe(watch: Stopwatch, name: str) -> str:
     torch.manual_seed(0)
     workload = race.WORKLOADS[name]()
     workload.model.train(workload.make_optimizer is not None)
@@ -161,12 +120,12 @@ def describe(name: str) -> str:
     def step() -> None:
         compiled(*workload.inputs)
 
-    for _ in range(race.CHECKED_STEPS):
+    for _ in range(WARM_STEPS):
         step()
-    alone, python = time_outside_programs(step)
+    alone, python = map(min, zip(*(watch.outside(step) for _ in range(RUNS)), strict=True))
     gains = []
     for cores in CORES:
-        waves = [Wave([(python, 1)], True), *waves_of_step(step, cores)]
+        waves = [Wave([(python, 1)], True), *waves_of_step(watch, step, cores)]
         gains.append(f"{alone / sum(wave.modelled(cores) for wave in waves):11.1f}x")
     whole = sum(wave.seconds for wave in waves)
     serial = sum(wave.seconds for wave in waves if wave.is_serial) / whole
@@ -185,9 +144,10 @@ def main() -> None:
     print("measured on one thread; the speed-ups over one thread are a MODEL, not a measurement")
     models = "".join(f"{f'model, {cores}':>12}" for cores in CORES)
     print(f"{'workload':28}{'step, ms':>10}{'serial':>9}{'chain':>9}{'starts':>8}{models}")
-    for name in names:
-        for make in race.GROUPS.get(name) or [race.WORKLOADS[name]]:
-            print(describe(make.__name__), flush=True)
+    with (watch := Stopwatch()).installed():
+        for name in names:
+            for make in race.GROUPS.get(name) or [race.WORKLOADS[name]]:
+                print(describe(watch, make.__name__), flush=True)
 
 
 if __name__ == "__main__":

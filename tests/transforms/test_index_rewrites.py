@@ -150,3 +150,16 @@ def test_a_difference_of_near_rows_alone_is_taken_before_its_product():
 def test_a_few_rows_of_a_large_table_are_gathered_first():
     _, names = rewrite(lambda table, i, w: table[i] @ w, MESSAGES, TARGET[:5], X.T)
     assert names == []
+
+
+@pytest.mark.parametrize("bad", [1.0, np.inf])
+def test_blocks_of_zeros_need_no_product_but_still_spread_nan(bad):
+    def function(x, source, weight, grad):
+        joined = ops.concat([ops.zeros((EDGES, 16), "float64"), x[source] + 0.0], 1)
+        return joined @ weight, ops.transpose(grad) @ joined
+
+    weight, grad = RNG.normal(size=(19, 4)), RNG.normal(size=(EDGES, 5))
+    weight[2, 1] = bad
+    with np.errstate(invalid="ignore"):
+        graph, _ = rewrite(function, X, SOURCE, weight, grad)
+    assert {x.shape[0] for node in nodes(graph, "matmul") for x in node.inputs} == {NODES, 3}

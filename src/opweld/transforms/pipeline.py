@@ -13,6 +13,7 @@ from opweld.transforms.indexing.scatter_groups import group_scatters
 from opweld.transforms.indexing.segments import sort_scatters
 from opweld.transforms.indexing.sparse_products import move_onto_few_edges, sparse_choices
 from opweld.transforms.log import RewriteLog
+from opweld.transforms.narrowing import narrow_products
 from opweld.transforms.orientation import turn_products
 from opweld.transforms.precision.halves import widen_halves
 from opweld.transforms.precision.pairing import pair_products
@@ -24,7 +25,8 @@ def optimize(graph: Graph, log: RewriteLog) -> Graph:
     """From primitives to the graph that users see as "optimized"."""
     # Widening comes before folding, which would round Python's numbers to half precision.
     graph = simplify(widen_halves(graph))
-    return group_scatters(simplify(rewrite_indexing(graph, log)), log)
+    graph = narrow_products(rewrite_indexing(graph, log), log)
+    return group_scatters(simplify(graph), log)
 
 
 def size_choices(graph: Graph) -> list[Size]:

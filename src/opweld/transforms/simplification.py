@@ -78,20 +78,20 @@ def _add_zero_last(node: Node) -> Value | None:
     """Adding zero only turns -0.0 into 0.0, so one such addition serves a whole sum."""
     if node.op.name != "add" or node.outputs[0].dtype not in dtypes.FLOATS:
         return None
-    a, b = map(_without_zero, node.inputs)
+    a, b = map(without_zero, node.inputs)
     if (a, b) == node.inputs:
         return None
-    terms = [x for x in (a, b) if not _is_zero(x)] or [a]
+    terms = [x for x in (a, b) if not is_zero(x)] or [a]
     return node.op(node.op(*terms) if len(terms) == 2 else terms[0], full_like(a, 0))
 
 
-def _without_zero(x: Value) -> Value:
-    if x.op is None or x.op.name != "add" or not any(map(_is_zero, x.operands)):
+def without_zero(x: Value) -> Value:
+    if x.op is None or x.op.name != "add" or not any(map(is_zero, x.operands)):
         return x
-    return x.operands[_is_zero(x.operands[0])]
+    return x.operands[is_zero(x.operands[0])]
 
 
-def _is_zero(x: Value) -> bool:
+def is_zero(x: Value) -> bool:
     return isinstance(zero := filled_with(x), float) and zero == 0 and math.copysign(1, zero) > 0
 
 

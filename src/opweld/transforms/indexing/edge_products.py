@@ -6,7 +6,8 @@ With `x[i]` for a gather and `S(g)` for the sum of rows of `g` by the same index
     x[i].T @ g   = x.T @ S(g)        the gradient of its weight
     S(g @ w)     = S(g) @ w          the gradient of its input
 
-Each also holds term by term for a sum, and block by block for joined columns.
+Each also holds term by term for a sum, and block by block for joined columns. Second
+gradients have blocks of zeros among those, which need no product.
 """
 
 import functools
@@ -14,10 +15,11 @@ import operator
 
 from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Graph, Node, Op, Value
-from opweld.ir.sizes import Size
+from opweld.ir.sizes import Shape, Size
 from opweld.ops.primitives.indexing import ScatterReduce, Take, count_writers
 from opweld.ops.primitives.pointwise import cast, where
 from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
+from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.sources import filled_with, full
 from opweld.ops.primitives.views import (
     Broadcast,
@@ -30,6 +32,7 @@ from opweld.ops.primitives.views import (
     swap_axes,
 )
 from opweld.transforms.log import RewriteLog
+from opweld.transforms.simplification import is_zero, without_zero
 
 # A value as values to add, each with whether it is negated.
 Terms = list[tuple[Value, bool]]
@@ -106,11 +109,11 @@ def _total(terms: Terms) -> Value:
 
 
 def _columns(x: Value) -> list[Value]:
-    return list(x.operands) if x.op == Concat(1) else [x]
+    return list(map(without_zero, x.operands)) if x.op == Concat(1) else [x]
 
 
 def _blocks(x: Value) -> list[Terms]:
-    """The blocks of columns that `x` is joined from, if one of them is a gather.
+    """The blocks of columns that `x` is joined from, if one of them is a gather or zeros.
 
     A difference of near rows would lose digits if their products were subtracted. So a sum is taken
     apart only where the rows are a block of their own too, whose product rounds as much.
@@ -123,7 +126,9 @@ def _blocks(x: Value) -> list[Terms]:
         is_wide = sizes.estimate(block.shape[1]) >= SHORTEST_MATRIX_AXIS
         return terms if is_safe and is_wide else [(block, False)]
 
-    return list(map(apart, _columns(x))) if tables else []
+    blank: Size = sum([y.shape[1] for y in _columns(x) if is_zero(y)], start=0)
+    is_worth = tables or sizes.known_at_most(SHORTEST_MATRIX_AXIS, blank)
+    return list(map(apart, _columns(x))) if is_worth else []
 
 
 def _with_gathered_left(matmul: Matmul, a: Value, b: Value) -> Value | None:
@@ -141,6 +146,8 @@ def _with_gathered_left(matmul: Matmul, a: Value, b: Value) -> Value | None:
 
 
 def _rows_times(matmul: Matmul, block: Value, weight: Value) -> Value:
+    if is_zero(block):
+        return times_zeros(weight, (block.shape[0], weight.shape[1]))
     if not _is_gather(block):
         return matmul(block, weight)
     table, index = block.operands
@@ -148,11 +155,18 @@ def _rows_times(matmul: Matmul, block: Value, weight: Value) -> Value:
 
 
 def _columns_times(matmul: Matmul, block: Value, grad: Value) -> Value:
+    if is_zero(block):
+        return times_zeros(grad, (block.shape[1], grad.shape[1]))
     if not _is_gather(block):
         return matmul(swap_axes(block), grad)
     table, index = block.operands
     sums = _sum_rows(ScatterReduce("sum", 0), table.shape[0], index, grad)
     return matmul(swap_axes(_where_named(index, table)), sums)
+
+
+def times_zeros(factor: Value, shape: Shape) -> Value:
+    """The product of zeros and `factor`: zero, or NaN in a column that is not finite."""
+    return broadcast_to(reduce(factor * 0, "sum", 0, keepdims=True), shape)
 
 
 def _as_product(x: Value) -> tuple[Op, Value, Value] | None:

@@ -22,7 +22,6 @@ from opweld.ir.sizes import Size
 from opweld.ops.primitives.indexing import ScatterReduce, Take
 from opweld.ops.primitives.pointwise import Cast, Pointwise
 from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
-from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.sources import filled_with, zeros_like
 from opweld.ops.primitives.views import (
     Broadcast,
@@ -32,6 +31,7 @@ from opweld.ops.primitives.views import (
     concat,
     swap_axes,
 )
+from opweld.transforms.indexing.edge_products import times_zeros
 from opweld.transforms.indexing.partitions import mean_length
 from opweld.transforms.rewriting import rewrite, rewrite_nodes
 
@@ -154,18 +154,15 @@ def _multiply_first(node: Node) -> Value | None:
     (a, b), result = node.inputs, node.outputs[0]
     if found := _as_sparse(a):
         total = _SUM(zeros_like(result), found.places, node.op(found.rows, b))
-        return total + _times_zeros(b, result)
+        return total + times_zeros(b, result.shape)
     if isinstance(a.op, Transpose) and (found := _as_sparse(_upright(a))):
-        return node.op(swap_axes(found.rows), Take(0)(b, found.places)) + _times_zeros(b, result)
+        return node.op(swap_axes(found.rows), Take(0)(b, found.places)) + times_zeros(
+            b, result.shape
+        )
     if isinstance(a.op, Transpose) and (found := _as_sparse(b)):
         product = node.op(swap_axes(Take(0)(_upright(a), found.places)), found.rows)
-        return product + swap_axes(_times_zeros(_upright(a), swap_axes(result)))
+        return product + swap_axes(times_zeros(_upright(a), result.shape[::-1]))
     return None
-
-
-def _times_zeros(factor: Value, like: Value) -> Value:
-    """What the rows that are left out would add: zero, or NaN where `factor` is not finite."""
-    return broadcast_to(reduce(factor * 0, "sum", 0, keepdims=True), like.shape)
 
 
 def _join_scatters(graph: Graph) -> Graph:
