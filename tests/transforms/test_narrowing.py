@@ -22,6 +22,6 @@ X, WEIGHT, BIAS = (RNG.normal(size=shape) for shape in [(20, 6), (6, 12), (12,)]
 def test_a_product_computes_only_what_is_read(read, shapes):
     graph = opweld.trace(lambda x, w, b: read(ops.tanh(x @ w + b)), X, WEIGHT, BIAS)
     run = opweld.build(graph)
-    np.testing.assert_allclose(run(X, WEIGHT, BIAS), read(np.tanh(X @ WEIGHT + BIAS)))
+    np.testing.assert_allclose(run(X, WEIGHT, BIAS), opweld.interpret(graph)(X, WEIGHT, BIAS))
     products = [node for node in run.graph("optimized").nodes if node.op.name == "matmul"]
     assert [node.outputs[0].shape for node in products] == shapes

@@ -54,6 +54,9 @@ class DecidingShapes(private.ShapeEnv):
         self._sites: set[Any] = set()
         self._numbers = 0
 
+    def _get_user_frame(self) -> None:
+        """PyTorch would import half a second's worth of modules, to name a line in its own logs."""
+
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if self.values is None or sym_node.hint is not None:
             return super().evaluate_sym_node(sym_node, *args, **kwargs)
