@@ -32,7 +32,8 @@ def narrow_products(graph: Graph, log: RewriteLog) -> Graph:
     pending = iter(chosen)
 
     def rule(node: Node) -> Value:
-        assert isinstance(cut := node.op, Slice)
+        cut = node.op
+        assert isinstance(cut, Slice)
         log.note("narrow_product", node.source)
 
         def part(x: Value) -> Value:

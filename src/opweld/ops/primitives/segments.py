@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opweld.ir import dtypes, scalar
-from opweld.ir.dtypes import INT32
+from opweld.ir.dtypes import INT32, INTEGERS
 from opweld.ir.graph import Form, Node, Op, Reader, Type, Value, loops_over
 from opweld.ir.scalar import Expr, Fold, Loop
 from opweld.ir.sizes import Shape, Size, estimate
@@ -49,6 +49,10 @@ class Again(Op):
 
     def element(self, node: Node, index: Shape, x: Reader) -> Expr:
         return x(index)
+
+    def rereads(self, node: Node, position: int) -> bool:
+        """Rows that one sweep keeps for another are computed in the first. An order is no such row."""
+        return node.inputs[0].dtype not in INTEGERS
 
 
 def is_sorted(x: Value) -> bool:
