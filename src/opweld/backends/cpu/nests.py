@@ -31,6 +31,8 @@ from opweld.schedule.stages import reuse_loops
 WOVEN_BYTES = 128
 # A fold takes this much of each row in one pass over its terms.
 ROW_BYTES = 256
+# Summing a row of up to this many terms is mostly a wait for the shuffles at its end.
+SHORT_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     """The loops from the outside in, and the loads to be read across and then transposed."""
     levels = [Level(loop) for loop in nest.loops]
     if not nest.lanes:
+        if levels and _sums_short_rows(nest):
+            levels[-1] = Level(nest.loops[-1], 1, _even(nest.loops[-1].count, WOVEN))
         return levels, ()
     *outer, last = levels
     floats = [expr.dtype for expr in nest.exprs if expr.dtype in FLOATS]
@@ -176,6 +180,16 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     if not outer or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):
         return [*outer, row], ()
     return [*outer[:-1], *_stack([outer[-1].loop], accumulators // row.copies), row], ()
+
+
+def _sums_short_rows(nest: Nest) -> bool:
+    """Whether it has one or two such sums for each of a known number of rows, as over heads."""
+    folds = [x for x in nest.exprs if isinstance(x, Fold)]
+    are_short = (x.interleaved and sizes.known_at_most(x.loops[0].count, SHORT_ROW) for x in folds)
+    is_free = not (nest.ordered or nest.stores[0].combine)
+    return (
+        is_free and isinstance(nest.loops[-1].count, int) and 0 < len(folds) <= 2 and all(are_short)
+    )
 
 
 def _tile_height(rows: Sequence[Loop], vectors: int, machine: Machine) -> int:
