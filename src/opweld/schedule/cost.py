@@ -35,6 +35,9 @@ _SUM_LATENCY = 4
 STORE_FACTOR = 1.5
 # This share of the shorter of instructions and traffic is hidden behind the longer.
 OVERLAP = 0.5
+# Cores claim tasks. They differ in speed, if only because another thread shares one, so the last
+# ends about this many tasks after an even share.
+LAG = 1.0
 
 
 def function_instructions(name: str) -> int:
@@ -85,8 +88,7 @@ def between_kernels(count: float, size: float, machine: Machine) -> float:
 
 def kernel_cycles(work: float, tasks: float, machine: Machine, *, may_grow: bool = False) -> float:
     """The time from a kernel's start to its end. One whose sizes `may_grow` counts as parallel."""
-    # Cores claim tasks, and even like ones end a little apart.
-    share = min(1, (math.ceil(tasks / machine.cores) + 0.1) / tasks)
+    share = min(1, (math.ceil(tasks / machine.cores) + LAG) / tasks)
     if may_grow or machine.is_gpu or tasks > 1 and work >= 2 * machine.grain:
         return work * share + machine.launch_cycles
     return work + 2 * ENTRY

@@ -49,8 +49,8 @@ class Evaluator:
         # Loads from these buffers may not leave the given loop, because it also stores to them.
         self.pinned: Mapping[Buffer, Scope] = {}
         self.written: Container[Buffer] = ()
-        # Which register tile of a matmul is being written, counted down its rows.
-        self.tile_number: Size = 0
+        # For each loop of register tiles that pass by a matmul's panel, the position and the count.
+        self.passing: dict[int, tuple[Size, Size]] = {}
         # Whether the nest's lanes are at most one panel.
         self.is_narrow = False
         # How many lanes are active, where that is known now.

@@ -109,7 +109,7 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
         def visit(inner: Scope, points: list[Size], totals: list[Register]) -> list[Register]:
             if is_product:
                 term = Rewriter({loops[0].variable: points[0]}).expr(bodies[0])
-                prefetch_panel(evaluator, inner, folds[0], term, len(points))
+                prefetch_panel(evaluator, inner, folds[0], term)
                 prefetch_next_rows(evaluator, inner, folds, points[0], len(points))
             for point in points:
                 if loops[0].typical is not None:

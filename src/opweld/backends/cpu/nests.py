@@ -62,8 +62,9 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
 
         def visit(inner: Scope, points: list[Size], _: list[Register]) -> list[Register]:
             variable = level.loop.variable
-            if depth == len(levels) - 1 and level.lanes == 1:
-                evaluator.tile_number = (points[0] - loop.start) // level.copies
+            if any(outer.lanes > 1 for outer in levels[:depth]):
+                position = (points[0] - loop.start) // level.copies
+                evaluator.passing[depth] = position, sizes.ceil_divide(loop.count, level.copies)
             if depth == 0 and level.lanes == level.copies == 1 and not nest.ordered:
                 accesses = (expr for store in stores for expr in store)
                 prefetch_rows(evaluator, inner, level.loop, points[0], accesses)

@@ -18,22 +18,25 @@ LOOKAHEAD, MOST_LINES = 24, 8
 LONG_PRODUCT = 32
 
 
-def prefetch_panel(
-    evaluator: Evaluator, scope: Scope, product: Fold, term: Expr, count: int
-) -> None:
-    """Asks for one line of the next panel with each `count` terms, so memory is never waited for.
+def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr) -> None:
+    """Asks for the next panel from end to end while the register tiles pass by the present one.
 
-    The register tiles that pass by a panel take turns at the lines of those terms.
+    At that even pace, memory is never waited for.
     """
     machine, last = evaluator.environment.target.machine, product.loops[-1].variable
+    places, counts = [[x[at] for x in evaluator.passing.values()] for at in (0, 1)]
+    tile, tiles = sizes.flatten(places, counts), max(1, sizes.estimate(sizes.product(counts)))
     for whole, here in zip(product.body.children, term.children, strict=True):
-        if isinstance(whole, Load) and isinstance(here, Load) and lane_of(whole.leaves):
-            width, line = machine.panel(whole.dtype), LINE_BYTES // whole.dtype.itemsize
-            if is_far(whole.buffer, machine) and sizes.stride(whole.address, last) == width:
-                panel = width * sizes.product(loop.variable.extent for loop in product.loops)
-                turn = evaluator.tile_number % max(1, count * width // line)
-                ahead = here.address + panel + turn * line
-                evaluator.prefetch(scope, here.buffer, ahead)
+        if not (isinstance(whole, Load) and isinstance(here, Load) and lane_of(whole.leaves)):
+            continue
+        width = machine.panel(whole.dtype)
+        start = sizes.substitute(whole.address, {x.variable: x.start for x in product.loops})
+        done = sizes.exact_quotient(here.address - start, width)
+        is_panel = sizes.stride(whole.address, last) == width and done is not None
+        if is_panel and is_far(whole.buffer, machine):
+            terms = sizes.product(loop.count for loop in product.loops)
+            pace = min(-(-width // tiles), LINE_BYTES // whole.dtype.itemsize)
+            evaluator.prefetch(scope, here.buffer, start + width * terms + pace * (tile * terms + done))
 
 
 def prefetch_next_rows(
