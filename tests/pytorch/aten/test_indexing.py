@@ -187,6 +187,18 @@ def test_contractions():
     assert_matches(function, torch.randn(2, 3, 4), torch.randn(3, 4, 5))
 
 
+def test_cross_products():
+    def function(a, b):
+        whole = (4 * a).long()
+        return (
+            torch.linalg.cross(a, b),
+            torch.linalg.cross(a[:1], b, dim=1),
+            torch.cross(whole, whole.flip(0), dim=-1),
+        )
+
+    assert_matches(function, torch.randn(4, 3, 3), torch.randn(4, 3, 3))
+
+
 def test_halves_accumulate_in_float32():
     def function(x, index):
         return x.new_zeros(2).index_add(0, index, x), x.cumsum(0)[-1]

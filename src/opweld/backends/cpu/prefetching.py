@@ -36,7 +36,9 @@ def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr
         if is_panel and is_far(whole.buffer, machine):
             terms = sizes.product(loop.count for loop in product.loops)
             pace = min(-(-width // tiles), LINE_BYTES // whole.dtype.itemsize)
-            evaluator.prefetch(scope, here.buffer, start + width * terms + pace * (tile * terms + done))
+            evaluator.prefetch(
+                scope, here.buffer, start + width * terms + pace * (tile * terms + done)
+            )
 
 
 def prefetch_next_rows(

@@ -21,6 +21,7 @@ from opweld.ops.primitives.sources import iota
 from opweld.ops.primitives.views import (
     broadcast_to,
     concat,
+    narrow,
     normalize_axis,
     reshape,
     squeeze,
@@ -222,6 +223,12 @@ def tensordot(a: Value, b: Value, axes: int | Sequence[Sequence[int]] = 2) -> Va
         right[normalize_axis("tensordot", theirs, b.ndim)] = left[mine]
     other = "".join(right)
     return einsum(f"{left},{other}->{_without(left, other)}{_without(other, left)}", a, b)
+
+
+def cross(a: Value, b: Value, axis: int) -> Value:
+    """By components. Rotated copies would be gathers, whose gradients are scatters."""
+    x, y = ([narrow(vectors, axis, at, 1) for at in range(3)] for vectors in (a, b))
+    return concat([x[i] * y[j] - x[j] * y[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
 
 
 def meshgrid(*lines: Value, indexing: str = "ij") -> tuple[Value, ...]:

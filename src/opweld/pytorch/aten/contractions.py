@@ -22,6 +22,11 @@ def _tensordot(
     return contractions.tensordot(cast(a, site.dtype), cast(b, site.dtype), (of_a, of_b))
 
 
+@lowers("linalg_cross")
+def _cross(a: Value, b: Value, *, dim: int = -1) -> Value:
+    return contractions.cross(a, b, dim)
+
+
 @lowers("meshgrid")
 def _meshgrid(lines: Sequence[Value], *, indexing: str = "ij") -> tuple[Value, ...]:
     return contractions.meshgrid(*lines, indexing=indexing)

@@ -25,7 +25,6 @@ _EXTRA = [
     "rad2deg",
     "aminmax",
     "logspace",
-    "linalg_cross",
     "renorm",
     "pixel_shuffle",
     "pixel_unshuffle",
@@ -44,7 +43,6 @@ _EXTRA = [
 # back too, and tracing chooses among those parts as if no gradient were needed.
 _WHOLE = ("linalg_", "fft_", "svd", "stft", "istft", "ctc_loss", "nuclear_norm", "pinverse")
 _NOT_WHOLE = [
-    "linalg_cross",
     "linalg_diagonal",
     "linalg_matmul",
     "linalg_multi_dot",

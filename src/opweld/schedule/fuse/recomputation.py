@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer, Expr, Load, Rewriter
+from opweld.ops.primitives.products import is_wide
 from opweld.schedule import cost
 from opweld.schedule.cost import instructions
 from opweld.schedule.fuse.fusion import Fusion
@@ -58,7 +59,8 @@ class Recomputation:
             self._inline(stage, at_home, home)
         # A source that is broadcast would be computed again for every point that reads it.
         sources = [self.inner[buffer] for buffer in stage.reads if buffer in self.inner]
-        whole = _with_inlined(stage, [x for x in sources if x.points == stage.points])
+        cheap = [x for x in sources if x.points == stage.points or _gathers_rows(x)]
+        whole = _with_inlined(stage, cheap)
         # The groups share the cost of the store, by how much of the value they read.
         read = sum(_share_read(stage, users) for users in by_group.values())
         stores = 0 if stage.buffer in self.pinned else 1 / max(1, read)
@@ -188,6 +190,12 @@ def _share_read(stage: Stage, users: list[Unit]) -> float:
     return min(
         1, max(sizes.estimate(x.points) / count if isinstance(x, Stage) else 1 for x in users)
     )
+
+
+def _gathers_rows(stage: Stage) -> bool:
+    """Whether it only copies wide rows, which are as quick to read where they are."""
+    is_copy = isinstance(stage.value, Load) and not _irregular_loads(stage)
+    return is_copy and len(stage.loops) > 1 and is_wide(stage.loops[-1].count)
 
 
 def _can_move(stage: Stage) -> bool:

@@ -27,6 +27,7 @@ from opweld.transforms.indexing.edge_axes import edge_parts
 from opweld.transforms.indexing.edge_order import EdgeOrders, as_int32
 from opweld.transforms.indexing.edge_products import fans_out
 from opweld.transforms.indexing.edge_sweeps import Sweep, Sweeps, swept_scatters
+from opweld.transforms.indexing.messages import shape_messages
 from opweld.transforms.rewriting import remake, rewrite
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
@@ -50,6 +51,9 @@ def sort_scatters(
     counts = {sizes.product(index.shape) for index in swept}
     looped = {index: nodes for index, nodes in scatters.items() if index.shape[0] not in counts}
     graph = rewrite(graph, functools.partial(_sum_by_destination, looped))
+    if not for_gpu:
+        scatters = _worth_sorting(graph, scratch_limit, for_gpu)
+        graph = shape_messages(graph, itertools.chain(*scatters.values()))
     return _Sorter(graph, _worth_sorting(graph, scratch_limit, for_gpu), costs, for_gpu).result
 
 
