@@ -18,7 +18,6 @@ and clock rates are left out, so a step that waits for memory gains less than th
 
 import argparse
 import heapq
-import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +31,7 @@ from opweld.backends.cpu.backend import CpuBackend
 from opweld.backends.cpu.executable import CpuExecutable
 from opweld.backends.cpu.planning import Planner
 from opweld.ir import sizes
-from opweld.ir.loops import Call, Kernel, ReadSize, wave_numbers
+from opweld.ir.loops import Call, Kernel, ReadSize, waves_of
 from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.driver import Driver, compile_job, runs_replaced_by
 
@@ -68,7 +67,7 @@ class Wave:
         return max(busy_until) + START_SECONDS
 
 
-def waves_of(watch: Stopwatch, driver: Driver, request: Sequence[Any], cores: int) -> list[Wave]:
+def timed_waves(watch: Stopwatch, driver: Driver, request: Sequence[Any], cores: int) -> list[Wave]:
     """Runs the driver's job as scheduled for `cores`. What is in no lap is one more serial wave."""
     target = driver.require_cpu().target
     larger = replace(target, machine=replace(target.machine, cores=cores))
@@ -84,13 +83,13 @@ def waves_of(watch: Stopwatch, driver: Driver, request: Sequence[Any], cores: in
     known = {size: filled[word] for size, word in words.items() if isinstance(size, sizes.Atom)}
     steps = [x for x in compilation.program.steps if not isinstance(x, ReadSize | Call)]
     waves = [Wave([(rest, 1)], True)]
-    timed = zip(wave_numbers(steps), steps, laps, strict=True)
-    for _, members in itertools.groupby(timed, lambda x: x[0]):
+    timed = dict(zip(steps, laps, strict=True))
+    for members in waves_of(steps):
         kernels, cycles = [], 0
-        for _, step, seconds in members:
+        for step in members:
             grid = step.grid if isinstance(step, Kernel) else ()
             tasks = sizes.evaluate(sizes.product(loop.count for loop in grid), known)
-            kernels.append((seconds, max(1, tasks)))
+            kernels.append((timed[step], max(1, tasks)))
             cycles += sizes.evaluate(step.cycles, known) if isinstance(step, Kernel) else 0
         # This is the test that compiled code makes before it starts the threads.
         is_shared = sum(tasks for _, tasks in kernels) > 1 and cycles >= 2 * target.machine.grain
@@ -103,7 +102,7 @@ def waves_of_step(watch: Stopwatch, step: Callable[[], object], cores: int) -> l
 
     def measured(driver: Driver, *request: Any) -> list[Any]:
         with runs_replaced_by(None):
-            waves.extend(waves_of(watch, driver, request, cores))
+            waves.extend(timed_waves(watch, driver, request, cores))
             return driver.executable.run(*request)
 
     with runs_replaced_by(measured):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from opweld.errors import InternalError
 from opweld.ir import sizes
 from opweld.ir.graph import DataSize, Form
-from opweld.ir.loops import Call, Kernel, Nest, Program, ReadSize, Step, wave_numbers
+from opweld.ir.loops import Call, Kernel, Nest, Program, ReadSize, Step, waves_of
 from opweld.ir.scalar import Buffer, Fold, Loop
 from opweld.ir.sizes import Atom, Variable
 
@@ -42,9 +42,9 @@ def verify_program(program: Program) -> None:
 
     steps = (*program.setup, *program.steps)
     uses: dict[Buffer, list[int]] = {}
-    for at, wave in itertools.groupby(zip(wave_numbers(steps), steps, strict=True), lambda x: x[0]):
+    for at, wave in enumerate(waves_of(steps)):
         users: dict[Buffer, list[Step]] = defaultdict(list)
-        for _, step in wave:
+        for step in wave:
             for buffer in dict.fromkeys((*step.reads, *step.writes)):
                 users[buffer].append(step)
                 uses.setdefault(buffer, []).append(at)

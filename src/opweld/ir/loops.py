@@ -1,7 +1,6 @@
 """The loop IR: a program as kernels of scalar loop nests. Every back end starts from it."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -133,9 +132,15 @@ Slot = tuple[Buffer, ...]
 Region = tuple[Slot, ...]
 
 
-def wave_numbers(steps: Sequence[Step]) -> list[int]:
-    """Steps with one number may run at the same time."""
-    return list(itertools.accumulate(not (isinstance(x, Kernel) and x.is_beside) for x in steps))
+def waves_of(steps: Iterable[Step]) -> list[list[Step]]:
+    """The steps of each wave, which may run at the same time."""
+    waves: list[list[Step]] = []
+    for step in steps:
+        if isinstance(step, Kernel) and step.is_beside and waves:
+            waves[-1].append(step)
+        else:
+            waves.append([step])
+    return waves
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,9 +35,8 @@ _SUM_LATENCY = 4
 STORE_FACTOR = 1.5
 # This share of the shorter of instructions and traffic is hidden behind the longer.
 OVERLAP = 0.5
-# Cores claim tasks. They differ in speed, if only because another thread shares one, so the last
-# ends about this many tasks after an even share.
-LAG = 1.0
+# One core may be slower than another by this share, if only because another thread runs on it.
+UNEVEN = 0.5
 
 
 def function_instructions(name: str) -> int:
@@ -88,7 +87,9 @@ def between_kernels(count: float, size: float, machine: Machine) -> float:
 
 def kernel_cycles(work: float, tasks: float, machine: Machine, *, may_grow: bool = False) -> float:
     """The time from a kernel's start to its end. One whose sizes `may_grow` counts as parallel."""
-    share = min(1, (math.ceil(tasks / machine.cores) + LAG) / tasks)
+    # Cores claim tasks, so a slow one ends at most a task late. A GPU's end only a little apart.
+    turns = math.ceil(tasks / machine.cores)
+    share = min(1, (turns + (0.1 if machine.is_gpu else min(1, UNEVEN * turns))) / tasks)
     if may_grow or machine.is_gpu or tasks > 1 and work >= 2 * machine.grain:
         return work * share + machine.launch_cycles
     return work + 2 * ENTRY

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.dtypes import UINT8
-from opweld.ir.loops import Kernel, ReadSize, Region, Slot, Step, wave_numbers
+from opweld.ir.loops import Kernel, ReadSize, Region, Slot, Step, waves_of
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.machine import ALIGNMENT, THREADS, Machine
@@ -56,7 +56,7 @@ def plan_regions(steps: Sequence[Step], owned: Collection[Buffer]) -> list[Regio
     """The temporaries, grouped by the last data-dependent size that they wait for."""
     turns: dict[Atom, int] = {x.size: at for at, x in enumerate(steps) if isinstance(x, ReadSize)}
     uses: dict[int, dict[int, list[Buffer]]] = defaultdict(lambda: defaultdict(list))
-    for at, step in zip(wave_numbers(steps), steps, strict=True):
+    for at, step in ((at, x) for at, wave in enumerate(waves_of(steps)) for x in wave):
         for buffer in (b for b in (*step.reads, *step.writes) if b not in owned):
             leaves = (leaf for size in buffer.shape for leaf in sizes.leaves(size))
             uses[max((turns.get(leaf, -1) for leaf in leaves), default=-1)][at].append(buffer)

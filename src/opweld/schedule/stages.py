@@ -40,9 +40,9 @@ class Stage:
     """For every point of `loops`, puts `value` at `index`, or combines it with what is there.
 
     A stage with a `chunk` length holds partial results: its first loop counts chunks, and its
-    value is a fold whose first loop runs over one chunk. A stage that `packs` copies an
-    operand into the order in which it is read. For a matmul's panels, its last loop runs along
-    `panel_axis` and the last axis. One with a
+    value is a fold whose first loop runs over one chunk. One that `is_piece` writes a part of its
+    buffer that no other does. A stage that `packs` copies an operand into the order in which it is
+    read. For a matmul's panels, its last loop runs along `panel_axis` and the last axis. One with a
     `row_list` writes the distinct rows that this buffer lists, which its first loop runs over. A
     scatter's `apart` has a loop and a length: no two chunks of that loop write one element. A stage
     on edges may belong to a numbered `sweep` over them.
@@ -55,6 +55,7 @@ class Stage:
     nodes: tuple[Node, ...]
     combine: str | None = None
     chunk: Size | None = None
+    is_piece: bool = False
     packs: bool = False
     panel_axis: int | None = None
     row_list: Buffer | None = None

@@ -51,7 +51,7 @@ ACTIVATIONS = [
 ELEMENTARY = [
     *(torch.abs, torch.sign, torch.round, torch.frac, torch.sqrt, torch.rsqrt, torch.reciprocal),
     *(torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh, torch.asinh, torch.acosh),
-    *(torch.atanh, torch.log2, torch.log10, torch.exp2, torch.nan_to_num),
+    *(torch.atanh, torch.log2, torch.log10, torch.exp2, torch.erfc, torch.nan_to_num),
     lambda x: torch.logit(x + 0.0),  # At -0.0, releases differ in the sign of the infinite slope.
     *(lambda x: x.clamp(-1, 1), lambda x: x.clamp(min=0), lambda x: x.clamp(1, -1)),
     *(lambda x, n=n: x**n for n in (0, 1, 2, 3, 0.5, -1, 1.5)),
@@ -62,6 +62,14 @@ ELEMENTARY = [
 @pytest.mark.parametrize("functions", [ACTIVATIONS, ELEMENTARY], ids=["activations", "elementary"])
 def test_values_and_gradients_at_kinks_and_poles(functions):
     assert_each_like_eager(functions, EDGES)
+
+
+@pytest.mark.parametrize(("dtype", "end"), [(torch.float32, 9), (torch.float64, 26)])
+def test_erfc_keeps_its_digits_in_the_tail(dtype, end):
+    x = torch.linspace(-6, end, 5001, dtype=dtype)
+    exact = torch.tensor(list(map(math.erfc, x.tolist())), dtype=torch.float64)
+    found = opweld.inference_model(torch.erfc, options=STRICT)(x)
+    torch.testing.assert_close(found.double(), exact, rtol=6 * torch.finfo(dtype).eps, atol=0)
 
 
 def test_gradients_at_ties_are_those_of_the_installed_release():

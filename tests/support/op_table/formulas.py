@@ -1,7 +1,7 @@
 import numpy as np
 
 from op_table import Row, floats, integers
-from opweld.ops.math import activations, arithmetic, elementary
+from opweld.ops.math import activations, arithmetic, elementary, error_function
 
 ALL_FLOATS = ("float64", "float32", "float16", "bfloat16")
 X, Y = floats(5), floats(5, seed=1)
@@ -36,6 +36,7 @@ ROWS = [
         (X,),
     ),
     together("on_all_reals", elementary, "atan sinh cosh asinh", X, order=2),
+    together("erfc", error_function, "erfc", X, order=2),
     together("on_the_unit_range", elementary, "tan asin acos atanh", UNIT, order=2),
     together("logit", elementary, "logit", abs(UNIT), order=2),
     together("above_one", elementary, "acosh log2 log10", POSITIVE, order=2),

@@ -26,7 +26,7 @@ from opweld.backends.cpu.writer import WIDE_VECTORS, Function, Register
 from opweld.backends.offsets import with_named_offsets
 from opweld.ir import sizes
 from opweld.ir.control import Control
-from opweld.ir.loops import Kernel, Nest, wave_numbers
+from opweld.ir.loops import Kernel, Nest, waves_of
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Variable
 
@@ -74,8 +74,7 @@ class Module:
         named = {x: with_named_offsets(x) for x in steps if isinstance(x, Kernel)}
         written = {x: self._kernel(kernel) for x, (kernel, _) in named.items()}
         controls = {x: self._control(x) for x in steps if isinstance(x, Control)}
-        numbered = itertools.groupby(zip(wave_numbers(steps), steps, strict=True), lambda x: x[0])
-        waves: list[list[Any]] = [[step for _, step in wave] for _, wave in numbered]
+        waves: list[list[Any]] = waves_of(steps)
         # Each kernel's words fill whole cache lines.
         lengths = {x: -(-(FIRST_OPERAND + len(written[x][1])) // 8) * 8 for x in written}
         length = max(sum(lengths.get(x, 0) for x in wave) for wave in waves)

@@ -27,8 +27,6 @@ from opweld.schedule.cost import LINE_BYTES, instructions, term_cycles
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import reuse_loops
 
-# A long chain of arithmetic keeps the core busy once this much of a row goes through it at a time.
-WOVEN_BYTES = 128
 # A fold takes this much of each row in one pass over its terms.
 ROW_BYTES = 256
 # Summing a row of up to this many terms is mostly a wait for the shuffles at its end.
@@ -151,7 +149,7 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
         e for e in outside_folds(s.value for s in nest.stores) if isinstance(e, Fold) and e.loops
     ]
     is_chain = is_regular(last.loop.count) and 10 < instructions(nest.exprs) < 128
-    copies = min(WOVEN, WOVEN_BYTES // machine.vector_bytes) if is_chain else 1
+    copies = WOVEN if is_chain else 1
     if nest.ordered or nest.stores[0].combine:
         return [*outer, Level(last.loop, lanes, 1 if nest.ordered else copies)], ()
 

@@ -32,8 +32,8 @@ def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr
         width = machine.panel(whole.dtype)
         start = sizes.substitute(whole.address, {x.variable: x.start for x in product.loops})
         done = sizes.exact_quotient(here.address - start, width)
-        is_panel = sizes.stride(whole.address, last) == width and done is not None
-        if is_panel and is_far(whole.buffer, machine):
+        is_panel = sizes.stride(whole.address, last) == width
+        if is_panel and done is not None and is_far(whole.buffer, machine):
             terms = sizes.product(loop.count for loop in product.loops)
             pace = min(-(-width // tiles), LINE_BYTES // whole.dtype.itemsize)
             evaluator.prefetch(

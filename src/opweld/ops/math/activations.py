@@ -16,6 +16,7 @@ from opweld.ops.primitives.pointwise import (
     expm1,
     log1p_exp,
     logistic,
+    logistic_gradient,
     maximum,
     minimum,
     tanh,
@@ -32,7 +33,7 @@ _logistic = TABLE["logistic"].reference
 relu = formula(
     "relu", lambda x: np.maximum(x, 0), lambda x: maximum(x, 0), lambda g, y, x: where(y <= 0, 0, g)
 )
-sigmoid = formula("sigmoid", _logistic, logistic, lambda g, y, x: g * ((1 - y) * y))
+sigmoid = formula("sigmoid", _logistic, logistic, logistic_gradient)
 silu = formula(
     "silu",
     lambda x: x * _logistic(x),

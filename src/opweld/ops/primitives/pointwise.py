@@ -43,6 +43,10 @@ def _power_gradient(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
     return [to_base, g * where(equal(a, 0) & (b >= 0), 0, y * log(a))]
 
 
+def logistic_gradient(g: Value, y: Value, x: Value) -> list[Value]:
+    return [g * ((1 - y) * y)]
+
+
 def _truncated_quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b
 
@@ -82,7 +86,7 @@ TABLE = {
     "log1p_exp": Row(
         FLOATS, lambda x: np.logaddexp(x, x.dtype.type(0)), lambda g, y, x: [-g * expm1(-y)]
     ),
-    "logistic": Row(FLOATS, lambda x: 1 / (1 + np.exp(-x)), lambda g, y, x: [g * ((1 - y) * y)]),
+    "logistic": Row(FLOATS, lambda x: 1 / (1 + np.exp(-x)), logistic_gradient),
     "tanh": Row(FLOATS, np.tanh, lambda g, y, x: [g * (1 - y * y)]),
     "erf": Row(FLOATS, _from_math(math.erf), lambda g, y, x: [g * exp(-x * x) * _ERF_SLOPE]),
     "sin": Row(FLOATS, np.sin, lambda g, y, x: [g * cos(x)]),

@@ -11,6 +11,7 @@ from opweld.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
 from opweld.ir.graph import Value
 from opweld.ops.math import activations, arithmetic, elementary
 from opweld.ops.math.arithmetic import clamp, isinf, isnan
+from opweld.ops.math.error_function import erfc
 from opweld.ops.primitives.pointwise import (
     cast,
     equal,
@@ -172,6 +173,7 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
         for x in ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
     },
     **{x: getattr(elementary, x) for x in ["log2", "log10", "hypot", "logaddexp", "xlogy"]},
+    "erfc": erfc,
     "special_xlog1py": elementary.xlog1py,
     "exp2": lambda x: arithmetic.power(2.0, x),
     "ldexp": lambda x, exponent: x * arithmetic.power(2.0, exponent),

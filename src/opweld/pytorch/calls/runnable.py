@@ -1,6 +1,6 @@
 """One compiled version of a model, and how a call runs it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from typing import Any
 
 import torch
@@ -127,7 +127,6 @@ class Runnable:
         check: OverlapCheck | None,
         seed: Tensor | None = None,
     ) -> list[Tensor]:
-        written: Sequence[Tensor] = ()
         try:
             for position in self.capture.switched_on:
                 tensors[position].requires_grad_()
@@ -143,10 +142,22 @@ class Runnable:
             for position in self.copied_in:
                 copies.append(self.capture.inputs[position].layout.pack(tensors[position]))
                 addresses[position] = address_of(copies[-1])
+        except Exception as error:
+            raise RunFailed(error) from error
+        return self.run_at(addresses, sizes, list(map(tensors.__getitem__, self.writes)), seed)
+
+    def run_at(
+        self,
+        addresses: MutableSequence[int],
+        sizes: tuple[int, ...],
+        written: Sequence[Tensor],
+        seed: Tensor | None = None,
+    ) -> list[Tensor]:
+        """Runs the compiled code on tensors that have passed every check."""
+        try:
             if self.random:
                 seed = draw_seed() if seed is None else seed
-                addresses.append(address_of(seed))
-            written = list(map(tensors.__getitem__, self.writes)) if self.writes else ()
+                addresses.append(self.launcher.address_of(seed))
             results = self.launcher.run(addresses, sizes)
             if written:
                 increment_version(written)

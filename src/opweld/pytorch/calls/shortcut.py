@@ -6,14 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from opweld.process.interrupts import uninterrupted
 from opweld.pytorch.calls.binding import MAX_BINDINGS
-from opweld.pytorch.calls.launch import draw_seed
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.profiling import is_rehearsal
-from opweld.pytorch.calls.runnable import RunFailed
 from opweld.pytorch.calls.versions import Binding, Found
 from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.guards.tensor_seals import seal_tensor
@@ -78,19 +75,8 @@ class Shortcut:
             return self._launch(found, addresses, values)
 
     def _launch(self, found: Any, given: list[int], values: tuple[int, ...]) -> Any:
-        runnable, written = self._runnable, self._written
-        addresses = array("q", given) + self._addresses
-        if runnable.random:
-            addresses.append((seed := draw_seed()).data_ptr())  # noqa: F841  (alive during the run)
-        try:
-            results = runnable.launcher.run(addresses, values)
-            if written:
-                increment_version(written)
-        except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
-            increment_version(written)
-            raise
-        except Exception as error:
-            raise RunFailed(error) from error
+        runnable = self._runnable
+        results = runnable.run_at(array("q", given) + self._addresses, values, self._written)
         runnable.conclude(results)
         inputs = found[0] + self._lasting if runnable.capture.has_views else ()
         return runnable.capture.finish(results, inputs, found[2], not is_rehearsal.get())

@@ -19,6 +19,8 @@ from opweld.schedule.stages import Stage, Unit
 
 # A stage that is inlined has at most this many instructions, which bounds the size of the code.
 LONGEST = 96
+# So many instructions hide behind the wait for a gathered row.
+_LIGHT = 4
 
 
 class Recomputation:
@@ -193,9 +195,10 @@ def _share_read(stage: Stage, users: list[Unit]) -> float:
 
 
 def _gathers_rows(stage: Stage) -> bool:
-    """Whether it only copies wide rows, which are as quick to read where they are."""
-    is_copy = isinstance(stage.value, Load) and not _irregular_loads(stage)
-    return is_copy and len(stage.loops) > 1 and is_wide(stage.loops[-1].count)
+    """Whether it does little but gather wide rows, which are as quick to read where they are."""
+    work = instructions(x for x in stage.exprs if not isinstance(x, Load))
+    is_gather = any(x.children for x in stage.loads) and not _irregular_loads(stage)
+    return is_gather and work <= _LIGHT and len(stage.loops) > 1 and is_wide(stage.loops[-1].count)
 
 
 def _can_move(stage: Stage) -> bool:

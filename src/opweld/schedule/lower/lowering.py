@@ -26,7 +26,7 @@ from opweld.ops.primitives.indexing import ScatterReduce, SetRows
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.segments import Again, ScatterChunks, is_sorted
 from opweld.ops.primitives.sources import Constant
-from opweld.ops.primitives.views import broadcast_index
+from opweld.ops.primitives.views import Concat, broadcast_index
 from opweld.schedule.lower.packing import Packer
 from opweld.schedule.lower.storing import choose_stored
 from opweld.schedule.lower.sum_order import Conventions, fold_stages
@@ -128,6 +128,7 @@ class Lowering:
             buffer.layout = _layout_for(writes, self._agreed.channels_last)
             for write in writes:
                 stage = _plain_stage(buffer, write, nodes)
+                stage.is_piece = isinstance(node.op, Concat)
                 if write.combine and isinstance(node.op, ScatterChunks):
                     stage.apart = (
                         write.loops[sum(n != 1 for n in buffer.shape[: node.op.axis])],

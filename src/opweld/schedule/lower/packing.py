@@ -14,6 +14,8 @@ from opweld.schedule.stages import Stage
 REUSE = 48
 # Terms that lie this many bytes apart crowd into a few sets of the cache.
 FAR_APART = 1024
+# So far apart they crowd into one, and a copy pays for so few columns.
+_ONE_SET, _SOME_COLUMNS = 4096, 32
 # A convolution's windows overlap. Copying each element up to so often pays for so many columns.
 _MOST_COPIES, _MANY_COLUMNS = 9, 256
 
@@ -145,7 +147,7 @@ def _is_dense(access: Load, variables: Sequence[Variable]) -> bool:
 def _needs_turning(
     operand: Expr, stage: Stage, variables: Sequence[Variable], machine: Machine
 ) -> bool:
-    """Whether a matmul's left operand is stored transposed, and is read for several panels."""
+    """Whether a matmul's left operand is stored transposed, and is read often enough for a copy."""
     assert stage.lane and isinstance(stage.value, Fold)
     if not isinstance(operand, Load) or not stage.value.loops:
         return False
@@ -153,9 +155,12 @@ def _needs_turning(
         sizes.estimate(sizes.stride(operand.address, variables[-1]) or 0) * operand.dtype.itemsize
     )
     count = sizes.estimate(sizes.product(v.extent for v in variables))
-    held, columns = map(sizes.estimate, (sizes.product(operand.buffer.shape), stage.lane.extent))
+    held = sizes.estimate(sizes.product(operand.buffer.shape))
+    columns = sizes.estimate(sizes.product(v.extent for v in stage.variables if v not in variables))
     if count > held:
         return 2 * step >= FAR_APART and columns >= _MANY_COLUMNS and count <= _MOST_COPIES * held
+    if step >= _ONE_SET:
+        return columns >= _SOME_COLUMNS
     return step >= FAR_APART and columns > 2 * machine.panel(operand.dtype)
 
 

@@ -18,7 +18,6 @@ from opweld.ir.dtypes import INT64
 from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
 from opweld.ir.sizes import Size, Variable
-from opweld.ops.primitives.views import Concat
 from opweld.schedule.fuse.groups import Group
 from opweld.schedule.fuse.profit import Pricing
 from opweld.schedule.fuse.rows import Cut, whole
@@ -60,7 +59,7 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     ]
     private, scratch = private_memory(uses, sizes.product(loop.count for loop in tiling.grid))
     nodes = tuple(dict.fromkeys(node for stage in stages for node in stage.nodes))
-    fills = frozenset(x.buffer for x in stages if x.nodes and isinstance(x.nodes[-1].op, Concat))
+    fills = frozenset(x.buffer for x in stages if x.is_piece)
     return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch, fills)
 
 

@@ -26,12 +26,12 @@ _MOST_PIECES = 8
 
 def shape_messages(graph: Graph, scatters: Iterable[Node]) -> Graph:
     """A message with a product is left alone, since it is made a tile at a time anyway."""
-    chosen: set[Node | None] = set()
+    chosen: set[Node] = set()
     for node in scatters:
         parts = list(edge_parts(node.inputs[2], node.op.attributes["axis"]))
         if not any(isinstance(x.op, Matmul) for x, _ in parts):
-            chosen.add(node)
-            chosen.update(x.node for x, at in parts if _is_short_sum(x, at) or _is_piece(x, at))
+            inner = (x.node for x, at in parts if _is_short_sum(x, at) or _is_piece(x, at))
+            chosen.update([node, *filter(None, inner)])
     return simplify(rewrite_nodes(graph, chosen, _Shaper().replace))
 
 
