@@ -167,6 +167,18 @@ def test_a_convolutional_network_trains():
     assert_trains_like_eager(Scored(), lambda m: torch.optim.SGD(m.parameters(), 0.1), batches)
 
 
+@pytest.mark.parametrize(("channels", "features"), [(64, 64), (21, 37)])
+def test_a_wide_convolutions_weight_is_updated(channels, features):
+    class Wide(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    batches = [(torch.randn(2, channels, 5, 5),) for _ in range(2)]
+    assert_trains_like_eager(
+        Wide(channels, features, 3), lambda x: torch.optim.SGD(x.parameters(), 0.1, 0.9), batches
+    )
+
+
 def test_windows_are_never_stored():
     predict = opweld.inference_model(nn.Conv2d(16, 16, 5, padding=2), options=STRICT)
     x = noise(4, 16, 64, 64)

@@ -132,3 +132,12 @@ def test_rows_just_past_a_tile_are_shared_evenly(rows):
     tiles = math.prod(sizes.estimate(loop.count) for loop in loops)
     height = sizes.estimate(program.steps[-1].nests[-1].loops[0].count)
     assert tiles > 1 and tiles * height < rows + tiles
+
+
+def test_a_product_is_cut_into_blocks_whose_panels_stay_in_cache():
+    def products(level2_bytes):
+        machine = dataclasses.replace(MACHINE, level2_bytes=level2_bytes)
+        program = scheduled(ops.matmul, floats(256, 6000), floats(6000, 512), machine=machine)
+        return format_program(program).count("dot(")
+
+    assert (products(4 << 20), products(1 << 20)) == (1, 3)

@@ -149,6 +149,18 @@ def test_calls_from_several_threads_have_their_own_scratch():
     np.testing.assert_array_equal(together, [compiled(x) for x in inputs])
 
 
+def test_a_product_in_blocks_has_the_bits_of_a_whole_one(each_cache_size):
+    """Only a fixed number of terms is cut."""
+    x, w = arrays((30, 20_001), (20_001, 70))
+    open_specs = opweld.Spec((30, "k"), "float32"), opweld.Spec(("k", 70), "float32")
+    cut, whole = (
+        opweld.build(opweld.trace(lambda x, w: ops.relu(x @ w), *given))(x, w)
+        for given in ((x, w), open_specs)
+    )
+    np.testing.assert_array_equal(cut, whole)
+    np.testing.assert_allclose(cut, np.maximum(x.astype(float) @ w, 0), atol=5e-3)
+
+
 def test_more_threads_than_tasks_give_the_same_bits():
     (x,) = arrays((3, 20_000))
     compiled = opweld.build(opweld.trace(lambda x: ops.softmax(ops.tanh(x)), x))

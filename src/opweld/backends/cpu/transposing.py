@@ -18,7 +18,8 @@ def transposed_loads(nest: Nest, loop: Loop, lanes: int) -> list[Load]:
         for load in nest.exprs
         if isinstance(load, Load)
         and sizes.stride(load.address, loop.variable) == 1
-        and sizes.stride(load.address, lane) not in (0, 1, None)
+        and (step := sizes.stride(load.address, lane)) not in (0, 1)
+        and (step is not None or not load.children)
     ]
 
 

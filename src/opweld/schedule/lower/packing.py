@@ -97,7 +97,24 @@ class Packer:
         own = [*(v for v in variables if v in load.leaves and v not in span), *span]
         count = sizes.estimate(sizes.product(v.extent for v in own))
         pays = 0 < REUSE * count <= sizes.estimate(stage.points)
-        return self._dense(load, stage, own) if pays else load
+        return self._dense(load, stage, own) if pays else self._transposed(load, stage)
+
+    def _transposed(self, load: Load, stage: Stage) -> Expr:
+        """Where the last loop is short, as a convolution's taps are, only a copy can be turned in
+        registers. Its lanes run along all the loops inside the one that the operand is dense along."""
+        lanes, variables = self.machine.lanes(load.dtype), stage.variables
+        dense = [at for at, v in enumerate(variables[:-2]) if sizes.stride(load.address, v) == 1]
+        if stage.folds or not dense or not sizes.known_at_most(variables[-1].extent, lanes // 2):
+            return load
+        outer, inner = variables[: dense[-1] + 1], variables[dense[-1] + 1 :]
+        extents = [v.extent for v in inner]
+        joined = Variable("joined", sizes.product(extents))
+        is_fixed = isinstance(joined.extent, int) and load.leaves.issuperset(variables)
+        if not is_fixed or min(sizes.estimate(v.extent) for v in (outer[-1], joined)) < 2 * lanes:
+            return load
+        apart = dict(zip(inner, sizes.unflatten(joined.size, extents), strict=True))
+        copy = self._dense(Rewriter(apart).expr(load), stage, (*outer, joined))
+        return Rewriter({joined: sizes.flatten([v.size for v in inner], extents)}).expr(copy)
 
     def _dense(self, operand: Expr, stage: Stage, variables: Sequence[Variable]) -> Expr:
         shape, index = zip(*((v.extent, v.size) for v in variables), strict=True)

@@ -15,6 +15,7 @@ from opweld.ir.sizes import Size, Variable
 from opweld.ops.control.within import LARGEST_SQUARE, Within
 from opweld.ops.primitives.products import is_short
 from opweld.ops.primitives.reductions import chunk_terms
+from opweld.schedule.lower.blocking import in_blocks
 from opweld.schedule.lower.packing import Packer
 from opweld.schedule.machine import LONGEST_STEP
 from opweld.schedule.reshaping import (
@@ -92,8 +93,11 @@ def fold_stages(
         stages = [
             dataclasses.replace(stage, value=_ordered(fold.kind, fold.loops, fold.body, trails))
         ]
+    elif any(isinstance(x.op, Within) for x in nodes[-1].inputs):
+        stages = [stage]  # A span narrows its terms, so they stay in one loop.
     else:
-        stages = [stage]
+        *copies, packed = packer.pack(stage)
+        return [*copies, *in_blocks(packed, packer.machine)]
     return [packed for stage in stages for packed in packer.pack(stage)]
 
 
