@@ -169,9 +169,11 @@ def test_a_convolutional_network_trains():
 
 @pytest.mark.parametrize(("channels", "features"), [(64, 64), (21, 37)])
 def test_a_wide_convolutions_weight_is_updated(channels, features):
+    """The second call needs the gradient of its input, and so the weight with its taps reversed."""
+
     class Wide(nn.Conv2d):
         def forward(self, x):
-            return super().forward(x).square().mean()
+            return super().forward(super().forward(x)[:, : self.in_channels]).square().mean()
 
     batches = [(torch.randn(2, channels, 5, 5),) for _ in range(2)]
     assert_trains_like_eager(

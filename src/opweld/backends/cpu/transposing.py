@@ -10,23 +10,25 @@ from opweld.ir.scalar import Expr, Load, Loop
 
 def transposed_loads(nest: Nest, loop: Loop, lanes: int) -> list[Load]:
     """The loads that are contiguous along `loop`, and would be gathers along the nest's lanes."""
-    if lanes < 4 or loop.estimate() < lanes // 2 or len(nest.exprs) > 24:
+    if lanes < 4 or loop.estimate() < min(4, lanes // 2) or len(nest.exprs) > 24:
         return []
     lane = nest.loops[-1].variable
     return [
         load
         for load in nest.exprs
         if isinstance(load, Load)
-        and sizes.stride(load.address, loop.variable) == 1
+        and sizes.stride(load.address, loop.variable) in (1, -1)
         and (step := sizes.stride(load.address, lane)) not in (0, 1)
         and (step is not None or not load.children)
     ]
 
 
 def load_transposed(evaluator: Evaluator, columns: Sequence[Expr]) -> None:
-    """Gives values to `columns`: vector loads whose addresses go up by one from each to the next."""
-    f, first = evaluator.f, columns[0]
-    assert isinstance(first, Load)
+    """Gives values to `columns`: vector loads whose addresses go up or down by one from each to the next."""
+    f, first, last = evaluator.f, columns[0], columns[-1]
+    assert isinstance(first, Load) and isinstance(last, Load)
+    if first.address - last.address == len(columns) - 1:
+        first, columns = last, columns[::-1]
     lane = lane_of(first.leaves)
     if lane is None or lane in evaluator.masks or 4 * len(columns) < sizes.estimate(lane.extent):
         return
