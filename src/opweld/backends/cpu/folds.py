@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from opweld.backends.cpu import instructions
 from opweld.backends.cpu.expressions import Evaluator, lane_of
@@ -77,6 +77,14 @@ def _weave(evaluator: Evaluator, bodies: Sequence[Expr]) -> None:
             evaluator.value(expr)
 
 
+def _woven_values(evaluator: Evaluator, bodies: Sequence[Expr]) -> Iterator[Register]:
+    """The next few are computed only when they are asked for, so they wait in no register."""
+    run_folds(evaluator, bodies)
+    for first in range(0, len(bodies), WOVEN):
+        _weave(evaluator, bodies[first : first + WOVEN])
+        yield from map(evaluator.value, bodies[first : first + WOVEN])
+
+
 def _terms_at_once(terms: Loop, accumulators: int, machine: Machine) -> int:
     """In a small register tile, counting the terms one by one takes a fifth of the instructions.
 
@@ -148,9 +156,11 @@ def _interleaved(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[
     neutral = [instructions.constant(f, scalar.neutral(x.kind, x.dtype), x.dtype) for x in folds]
 
     def visit(inner: Scope, points: list[Size], state: list[Register]) -> list[Register]:
+        changes = (Rewriter({loop.variable: point}) for point in points)
+        bodies = [change.expr(fold.body) for change in changes for fold in folds]
+        values = _woven_values(evaluator, bodies)
         for point in points:
-            change, lane = Rewriter({loop.variable: point}), lane_of(sizes.leaves(point))
-            terms = evaluate_all(evaluator, [change.expr(fold.body) for fold in folds])
+            terms, lane = list(itertools.islice(values, len(folds))), lane_of(sizes.leaves(point))
             if lane in evaluator.masks:
                 terms = [
                     f.select(evaluator.masks[lane], *x) for x in zip(terms, neutral, strict=True)
