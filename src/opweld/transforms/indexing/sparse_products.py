@@ -117,6 +117,9 @@ def _gather_first(take: Node) -> Value:
 def _scaled_like(scaled: Value, rows: Value, index: Value) -> Value:
     assert scaled.op
     factors = Take(0)(scaled.operands[1].operands[0], index)
+    if _without_mean(scaled) is not scaled:
+        # Dividing a row takes as long as its product. A count's reciprocal is always in range.
+        return rows * broadcast_to(1 / factors, rows.shape)
     return scaled.op(rows, broadcast_to(factors, rows.shape))
 
 
