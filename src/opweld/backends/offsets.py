@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from opweld.ir import sizes
-from opweld.ir.loops import Kernel, Nest, Store
+from opweld.ir.loops import Kernel, Nest
 from opweld.ir.scalar import Expr, Load, Rewriter
 from opweld.ir.sizes import Poly, Size, Symbol, Variable
 
@@ -30,7 +30,8 @@ def with_named_offsets(kernel: Kernel) -> tuple[Kernel, dict[sizes.Atom, Size]]:
             return nest
         change: Any = Rewriter(rule=rename).expr
         stores = (
-            Store(x.buffer, change(x.target).index, change(x.value), x.combine) for x in nest.stores
+            dataclasses.replace(x, index=change(x.target).index, value=change(x.value))
+            for x in nest.stores
         )
         return dataclasses.replace(
             nest, stores=tuple(stores), prefetches=tuple(map(change, nest.prefetches))

@@ -99,7 +99,8 @@ class _Writer:
                 self._bound[expr] = name
         for store in nest.stores:
             sign = f"{store.combine}=" if store.combine else "="
-            yield f"  {self._access(store.target)} {sign} {self._expr(store.value)}"
+            hint = " past the caches" * store.bypasses_caches
+            yield f"  {self._access(store.target)}{hint} {sign} {self._expr(store.value)}"
         yield from (f"  prefetch {self._access(load)}" for load in nest.prefetches)
 
     def _expr(self, expr: Expr, *, is_operand: bool = False) -> str:

@@ -23,12 +23,16 @@ from opweld.ir.sizes import Shape, Size
 
 @dataclass(frozen=True)
 class Store:
-    """Puts `value` at `index`. With `combine`, it is reduced into what is there."""
+    """Puts `value` at `index`. With `combine`, it is reduced into what is there.
+
+    That it `bypasses_caches` is a hint: the element would leave them before it is read.
+    """
 
     buffer: Buffer
     index: Shape
     value: Expr
     combine: str | None = None
+    bypasses_caches: bool = False
 
     @property
     def target(self) -> Load:

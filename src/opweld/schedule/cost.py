@@ -80,6 +80,11 @@ def is_far(buffer: Buffer, machine: Machine) -> bool:
     return buffer.likely_bytes > machine.level2_bytes // 2
 
 
+def is_large(buffer: Buffer, machine: Machine) -> bool:
+    """Whether little of it is in a core's own caches, even just after its use."""
+    return buffer.likely_bytes > 4 * machine.level2_bytes
+
+
 def between_kernels(count: float, size: float, machine: Machine) -> float:
     """The time to fetch `count` bytes of a buffer of `size`, with a few others like it about."""
     return traffic(count, max(4 * size / machine.cores, 2 * machine.level1_bytes), machine)

@@ -16,7 +16,10 @@ _LINUX = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def allocate_array(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, int]:
-    array = np.empty(shape, dtype)
+    """A large one starts on a cache line, which stores past the caches need."""
+    count = math.prod(shape) * dtype.itemsize
+    is_large = count >= HUGE_PAGE
+    array = aligned_bytes(count).view(dtype).reshape(shape) if is_large else np.empty(shape, dtype)
     return array, array.ctypes.data
 
 

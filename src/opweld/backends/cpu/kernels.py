@@ -122,6 +122,10 @@ def write_kernel(
         f.loop(top, Evaluator(environment, top).index(kernel.tiles[0].count), run_tile)
     else:
         run_tile(top)
+    bypasses = any(x.bypasses_caches for nest in kernel.nests for x in nest.stores)
+    if bypasses and "sse2" in target.features:
+        # Such stores are not ordered with others, so another core might see them late.
+        top.lines.append(f.call("void", "llvm.x86.sse.sfence"))
     f.root.lines += ["br label %task", "task:", *top.lines, "br label %task"]
     return list(operands)
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opweld.backends import maths
+from opweld.backends.cpu.bypassing import can_bypass, store_past_caches
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import WOVEN, evaluate_all, outside_folds, run_folds
 from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
@@ -90,10 +91,16 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
             for expr in shallow:
                 for copy in woven:
                     evaluator.value(copy.expr(expr))
+            past = []
             for copy in woven:
                 values = evaluate_all(evaluator, [copy.expr(value) for _, value in stores])
-                for (target, _), value in zip(stores, values, strict=True):
-                    evaluator.store(scope, target.rebuild(copy.expr, copy.size), value)
+                for store, value in zip(nest.stores, values, strict=True):
+                    target = store.target.rebuild(copy.expr, copy.size)
+                    if store.bypasses_caches and not turned and can_bypass(evaluator, target):
+                        past.append((target, value))
+                    else:
+                        evaluator.store(scope, target, value)
+            store_past_caches(evaluator, scope, past)
 
     enter(scope, 0, [{}])
 

@@ -67,7 +67,8 @@ def tail_accesses(nest: Nest, tail: Iterable[Expr], machine: Machine) -> list[Lo
     terms = sum(math.prod(loop.estimate() for loop in x.loops) for x in products)
     if terms < LONG_PRODUCT or not nest.lanes:
         return []
-    accesses = (*(x for x in tail if isinstance(x, Load)), *(x.target for x in nest.stores))
+    targets = (x.target for x in nest.stores if not x.bypasses_caches)
+    accesses = (*(x for x in tail if isinstance(x, Load)), *targets)
     return [
         x
         for x in dict.fromkeys(accesses)

@@ -217,6 +217,16 @@ class Function:
         scope.lines += [f"then{number}:", *inner.lines, f"br label %end{number}", f"end{number}:"]
         scope.label = f"end{number}"
 
+    def either(self, scope: Scope, condition: Register, usual: list[str], other: list[str]) -> None:
+        """Runs one of two lists of instructions without results: the `usual` one if the condition holds."""
+        number = next(self._numbers)
+        weights = '!prof !{!"branch_weights", i32 2000, i32 1}'
+        scope.lines += [f"br {condition}, label %then{number}, label %else{number}, {weights}"]
+        for label, code in (("then", usual), ("else", other)):
+            scope.lines += [f"{label}{number}:", *code, f"br label %end{number}"]
+        scope.lines.append(f"end{number}:")
+        scope.label = f"end{number}"
+
     def rarely(
         self, condition: Register, other: Callable[[Scope], Register], usual: Register
     ) -> Register:

@@ -25,10 +25,11 @@ from opweld.schedule.machine import Machine
 from opweld.schedule.memory import private_memory
 from opweld.schedule.reshaping import Values, join
 from opweld.schedule.stages import Span, Stage, places
+from opweld.schedule.tile.bypassing import bypass_caches, results_to_bypass
 from opweld.schedule.tile.merging import merge_nests
 from opweld.schedule.tile.shrinking import Shrunk, shrink
 from opweld.schedule.tile.spans import find_spans, narrowed
-from opweld.schedule.tile.streaming import prefetch_later_tile
+from opweld.schedule.tile.streaming import prefetch_later_tile, stream_widths
 from opweld.schedule.tile.tiling import Tiling, choose_tiling
 
 
@@ -50,9 +51,14 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
         if stage in spans and cut.by_chunk(stage):
             nests.append(_cleared(_nest(stage, cut, tiling, shrunk, None, machine), tiling))
         nests.append(_nest(stage, cut, tiling, shrunk, spans.get(stage), machine))
-    nests = prefetch_later_tile(merge_nests(nests, exported, machine), stages, cut, tiling, machine)
+    nests = merge_nests(nests, exported, machine)
+    widths = stream_widths(nests, stages, cut, machine)
+    work = sum(map(pricing.cycles, stages))
+    bypassed = results_to_bypass(nests, exported, widths, tiling, work, machine)
+    nests, kept_tiles = bypass_caches(nests, bypassed, widths, tiling)
+    nests = prefetch_later_tile(nests, widths, cut, tiling, machine)
 
-    small = {local for local, _ in shrunk.values()}
+    small = {*kept_tiles, *(local for local, _ in shrunk.values())}
     uses = [
         [x.buffer for x in (*nest.loads, *(s.target for s in nest.stores)) if x.buffer in small]
         for nest in nests

@@ -5,12 +5,13 @@ sit idle meanwhile.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Buffer, Fold, Load
-from opweld.schedule.cost import instructions
+from opweld.ir.sizes import Size
+from opweld.schedule.cost import instructions, is_large
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage
@@ -21,16 +22,17 @@ TILES_AHEAD = 2
 
 
 def prefetch_later_tile(
-    nests: Sequence[Nest], stages: Sequence[Stage], cut: Cut, tiling: Tiling, machine: Machine
+    nests: Sequence[Nest], widths: Mapping[Buffer, Size], cut: Cut, tiling: Tiling, machine: Machine
 ) -> list[Nest]:
     """Gives each stream's prefetches to a busy nest that has one point for each element."""
     result = list(nests)
     if len(nests) == 1:
         return result
-    for buffer, width in _streams(nests, stages, cut, machine).items():
+    bypassing = {x.buffer for nest in nests for x in nest.stores if x.bypasses_caches}
+    for buffer, width in widths.items():
         # Rows that come too early would push the present tile out of the cache.
         tile_bytes = sizes.estimate(tiling.height * width) * buffer.dtype.itemsize
-        if tile_bytes > machine.level2_bytes // 8:
+        if buffer in bypassing or tile_bytes > machine.level2_bytes // 8:
             continue
         hosts = [
             at
@@ -54,9 +56,9 @@ def prefetch_later_tile(
     return result
 
 
-def _streams(
+def stream_widths(
     nests: Sequence[Nest], stages: Sequence[Stage], cut: Cut, machine: Machine
-) -> dict[Buffer, sizes.Size]:
+) -> dict[Buffer, Size]:
     """The large inputs and results that the kernel goes through row by row, with a row's length."""
     written = {stage.buffer for stage in stages}
     results = {store.buffer for nest in nests for store in nest.stores}
@@ -65,7 +67,6 @@ def _streams(
     streams = {}
     for access, stage in accesses:
         width = sizes.exact_quotient(sizes.product(access.buffer.shape), cut.extent)
-        is_large = access.buffer.likely_bytes > 4 * machine.level2_bytes
-        if width and is_large and access.address // width == cut.row(stage):
+        if width and is_large(access.buffer, machine) and access.address // width == cut.row(stage):
             streams[access.buffer] = width
     return streams
