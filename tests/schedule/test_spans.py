@@ -1,5 +1,6 @@
 """Attention skips the keys that a tile of queries cannot see."""
 
+import dataclasses
 import math
 import re
 
@@ -10,6 +11,8 @@ from eager import STRICT, assert_like_eager
 from threadpoolctl import threadpool_limits
 
 import opweld
+from opweld.backends.cpu.host import host_target
+from opweld.schedule.tile import assembly
 
 
 def window(rows, columns, lengths):
@@ -86,3 +89,28 @@ def test_gradients_have_the_same_bits_at_symbolic_sizes_and_any_thread_count(mas
         torch.testing.assert_close(other, first, rtol=0, atol=0)
     expected = torch.autograd.grad(attend(mask)(*given), given[:3], given[0])
     torch.testing.assert_close(first, expected, rtol=1e-4, atol=1e-4)
+
+
+def dropped(rows, columns, lengths):
+    return {"dropout_p": 0.25}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mask", [causal, window, padding, scattered, dropped])
+def test_a_backward_in_strips_of_queries_has_the_same_bits(mask, dynamic, monkeypatch):
+    def gradients(level2_bytes):
+        machine = dataclasses.replace(host.machine, level2_bytes=level2_bytes)
+        target = dataclasses.replace(host, machine=machine)
+        monkeypatch.setattr("opweld.runtime.backends.host_target", lambda: target)
+        torch.manual_seed(1)
+        options = opweld.Options(strict=True, dynamic=dynamic)
+        result = opweld.compile(attend(mask), options=options)(*given)
+        return torch.autograd.grad(result, given[:3], given[0])
+
+    torch.manual_seed(0)
+    host, given, widths, cut = host_target(), inputs(1100, 450), [], assembly.in_strips
+    monkeypatch.setattr(assembly, "in_strips", lambda *x: widths.append(x[1]) or cut(*x))
+    whole = gradients(64 << 20)
+    assert not widths
+    torch.testing.assert_close(gradients(128 << 10), whole, rtol=0, atol=0)
+    assert widths and max(widths) < 1100 / 2

@@ -25,6 +25,8 @@ from opweld.schedule.stages import Stage, Unit
 _WINDOW = 8
 # A merge lets stages share a nest, be recomputed and merge further, none of which is priced yet.
 _BENEFIT_OF_DOUBT = 1.1
+# A tile of a long attention holds about this many rows of scores and of weights.
+_ROWS_OF_SCORES = 128
 
 
 class Fusion:
@@ -177,11 +179,7 @@ class Fusion:
         cuts = [(cut, x, y) for x, y in pairs if (cut := combine(x, y, accesses))]
         if not cuts:
             return "one reads rows that other threads write"
-        # Whatever the time, a tile of attention's scores must not grow into the whole matrix.
-        finest = max(min(map(_row_bytes, group.cuts)) for group in (large, small))
-        most = max(
-            self.machine.level3_bytes // self.machine.cores, self.machine.level2_bytes, 4 * finest
-        )
+        most = self._longest_row(large, small)
         if not (cuts := [found for found in cuts if _row_bytes(found[0]) <= most]):
             return "their rows would take too much memory"
         sharing, may_grow = (
@@ -208,6 +206,17 @@ class Fusion:
             taken.add(ours)
         self._merge(large, small, [cut for cut, _, _ in cuts], sharing)
         return None
+
+    def _longest_row(self, *groups: Group) -> float:
+        """Whatever the time, a tile of attention's scores must not grow into the whole matrix.
+
+        A long attention's tile must not even take in more heads, once it fills the second cache.
+        """
+        machine, finest = self.machine, max(min(map(_row_bytes, x.cuts)) for x in groups)
+        is_long = any(x.shape[-2:] in self._streamed for group in groups for x in group.writes)
+        if is_long and not machine.is_gpu:
+            return max(finest, machine.level2_bytes / _ROWS_OF_SCORES)
+        return max(machine.level3_bytes // machine.cores, machine.level2_bytes, 4 * finest)
 
     def _accesses(self, small: Group, large: Group) -> list[Access] | str:
         """What connects the two, or why they cannot be one kernel."""

@@ -190,7 +190,11 @@ def _needs_panels(
     terms = stage.value.loops
     step = sizes.stride(operand.address, terms[-1].variable) if terms else 0
     others = [v.extent for v in stage.variables[bool(stage.chunk) :] if v not in operand.leaves]
-    is_sparse = step is None or sizes.estimate(step) > 2 * machine.panel(operand.dtype)
+    width, count = machine.panel(operand.dtype), sizes.product(x.count for x in terms)
+    # Narrow rows with gaps between them use only some sets of the cache, which many of them overfill.
+    if sizes.estimate(count * (step or 0)) * operand.dtype.itemsize > machine.level2_bytes:
+        width = min(width, sizes.estimate(stage.lane.extent))
+    is_sparse = step is None or sizes.estimate(step) > 2 * width
     return is_sparse and (
         operand.buffer in lasting or sizes.estimate(sizes.product(others)) >= REUSE
     )

@@ -30,7 +30,8 @@ from opweld.schedule.tile.merging import merge_nests
 from opweld.schedule.tile.shrinking import Shrunk, shrink
 from opweld.schedule.tile.spans import find_spans, narrowed
 from opweld.schedule.tile.streaming import prefetch_later_tile, stream_widths
-from opweld.schedule.tile.tiling import Tiling, choose_tiling
+from opweld.schedule.tile.strips import strip_width, sums_columns
+from opweld.schedule.tile.tiling import Tiling, choose_tiling, in_strips
 
 
 def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -> Kernel:
@@ -44,14 +45,18 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     cut, height = (group.best[0], group.best[1].height) if group.cuts else (whole(stages), 1)
     cycles, machine = _cycles(group, pricing), pricing.machine
     tiling = choose_tiling(cut, height, sizes.estimate(cycles), machine)
-    shrunk = shrink(stages, cut, tiling, exported, machine)
     spans = {} if tiling.rows.count == 1 else find_spans(stages, cut, exported)
+    if strips := strip_width(stages, spans, exported, sizes.estimate(tiling.height), machine):
+        tiling = in_strips(tiling, *strips)
+    shrunk = shrink(stages, cut, tiling, spans, exported, machine)
+    sums = [x.buffer for x in stages if strips and sums_columns(x, spans)]
+    carried = [shrunk[x][0] if x in shrunk else x for x in sums]
     nests = []
     for stage in stages:
         if stage in spans and cut.by_chunk(stage):
             nests.append(_cleared(_nest(stage, cut, tiling, shrunk, None, machine), tiling))
         nests.append(_nest(stage, cut, tiling, shrunk, spans.get(stage), machine))
-    nests = merge_nests(nests, exported, machine)
+    nests = merge_nests(nests, {*exported, *carried} if carried else exported, machine)
     widths = stream_widths(nests, stages, cut, machine)
     work = sum(map(pricing.cycles, stages))
     bypassed = results_to_bypass(nests, exported, widths, tiling, work, machine)
@@ -59,11 +64,12 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     nests = prefetch_later_tile(nests, widths, cut, tiling, machine)
 
     small = {*kept_tiles, *(local for local, _ in shrunk.values())}
-    uses = [
-        [x.buffer for x in (*nest.loads, *(s.target for s in nest.stores)) if x.buffer in small]
-        for nest in nests
-    ]
-    private, scratch = private_memory(uses, sizes.product(loop.count for loop in tiling.grid))
+    accesses = ((*nest.loads, *(store.target for store in nest.stores)) for nest in nests)
+    uses = [carried, *([x.buffer for x in own] for own in accesses), carried]
+    private, scratch = private_memory(
+        [[x for x in own if x in small] for own in uses],
+        sizes.product(loop.count for loop in tiling.grid),
+    )
     nodes = tuple(dict.fromkeys(node for stage in stages for node in stage.nodes))
     fills = frozenset(x.buffer for x in stages if x.is_piece)
     return Kernel(tiling.grid, tiling.tiles, tuple(nests), cycles, nodes, private, scratch, fills)
@@ -101,7 +107,7 @@ def _nest(
         ends = (tiling.base + rows.start + at for at in (0, rows.count - 1))
         places = (sizes.unflatten(end, [v.extent for v in variables]) for end in ends)
         first, last = ({**values, **dict(zip(variables, x, strict=True))} for x in places)
-        return narrowed(loop, span, first, last)
+        return narrowed(loop, span, first, last, tiling.strip)
 
     if span:
         named = tuple(narrow(loop, values.get(span.column)) for loop in named)
@@ -131,6 +137,10 @@ def _nest(
     else:
         change = Rewriter(values, localize)
         target, value = change.expr(stage.target), change.expr(stage.value)
+        if span and tiling.strip and isinstance(value, Fold) and span.column not in stage.variables:
+            is_first = apply("equal", Index(tiling.strip.start), Const(0, INT64))
+            initial = apply("where", is_first, value.initial, target)
+            value = Fold(value.kind, value.loops, value.body, initial, False)
     assert isinstance(target, Load)
     lanes = stage.lane is not None and (stage.lane not in variables or bool(row_loops))
     nest = Nest(named, (Store(target.buffer, target.index, value, stage.combine),), lanes)

@@ -12,17 +12,19 @@ from opweld.schedule.cost import LINE_BYTES
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.lower.packing import FAR_APART
 from opweld.schedule.machine import Machine
-from opweld.schedule.stages import Stage
+from opweld.schedule.stages import Span, Stage
 from opweld.schedule.tile.tiling import Tiling
 
 # For a buffer, its one-tile version, and the index there for an index and a row of the tile.
-Shrunk = Mapping[Buffer, tuple[Buffer, Callable[[Shape, Size], Shape]]]
+Place = Callable[[Shape, Size], Shape]
+Shrunk = Mapping[Buffer, tuple[Buffer, Place]]
 
 
 def shrink(
     stages: Sequence[Stage],
     cut: Cut,
     tiling: Tiling,
+    spans: Mapping[Stage, Span],
     exported: Collection[Buffer],
     machine: Machine,
 ) -> Shrunk:
@@ -41,6 +43,11 @@ def shrink(
             shape, place = _at_row([panels], 1, buffer.shape, count), partial(_in_panel, first)
         else:
             continue
+        column = (spans[first].column,) if first in spans else None
+        for axis in (at for at, variables in first.axes.items() if tuple(variables) == column):
+            if tiling.strip and axes is not None:
+                shape = replace_axis(shape, axis, tiling.strip.width)
+                place = partial(_in_strip, place, axis, tiling.strip.start)
         local = dataclasses.replace(buffer, shape=shape)
         shrunk[buffer] = _padded(local) if cut.matmul_rows and not machine.is_gpu else local, place
     return shrunk
@@ -71,6 +78,10 @@ def _in_panel(pack: Stage, index: Shape, row: Size) -> Shape:
     assert pack.panel_axis is not None
     width = pack.buffer.shape[-1]
     return (*_at_row([pack.panel_axis], 0, index, row // width)[:-1], row % width)
+
+
+def _in_strip(place: Place, axis: int, start: Size, index: Shape, row: Size) -> Shape:
+    return replace_axis(place(index, row), axis, index[axis] - start)
 
 
 def _at_row(axes: list[int], others: Size, given: Shape, last: Size) -> Shape:

@@ -12,9 +12,11 @@ from opweld.ir.scalar import Buffer, Const, Expr, Load, Loop, Rewriter, apply, a
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.stages import Span, Stage
+from opweld.schedule.tile.tiling import Strip
 
 # Spans start and end at multiples of 2**_BITS, so that each term stays in its lane and its panel.
 _BITS = 6
+UNIT = 1 << _BITS
 
 
 def find_spans(
@@ -27,7 +29,7 @@ def find_spans(
     for stage in reversed(stages):
         span = stage.span
         if not (span or stage.buffer in exported or stage.combine or stage.chunk or stage.can_fail):
-            wanted = {_passed_to(stage, load, spans.get(x)) for x, load in reads[stage.buffer]}
+            wanted = {passed_to(stage, load, spans.get(x)) for x, load in reads[stage.buffer]}
             span = wanted.pop() if len(wanted) == 1 else None
         if span and _suits(span, stage, cut):
             spans[stage] = span
@@ -36,7 +38,7 @@ def find_spans(
     return spans
 
 
-def _passed_to(writer: Stage, load: Load, span: Span | None) -> Span | None:
+def passed_to(writer: Stage, load: Load, span: Span | None) -> Span | None:
     """A reader's span, in the variables of the stage that writes what it loads."""
     if span is None:
         return None
@@ -66,13 +68,20 @@ def _suits(span: Span, stage: Stage, cut: Cut) -> bool:
 
 
 def narrowed(
-    loop: Loop, span: Span, first: Mapping[Variable, Size], last: Mapping[Variable, Size]
+    loop: Loop,
+    span: Span,
+    first: Mapping[Variable, Size],
+    last: Mapping[Variable, Size],
+    strip: Strip | None,
 ) -> Loop:
     """The part of `loop` that a tile needs, given the variables in its first and its last row."""
-    unit, length = 1 << _BITS, span.column.extent
+    unit, length = UNIT, span.column.extent
     start = _units(Rewriter(first).expr(span.starts), 0)
     stop = _units(Rewriter(last).expr(span.stops), unit - 1)
     typical = max(1, loop.estimate() // 2)
+    if strip:
+        start = sizes.maximum(start, strip.start // unit)
+        stop, typical = sizes.minimum(stop, (strip.start + strip.width) // unit), strip.width // 2
     whole_units = sizes.exact_quotient(length, unit)
     if whole_units is not None and (loop.start, loop.count) == (0, length):
         count = sizes.maximum(sizes.minimum(stop, whole_units) - start, 0)

@@ -1,6 +1,7 @@
 """Chooses how many rows make a tile, which shares cache, and a task, which shares a thread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Loop
@@ -10,9 +11,19 @@ from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.machine import Machine
 
 
+class Strip(NamedTuple):
+    """The columns that are being worked on."""
+
+    start: Size
+    width: int
+
+
 @dataclass(frozen=True)
 class Tiling:
-    """The kernel's loops. The row being worked on is `base + rows.variable`."""
+    """The kernel's loops. The row being worked on is `base + rows.variable`.
+
+    With a `strip`, the loop over `tiles` takes each strip of each tile.
+    """
 
     grid: tuple[Loop, ...]
     tiles: tuple[Loop, ...]
@@ -20,6 +31,7 @@ class Tiling:
     rows: Loop
     height: Size
     block: Size
+    strip: Strip | None = None
 
 
 def choose_tiling(cut: Cut, wanted: int, cycles: int, machine: Machine) -> Tiling:
@@ -49,6 +61,18 @@ def choose_tiling(cut: Cut, wanted: int, cycles: int, machine: Machine) -> Tilin
     count = height if whole_tiles else sizes.minimum(height, in_block - tile * height)
     rows_loop = Loop(Variable("row", period), block * length + tile * height, count)
     return Tiling((*outer, *blocks), tiles, base * period, rows_loop, height, block)
+
+
+def in_strips(tiling: Tiling, width: int, length: Size) -> Tiling:
+    """Each tile's `length` columns are taken `width` at a time. With none, there is still a strip."""
+    strips = sizes.maximum(sizes.ceil_divide(length, width), 1)
+    most = sizes.product(x.variable.extent for x in tiling.tiles)
+    variable = Variable("tile", most * strips)
+    values: dict[sizes.Atom, Size] = {x.variable: variable.size // strips for x in tiling.tiles}
+    loop = Loop(variable, 0, sizes.product(x.count for x in tiling.tiles) * strips)
+    rows = tiling.rows.rebuild(lambda size: sizes.substitute(size, values))
+    strip = Strip(variable.size % strips * width, width)
+    return replace(tiling, tiles=(loop,), rows=rows, strip=strip)
 
 
 def _counter(name: str, count: Size) -> tuple[tuple[Loop, ...], Size]:
