@@ -27,10 +27,12 @@ def inputs(rows, dtype=np.float32):
     return [draw((rows, 256), np.float32).astype(dtype) for _ in range(2)]
 
 
-def run(monkeypatch, function, arrays, level3_bytes, offset=0):
+def run(monkeypatch, function, arrays, level3_bytes, offset=0, level1_bytes=32 << 10):
     """The bytes of the results, which start `offset` bytes into a cache line, and the loops."""
     host = host_target()
-    machine = dataclasses.replace(host.machine, level2_bytes=256 << 10, level3_bytes=level3_bytes)
+    machine = dataclasses.replace(
+        host.machine, level1_bytes=level1_bytes, level2_bytes=256 << 10, level3_bytes=level3_bytes
+    )
     target = dataclasses.replace(host, machine=machine)
     monkeypatch.setattr("opweld.runtime.backends.host_target", lambda: target)
 
@@ -54,10 +56,11 @@ def test_the_bits_stay_wherever_a_result_starts(name, bits, monkeypatch):
         assert run(monkeypatch, CASES[name], arrays, 1 << 20, offset)[0] == expected
 
 
+@pytest.mark.parametrize("level1_bytes", [32 << 10, 48 << 10])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
-def test_a_result_larger_than_the_last_cache_passes_it_by(dtype, monkeypatch):
+def test_a_result_larger_than_the_last_cache_passes_it_by(dtype, level1_bytes, monkeypatch):
     x, y = inputs(4001, dtype)
-    (found,), loops = run(monkeypatch, CASES["sum"], [x, y], 1 << 20)
+    (found,), loops = run(monkeypatch, CASES["sum"], [x, y], 1 << 20, level1_bytes=level1_bytes)
     assert "past the caches" in loops
     assert found == (x + y).tobytes()
 

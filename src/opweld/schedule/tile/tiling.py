@@ -1,11 +1,13 @@
 """Chooses how many rows make a tile, which shares cache, and a task, which shares a thread."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Loop
 from opweld.ir.sizes import Size, Variable
+from opweld.schedule.cost import LINE_BYTES
 from opweld.schedule.fuse.profit import alignment
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.machine import Machine
@@ -94,6 +96,9 @@ def _fit(height: int, extent: Size, least: int, few: int) -> int:
     Up to `few` tiles are made alike instead, or a thread would wait beside a short last one.
     """
     unit = max(least, 16 if height >= 16 else 1)
+    if height >= 16 * LINE_BYTES:
+        # So many rows may be single elements. Each tile then starts a line, even in bfloat16.
+        unit = math.lcm(unit, LINE_BYTES // 2)
     height = max(unit, height // unit * unit)
     if not isinstance(extent, int):
         return height
