@@ -9,6 +9,7 @@ from random_graphs import RandomGraph
 
 import opweld
 from opweld import ops, testing
+from opweld.backends.cpu.jit import NativeCode
 from opweld.ops.primitives.pointwise import pointwise
 from opweld.ops.primitives.routines import Argsort
 
@@ -172,3 +173,15 @@ def test_a_wide_convolution_and_its_gradients(stride):
     given = x, weight, opweld.interpret(graph)(x, weight) / 16
     for each, inputs in (graph, given[:2]), (opweld.vjp(graph), given):
         testing.assert_close(opweld.build(each)(*inputs), opweld.interpret(each)(*inputs))
+
+
+def test_loaded_code_leaves_no_unwind_tables_with_the_c_runtime(monkeypatch):
+    def load(self, code, target):
+        loaded.extend(code)
+        plain(self, code, target)
+
+    plain, loaded = NativeCode.__init__, []
+    monkeypatch.setattr(NativeCode, "__init__", load)
+    monkeypatch.setenv("OPWELD_CACHE_MB", "0")
+    run(lambda x: ops.sin(x @ x), np.ones((300, 300), np.float32))
+    assert loaded and not any(b"eh_frame" in part for part in loaded)
