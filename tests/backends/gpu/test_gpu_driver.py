@@ -54,11 +54,12 @@ def test_a_kernel_is_launched_by_address_through_the_driver(interpreter, monkeyp
 
 
 def test_streams_keep_their_order_and_the_memory_that_they_use(monkeypatch):
-    current, tensor, card = mock.Mock(), mock.Mock(), Cuda("cuda:0")
+    current, tensor, card = mock.Mock(cuda_stream=STREAM), mock.Mock(), Cuda("cuda:0")
+    monkeypatch.setattr(Cuda, "stream", lambda _: STREAM)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda place: current)
     assert card.follow(card.follow(None), [tensor]) is current
     assert not current.wait_stream.called and not tensor.record_stream.called
-    card.follow(earlier := object(), [tensor])
+    card.follow(earlier := mock.Mock(), [tensor])
     current.wait_stream.assert_called_once_with(earlier)
     tensor.record_stream.assert_called_once_with(current)
 

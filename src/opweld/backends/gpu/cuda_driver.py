@@ -1,6 +1,6 @@
-"""Loads and launches kernels through CUDA's driver.
+"""Loads and launches kernels, and copies memory, through CUDA's driver.
 
-Triton would build a launcher for them with a C compiler, and take longer over each launch.
+Triton would build a launcher with a C compiler. It and PyTorch also take longer over each call.
 """
 
 import ctypes
@@ -59,6 +59,15 @@ def load(binary: bytes, name: str, warps: int, shared_bytes: int, words: int) ->
             raise _error("cuLaunchKernelEx", status)
 
     return launch
+
+
+def copy(target: int, source: int, count: int, stream: int) -> None:
+    """Either address may be the host's. An unpinned source has been read when this returns."""
+    _call("cuMemcpyAsync", *map(ctypes.c_void_p, (target, source, count, stream)))
+
+
+def wait(stream: int) -> None:
+    _call("cuStreamSynchronize", ctypes.c_void_p(stream))
 
 
 def ensure_context(card: int) -> None:

@@ -115,6 +115,10 @@ class Device:
         """
         raise NotImplementedError
 
+    def copy(self, target: int, source: int, count: int) -> None:
+        """Copies so many bytes on the current stream. One of the addresses may be the host's."""
+        raise NotImplementedError
+
     def wait(self) -> None:
         """Returns once the current stream has done its work."""
         raise NotImplementedError
@@ -154,7 +158,7 @@ class Cuda(Device):
         return [self._loaded[x] for x in sources]
 
     def stream(self) -> int:
-        return torch.cuda.current_stream(self.place).cuda_stream
+        return torch._C._cuda_getCurrentRawStream(self.place.index)
 
     def is_recording(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -168,12 +172,17 @@ class Cuda(Device):
     def _recorder(self) -> Recorder:
         return Recorder(self.place)
 
+    def copy(self, target: int, source: int, count: int) -> None:
+        cuda_driver.copy(target, source, count, self.stream())
+
     def wait(self) -> None:
-        torch.cuda.current_stream(self.place).synchronize()
+        cuda_driver.wait(self.stream())
 
     def follow(self, stream: Any, tensors: Iterable[Tensor] = ()) -> Any:
+        if stream is not None and stream.cuda_stream == self.stream():
+            return stream
         current = torch.cuda.current_stream(self.place)
-        if stream is not None and stream != current:
+        if stream is not None:
             current.wait_stream(stream)
             for tensor in tensors:
                 tensor.record_stream(current)
@@ -208,6 +217,9 @@ class Interpreter(Device):
         self, work: Callable[[Lanes], None], library_lanes: Collection[int]
     ) -> Callable[[], None]:
         return lambda: work(Lanes())
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        ctypes.memmove(target, source, count)
 
     def wait(self) -> None:
         pass

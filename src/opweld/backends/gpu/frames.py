@@ -54,6 +54,14 @@ class Frame:
             return self.device.borrow(address, count, buffer.dtype)
         return self.new(buffer)
 
+    def copy_in(self, buffer: Buffer, address: int) -> None:
+        if count := self.count(buffer) * buffer.dtype.itemsize:
+            self.device.copy(self.tensors[buffer].data_ptr(), address, count)
+
+    def copy_out(self, buffer: Buffer, address: int) -> None:
+        if count := self.count(buffer) * buffer.dtype.itemsize:
+            self.device.copy(address, self.tensors[buffer].data_ptr(), count)
+
     def new(self, buffer: Buffer) -> Tensor:
         """Even an empty buffer is read at 0, for an index that has failed its check."""
         count = self.count(buffer) or math.prod(n or 1 for n in self.shape(buffer.shape))

@@ -103,8 +103,11 @@ def _scan(op: Scan, _: Evaluate, x: Tensor) -> Tensor:
 
 
 def _group_by(op: GroupBy, evaluate: Evaluate, keys: Tensor) -> tuple[Tensor, Tensor]:
-    ordered, order = keys.sort(stable=True)
-    every = torch.arange(*evaluate((op.count + 1,)), dtype=keys.dtype, device=keys.device)
+    (count,) = evaluate((op.count,))
+    # A radix sort takes a pass for each byte of its keys.
+    dtype = next(x for x in (torch.uint8, torch.int16, keys.dtype) if count <= torch.iinfo(x).max)
+    ordered, order = keys.to(dtype).sort(stable=True)
+    every = torch.arange(count + 1, dtype=dtype, device=keys.device)
     return order, torch.searchsorted(ordered, every, out_int32=True)
 
 

@@ -38,7 +38,8 @@ class Mailbox:
             count = sizes.evaluate(buffer.bytes, known)
             self._spans[position] = end, count
             end += -(-count // ALIGNMENT) * ALIGNMENT
-        self._outgoing = torch.from_numpy(np.zeros(end, UINT8))
+        self._outgoing, self._incoming = np.zeros((2, end), UINT8)
+        self._sent, self._fetched = self._outgoing.ctypes.data, self._incoming.ctypes.data
         self._device, self._memory = device, device.empty(end, UINT8)
         self.status = self._memory[:header].view(torch.int64)
         spans = {inputs[at]: span for at, span in self._spans.items()}
@@ -49,22 +50,20 @@ class Mailbox:
         }
 
     def send(self, addresses: Sequence[int]) -> None:
-        """Also clears the status. CUDA has read unpinned memory by the time its copy returns."""
-        base = self._outgoing.data_ptr()
+        """Also clears the status."""
         for position, (start, count) in self._spans.items():
-            ctypes.memmove(base + start, addresses[position], count)
+            ctypes.memmove(self._sent + start, addresses[position], count)
         if self._spans or self._failures:
-            self._memory.copy_(self._outgoing, non_blocking=True)
+            self._device.copy(self._memory.data_ptr(), self._sent, len(self._outgoing))
 
     def receive(self, addresses: Sequence[int] = (), written: Collection[int] = ()) -> None:
         """Raises if a check has failed, and otherwise brings the `written` inputs home."""
         returning = [position for position in self._spans if position in written]
         if returning or self._failures:
-            content = self._fetch()
-            base = content.ctypes.data
+            self._fetch()
             for position in returning:
                 start, count = self._spans[position]
-                ctypes.memmove(addresses[position], base + start, count)
+                ctypes.memmove(addresses[position], self._fetched + start, count)
 
     def counts(self) -> dict[Buffer, int]:
         """Raises if a check has failed."""
@@ -76,7 +75,9 @@ class Mailbox:
         }
 
     def _fetch(self) -> np.ndarray:
-        content = self._memory.cpu().numpy()
+        content = self._incoming
+        self._device.copy(self._fetched, self._memory.data_ptr(), len(content))
+        self._device.wait()
         number, *details = content.view(INT64)[:STATUS_WORDS].tolist()
         if number:
             raise self._failures[number - 1].exception(*details)

@@ -100,7 +100,7 @@ class Runner:
 
     def begin(self, frame: Frame, addresses: Sequence[int]) -> None:
         for at, buffer in frame.copied.items():
-            frame.tensors[buffer].copy_(frame.borrow(buffer, addresses[at]))
+            frame.copy_in(buffer, addresses[at])
         frame.mailbox.send(addresses)
 
     def finish(
@@ -109,20 +109,22 @@ class Runner:
         """Runs the legs after those that are `done`. What those have left for the caller is copied."""
         results = {}
 
-        def place(buffer: Buffer) -> Tensor | None:
-            if (at := self._positions.get(buffer)) is None:
-                return None
+        def new_result(at: int) -> int:
             type = self.results[at]
             results[at], address = allocate(at, frame.shape(type.shape), type.dtype)
-            return frame.borrow(buffer, address)
+            return address
+
+        def place(buffer: Buffer) -> Tensor | None:
+            at = self._positions.get(buffer)
+            return None if at is None else frame.borrow(buffer, new_result(at))
 
         self._execute(self.legs[done:], frame, place)
         for buffer, at in self._positions.items():
-            if at not in results and (target := place(buffer)) is not None and frame.count(buffer):
-                target.copy_(frame.tensors[buffer])
+            if at not in results:
+                frame.copy_out(buffer, new_result(at))
         for at, buffer in frame.copied.items():
             if at in self.written:
-                frame.borrow(buffer, addresses[at]).copy_(frame.tensors[buffer])
+                frame.copy_out(buffer, addresses[at])
         frame.mailbox.receive(addresses, self.written)
         self.latest = frame.known
         return [results[at] for at in self.results]

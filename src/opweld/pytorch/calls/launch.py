@@ -1,7 +1,8 @@
 """Runs a graph on tensors."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ class Launcher:
         device: str,
     ) -> None:
         self.address_of = Tensor.data_ptr if device == CPU else placement.gpu_address
+        # Native code takes packed addresses. A GPU's executable must see which are the host's.
+        self.listed: Callable[[list[int]], Any] = (
+            functools.partial(array, "q") if device == CPU else list
+        )
         self._empty = empty_on_cpu
         if (memory := placement.memory_of(device)) != _CPU:
             self._empty = lambda *form: torch.empty_strided(*form[:2], dtype=form[2], device=memory)

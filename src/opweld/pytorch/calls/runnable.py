@@ -16,7 +16,6 @@ from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.capture.forward import Capture, Output, with_seed
 from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.markers import is_constant
-from opweld.runtime.backends import CPU
 from opweld.runtime.driver import Driver
 
 # From the tensors of a capture's inputs to the tensors of its outputs.
@@ -105,7 +104,7 @@ class Runnable:
         is_special = self.copied_in or self.copied_back or capture.switched_on
         writes_arguments = any(position < capture.count for position in self.writes)
         is_plain = not (is_special or writes_arguments or capture.at_storage_start)
-        return [] if is_plain and capture.device == CPU else None
+        return [] if is_plain else None
 
     def begin(self) -> bool:
         """False if a run cannot use the sealed tensors any longer."""

@@ -1,7 +1,6 @@
 """The way of a call whose model is as it was: one seal stands for all checks but the arguments'."""
 
 import functools
-from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -48,8 +47,9 @@ class Shortcut:
         self._sizes: list[int] = []
         # Whether no other version is better for the latest sizes, as far as is known.
         self.is_best = True
-        addresses = [x.data_ptr() for x in tensors]
-        self._addresses = array("q", addresses[len(arguments) :])
+        self._address_of, self._listed = runnable.launcher.address_of, runnable.launcher.listed
+        addresses = list(map(self._address_of, tensors))
+        self._addresses = self._listed(addresses[len(arguments) :])
         self._written = [tensors[at] for at in runnable.writes]
         self._overlaps = OverlapCheck(tensors, len(arguments), list(runnable.writes))
         self._overlaps(addresses)
@@ -63,7 +63,7 @@ class Shortcut:
         if not found or not self._fits(*(tensors := found[0])):
             return MISSED
         values = self._symbol_values(tensors, found[1]) if self._sized or found[1] else ()
-        addresses = list(map(Tensor.data_ptr, tensors))
+        addresses = list(map(self._address_of, tensors))
         if self._written and any(map(self._overlaps.meets, addresses, map(byte_span, tensors))):
             return MISSED
         if values is None or not runnable.begin():
@@ -76,7 +76,7 @@ class Shortcut:
 
     def _launch(self, found: Any, given: list[int], values: tuple[int, ...]) -> Any:
         runnable = self._runnable
-        results = runnable.run_at(array("q", given) + self._addresses, values, self._written)
+        results = runnable.run_at(self._listed(given) + self._addresses, values, self._written)
         runnable.conclude(results)
         inputs = found[0] + self._lasting if runnable.capture.has_views else ()
         return runnable.capture.finish(results, inputs, found[2], not is_rehearsal.get())
