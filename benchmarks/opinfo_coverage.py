@@ -74,7 +74,7 @@ def observe(function, tensors):
     outputs = function(*tensors)
     if trained := [y for y in outputs if y.requires_grad]:
         generator = torch.Generator().manual_seed(9)
-        seeds = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in trained]
+        seeds = [torch.randn(y.shape, generator=generator).to(y) for y in trained]
         torch.autograd.backward(trained, seeds)
     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in tensors]
     return [x.detach().clone() for x in (*outputs, *gradients, *tensors)]
@@ -113,10 +113,10 @@ def judge(op, sample):
     return Verdict("fallback" if names else "native", ", ".join(names))
 
 
-def judge_operator(op, count, seed):
+def judge_operator(op, count, seed, device):
     """The worst verdict among `count` samples."""
     torch.manual_seed(seed)
-    samples = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
+    samples = list(op.sample_inputs(device, torch.float32, requires_grad=op.supports_autograd))
     chosen = random.Random(seed).sample(samples, min(count, len(samples)))
     verdicts = (judge(op, sample) for sample in chosen)
     return min(verdicts, key=lambda v: WORST_FIRST.index(v.kind), default=Verdict("skipped"))
@@ -155,6 +155,7 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--samples", type=int, default=3, help="for each operator")
     parser.add_argument("--seed", type=int, default=0, help="picks the samples")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--page", type=Path, help="where to write the list of fallbacks")
     args = parser.parse_args()
     if args.page and args.words:
@@ -165,8 +166,8 @@ def main():
         name = op.full_name
         is_wanted = not args.words or any(word in name for word in args.words)
         is_repeatable = not any(word in name for word in UNREPEATABLE)
-        if is_wanted and is_repeatable and torch.float32 in op.supported_dtypes("cpu"):
-            verdicts[name] = verdict = judge_operator(op, args.samples, args.seed)
+        if is_wanted and is_repeatable and torch.float32 in op.supported_dtypes(args.device):
+            verdicts[name] = verdict = judge_operator(op, args.samples, args.seed, args.device)
             if verdict.kind != "native":
                 print(f"{verdict.kind:9} {name}  {verdict.detail}", flush=True)
     totals = Counter(verdict.kind for verdict in verdicts.values())
