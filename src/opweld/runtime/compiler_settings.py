@@ -25,9 +25,12 @@ def compiler_settings() -> Iterator[None]:
     with _compiling, shown_if_slow():
         limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
         sys.setrecursionlimit(limit + 6000)
-        gc.set_threshold(200_000, 1000)
+        gc.set_threshold(2_000_000, 1000)
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
+            # A collection is due. Taking two generations at once walks the survivors only once.
+            if gc.isenabled() and gc.get_count()[0] > thresholds[0] > 0:
+                gc.collect(1)
             gc.set_threshold(*thresholds)

@@ -57,6 +57,9 @@ class DecidingShapes(private.ShapeEnv):
     def _get_user_frame(self) -> None:
         """PyTorch would import half a second's worth of modules, to name a line in its own logs."""
 
+    def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
+        """The same goes for this log."""
+
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if self.values is None or sym_node.hint is not None:
             return super().evaluate_sym_node(sym_node, *args, **kwargs)

@@ -22,7 +22,7 @@ from opweld.process.interrupts import uninterrupted
 from opweld.pytorch import private
 from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.aten.shape_rules import SHAPE_RULES
-from opweld.pytorch.capture import claims, gradient_check, patches, shared_memory
+from opweld.pytorch.capture import claims, gradient_check, patches, shared_memory, size_arithmetic
 from opweld.pytorch.capture.backward import Gradients, running_gradients
 from opweld.pytorch.capture.custom_functions import apply_hooks
 from opweld.pytorch.capture.decisions import DecidingShapes
@@ -100,6 +100,7 @@ class Recording:
                 patches.composite_ops_kept(table, SHAPE_RULES),
                 patches.compiling(),
                 patches.without_cudnn(),
+                size_arithmetic.remembered_for(self.shapes),
             ):
                 self.module = make_fx(lambda: self._trace(interrupts), table)()
             self._tidy()
