@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -45,16 +46,14 @@ class CodeGenerator:
 
 def generate_object(text: str, target: Target) -> bytes:
     """The emitter has placed and vectorised everything, so only code generation runs."""
+    # This leaves out unwind tables. Those of code in scattered pages would claim all that lies
+    # between, and libgcc 13 and later then keep a freed one, on which the next backtrace crashes.
+    text = re.sub(r"(define .*) \{\n", r"\1 nounwind {\n", text)
     with (
         target_machine(target) as machine,
         llvm.parse_assembly(text, llvm.create_context()) as module,
     ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        # This leaves out unwind tables. Those of code in scattered pages would claim all that lies
-        # between, and libgcc 13 and later then keep a freed one, on which the next backtrace crashes.
-        for function in module.functions:
-            if not function.is_declaration:
-                function.add_function_attribute("nounwind")
         module.verify()
         # The module has a context and a machine to itself, so this needs no lock.
         with ffi.OutputString() as problem:
