@@ -25,7 +25,7 @@ from pathlib import Path
 
 import race
 import torch
-from workloads import GROUPS, WORKLOADS
+from race import GROUPS, WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
 ENGINES = ("eager", "inductor", "opweld")
@@ -121,11 +121,14 @@ def report(group: str, table: dict[str, dict[str, race.Row]]) -> bool:
     """Whether opweld gave the right results wherever eager did not raise."""
     leads = {}
     for name, rows in table.items():
-        if all("step_ms" in row for row in rows.values()):
+        # A peer that raises is out of the race. One that was only late might have won it.
+        if "step_ms" in rows["opweld"] and all(x.get("error") != LATE for x in rows.values()):
             leads[name] = race.lead(rows)
         print(name, f"lead {leads[name]:.2f}x" if name in leads else "")
         for engine, row in rows.items():
-            figures = row.get("error") or f"{row['step_ms']:8.3f} ms {row['peak_mb']:5.0f} MB"
+            figures = row.get("error") or (
+                f"{row['step_ms']:8.3f} ms {row['warm_up_s']:5.1f} s {row['peak_mb']:5.0f} MB"
+            )
             print(f"  {engine:12} {figures}", flush=True)
     if leads:
         mean = statistics.geometric_mean(leads.values())

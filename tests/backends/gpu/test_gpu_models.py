@@ -125,6 +125,28 @@ def test_backward_through_a_compiled_layer_and_a_fallback(on_device):
     assert ("matmul",) in [kernel.ops for kernel in compiled.report().kernels]
 
 
+def test_a_compiled_layer_leaves_convolution_and_attention_to_the_library(on_device):
+    def function(first, second, x):
+        y = second(first(x).relu()).flatten(2)[:, None]
+        return F.scaled_dot_product_attention(y, y, y)
+
+    def results(layer, x):
+        return (y := layer(x)), torch.autograd.grad(y.sin().sum(), list(layer.parameters()))
+
+    model = Calls(function, nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 4, 3, stride=2))
+    expected = results(model, x := torch.randn(2, 3, 7, 7))
+    compiled = opweld.compile(on_device(copy.deepcopy(model)), options=STRICT)
+    assert_close(results(compiled, on_device(x)), expected, rtol=1e-4, atol=1e-5)
+    calls = [x.ops[0] for x in compiled.report().kernels if x.name.startswith("library")]
+    assert [calls.count(name) for name in ("conv", "conv_weight_grad", "attention")] == [2, 2, 1]
+
+
+def test_a_steady_step_takes_the_shortcut_with_its_numbers_from_the_host(on_device):
+    model = scored(nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 2)), F.mse_loss)
+    step = assert_like_cpu(on_device, model, (torch.randn(8, 3), torch.randn(8, 2)), ADAMW, 9)
+    assert compiled_behind(step)._shortcuts.current.calls > 2
+
+
 def test_attention_gives_zeros_where_no_key_may_be_seen(on_device):
     mask = torch.rand(2, 1, 5, 5) < 0.6
     mask[0, 0, 2] = False

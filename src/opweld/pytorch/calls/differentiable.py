@@ -17,6 +17,7 @@ from opweld.pytorch.calls.runnable import Run, Runnable
 from opweld.pytorch.capture.forward import Output
 from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.layouts import Layout, layout_of
+from opweld.runtime.backends import backend_for
 from opweld.runtime.driver import Driver
 from opweld.transforms.autodiff.partition import Partition
 from opweld.transforms.autodiff.sections import split_sections
@@ -78,8 +79,9 @@ class DifferentiableRunnable(Runnable):
         # Weights change only in an optimizer's step, which comes after the backward.
         weights = {i for i in self.capture.state if inputs[i].requires_grad}
         changeable = [x.stored for i, x in enumerate(inputs) if i not in weights]
+        decompose = backend_for(self.capture.device).decompose
         self._partition = partition = Partition(
-            graph, parts, list(self._targets), overwritten, len(self.outputs), changeable
+            graph, parts, list(self._targets), decompose, overwritten, len(self.outputs), changeable
         )
         fresh = (*partition.forward.outputs[: len(self.outputs)], *partition.extra)
         positions = {value: i for i, value in enumerate((*graph.inputs, *fresh))}

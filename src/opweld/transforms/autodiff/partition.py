@@ -12,7 +12,6 @@ from opweld.ops.primitives.sources import full
 from opweld.ops.primitives.views import View
 from opweld.transforms.autodiff.backpropagation import backpropagate
 from opweld.transforms.autodiff.custom_gradient import Incoming
-from opweld.transforms.decomposition import to_prim
 from opweld.transforms.rewriting import replay
 
 # From the type of an output's gradient to a graph input, and the gradient as a view of that input.
@@ -33,6 +32,7 @@ class Partition:
     outputs, and the values at which their gradient stops. `counts` are the outputs of `forward`
     that hold data-dependent sizes.
     `read` holds the inputs from which the gradients can be computed with nothing else saved.
+    `decompose` gives a graph in the back end's primitives.
     """
 
     def __init__(
@@ -40,12 +40,13 @@ class Partition:
         graph: Graph,
         sections: Sequence[tuple[Sequence[int], Sequence[Value]]],
         targets: Sequence[Value],
+        decompose: Callable[[Graph], Graph],
         overwritten: Collection[Value] = (),
         returned: int | None = None,
         changeable: Collection[Value] = (),
     ) -> None:
         self._graph, self._targets, self._sections = graph, targets, sections
-        self._primitives = to_prim(graph)
+        self._decompose, self._primitives = decompose, decompose(graph)
         self._pulled: dict[Hashable, list[Value | None]] = {}
         outputs = self._primitives.outputs
         by_section = [
@@ -125,7 +126,7 @@ class Partition:
         gradients = self._pull(positions, cuts)
         parts = [() if g is None else rows_of(g) or (g,) for g in gradients]
         present = tuple(x for own in parts for x in own)
-        found = iter(to_prim(Graph(self._graph.inputs, present)).outputs)
+        found = iter(self._decompose(Graph(self._graph.inputs, present)).outputs)
         return [[next(found) for _ in own] for own in parts]
 
 
