@@ -13,6 +13,7 @@ T = TypeVar("T")
 _instances: dict[Hashable, weakref.ref[Any]] = {}
 _lock = threading.RLock()
 _serials = itertools.count()
+_set = object.__setattr__
 
 
 def exact(value: Any) -> Hashable:
@@ -39,7 +40,8 @@ class cached(Generic[T]):
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        value = instance.__dict__[self._name] = self._function(instance)
+        # Asking for `__dict__` would give each instance one, for the collector to walk.
+        _set(instance, self._name, value := self._function(instance))
         return value
 
 
@@ -63,7 +65,7 @@ class Interning(type):
         with _lock:
             if (known := _instances.get(key)) is None or (instance := known()) is None:
                 instance = type.__call__(cls, *fields)
-                instance.__dict__["serial"] = next(_serials)
+                _set(instance, "serial", next(_serials))
                 _instances[key] = reference = _Reference(instance, _forget)
                 reference.key = key
         return instance

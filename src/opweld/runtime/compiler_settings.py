@@ -21,15 +21,19 @@ def compiler_settings() -> Iterator[None]:
 
     Passes recurse over expressions, whose depth is bounded but can pass Python's default. They also
     make many small objects, and collecting those each time would walk all of PyTorch's.
+    Threads take short turns, since those that run LLVM wait for one between any two of its calls.
     """
     with _compiling, shown_if_slow():
         limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
         sys.setrecursionlimit(limit + 6000)
         gc.set_threshold(2_000_000, 1000)
+        turn = sys.getswitchinterval()
+        sys.setswitchinterval(min(turn, 0.0005))
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
+            sys.setswitchinterval(turn)
             # A collection is due. Taking two generations at once walks the survivors only once.
             if gc.isenabled() and gc.get_count()[0] > thresholds[0] > 0:
                 gc.collect(1)

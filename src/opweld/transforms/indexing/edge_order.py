@@ -4,6 +4,8 @@ The permutation moves down to the indices and weights that a message is made of.
 and every layer shares them, and the message itself is then computed in sorted order.
 """
 
+import functools
+
 from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS, INT32, INT64
@@ -43,6 +45,8 @@ class EdgeOrders:
         self._costs = costs
         self._moved: dict[tuple[Value, int, Value], Value] = {}
         self._dear: dict[tuple[Value, int, bool], bool] = {}
+        # The walks from many values pass the same parts.
+        self._operands, self._length = functools.cache(edge_operands), functools.cache(row_length)
         self.homes: dict[Part, Value] = {}
         self.shared: set[Value] = set()  # the values that have several readers
 
@@ -98,7 +102,7 @@ class EdgeOrders:
             if item in seen:
                 continue
             seen.add(item)
-            op, operands, length = part.op, edge_operands(part, at), row_length(part, at)
+            op, operands, length = part.op, self._operands(part, at), self._length(part, at)
             used = min(used, length)
             is_shared |= part in self.shared and part is not value
             if not is_swept:

@@ -64,6 +64,7 @@ class _Sorter:
         wanted = dict.fromkeys(node for nodes in scatters.values() for node in nodes)
         self._sweeps = Sweeps(graph.nodes, [] if for_gpu else swept_scatters(graph.nodes, wanted))
         self._orders = EdgeOrders(costs)
+        self._sorts: dict[tuple[Value, Size, int], Value] = {}
         self._new: dict[Value, Value] = {x: x for x in graph.inputs}
         uses = graph.uses()
         # Indices come first, so that the order of a sweep is there for whatever joins it.
@@ -88,7 +89,9 @@ class _Sorter:
         count = sweep.scatter.outputs[0].shape[sweep.scatter.op.attributes["axis"]]
         if not all(self._new.get(x.value) is x.value for x in _data_sizes(count)):
             return None
-        return Again(sweep.depth)(GroupBy(count)(as_int32(index, count))[0])
+        if (key := (index, count, sweep.depth)) not in self._sorts:
+            self._sorts[key] = Again(sweep.depth)(GroupBy(count)(as_int32(index, count))[0])
+        return self._sorts[key]
 
     def _joined(self, old: Node, node: Node) -> Node:
         """A sum over all edges joins a sweep. Other readers get the edges in the given order."""
