@@ -358,3 +358,11 @@ def test_each_task_runs_once_at_any_number_of_threads(rows):
             driver.run([array.ctypes.data for array in (totals[-1], x, weight)])
         np.testing.assert_array_equal(totals[-1], totals[0])
     np.testing.assert_allclose(totals[0].sum(1), 97, rtol=1e-5)
+
+
+def test_a_left_operand_whose_batch_axis_is_last_is_copied_into_rows():
+    a, b = arrays((70, 16, 48), (48, 16, 256))
+    compiled = opweld.build(opweld.trace(lambda a, b: ops.transpose(a, (2, 0, 1)) @ b, a, b))
+    testing.assert_close(compiled(a, b), a.transpose(2, 0, 1) @ b)
+    products = [line for line in compiled.graph("loops").splitlines() if "dot(" in line]
+    assert products and not any("in0[" in line for line in products)

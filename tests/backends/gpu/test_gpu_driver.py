@@ -53,6 +53,25 @@ def test_a_kernel_is_launched_by_address_through_the_driver(interpreter, monkeyp
         launch(STREAM, 5, tensors, [1, 2])
 
 
+def test_a_copy_hands_the_driver_whole_addresses_and_the_current_stream(monkeypatch):
+    def called(name):
+        def function(*words):
+            seen.append((name, *words))
+            return 0
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * counts[name])(function)
+
+    seen, counts = [], {"cuMemcpyAsync": 4, "cuStreamSynchronize": 1}
+    # Like those of a loaded library, these pointers know nothing of their parameters.
+    functions = {name: called(name) for name in counts}
+    bare = {name: ctypes.cast(x, ctypes.CFUNCTYPE(ctypes.c_int)) for name, x in functions.items()}
+    monkeypatch.setattr(cuda_driver, "_library", lambda: mock.Mock(**bare))
+    monkeypatch.setattr(Cuda, "stream", lambda _: 2**45)
+    (card := Cuda("cuda:0")).copy(2**46, 2**47, 2**33)
+    card.wait()
+    assert seen == [("cuMemcpyAsync", 2**46, 2**47, 2**33, 2**45), ("cuStreamSynchronize", 2**45)]
+
+
 def test_streams_keep_their_order_and_the_memory_that_they_use(monkeypatch):
     current, tensor, card = mock.Mock(cuda_stream=STREAM), mock.Mock(), Cuda("cuda:0")
     monkeypatch.setattr(Cuda, "stream", lambda _: STREAM)

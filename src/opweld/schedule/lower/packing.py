@@ -8,6 +8,7 @@ from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Shape, Variable
 from opweld.schedule import cost
 from opweld.schedule.machine import Machine
+from opweld.schedule.reshaping import step_length
 from opweld.schedule.stages import Stage
 
 # An operand that is read fewer times than this is not worth a copy.
@@ -178,7 +179,19 @@ def _needs_turning(
         return 2 * step >= FAR_APART and columns >= _MANY_COLUMNS and count <= _MOST_COPIES * held
     if step >= _ONE_SET:
         return columns >= _SOME_COLUMNS
-    return step >= FAR_APART and columns > 2 * machine.panel(operand.dtype)
+    is_spread = step >= FAR_APART or _is_scattered(operand, stage)
+    return is_spread and columns > 2 * machine.panel(operand.dtype)
+
+
+def _is_scattered(operand: Load, stage: Stage) -> bool:
+    """Whether each element of one matrix has a cache line to itself, as when a batch axis is last."""
+    other = frozenset().union(
+        *(x.leaves for x in stage.folds[-1].body.children if x is not operand)
+    )
+    rows = (v for v in stage.variables if v in operand.leaves and v not in other)
+    steps = [step_length(operand.address, v) for v in rows]
+    steps += (step_length(operand.address, x.variable) for x in stage.folds[-1].loops)
+    return min(steps) * operand.dtype.itemsize >= cost.LINE_BYTES
 
 
 def _needs_panels(
