@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opweld
 from opweld.pytorch.capture import patches
+from opweld.pytorch.capture.decisions import DecidingShapes
 from opweld.pytorch.capture.recording import Request, record
 
 
@@ -127,3 +128,8 @@ def test_ctrl_c_ends_a_trace_that_would_not_end():
         signal.signal(signal.SIGINT, handler)
     assert not log and sys.gettrace() is before
     assert opweld.inference_model(torch.neg, options=STRICT)(torch.ones(1)).tolist() == [-1]
+
+
+def test_pytorchs_errors_about_sizes_have_a_line_to_name():
+    place, _ = DecidingShapes(may_guess=True)._get_stack_summary()
+    assert "decisions.py:" in str(place)

@@ -54,8 +54,12 @@ class DecidingShapes(private.ShapeEnv):
         self._sites: set[Any] = set()
         self._numbers = 0
 
-    def _get_user_frame(self) -> None:
-        """PyTorch would import half a second's worth of modules, to name a line in its own logs."""
+    def _get_user_frame(self) -> FrameType:
+        """PyTorch would import half a second's worth of modules, to name a line in its own logs.
+
+        Any frame will do, but PyTorch 2.11 cannot word its errors without one.
+        """
+        return sys._getframe()
 
     def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
         """The same goes for this log."""
