@@ -230,17 +230,14 @@ def map_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
     changed = {x: new for x in size.atoms if (new := change(x)) is not x.size and new != x.size}
     if not changed:
         return size
-    summed: dict[Monomial, int] = {}
+    items: list[tuple[Monomial, int]] = []
     for monomial, factor in size.terms.items():
         if changed.keys().isdisjoint(monomial):
-            summed[monomial] = summed.get(monomial, 0) + factor
-            continue
-        new = 1
-        for atom in monomial:
-            new = changed.get(atom, atom.size) * new
-        for part, scale in terms(new).items():
-            summed[part] = summed.get(part, 0) + factor * scale
-    return _from_terms(summed)
+            items.append((monomial, factor))
+        else:
+            new = product([changed.get(atom, atom.size) for atom in monomial])
+            items += [(part, factor * scale) for part, scale in terms(new).items()]
+    return _collect(items)
 
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:

@@ -47,7 +47,7 @@ class CodeGenerator:
 def generate_object(text: str, target: Target) -> bytes:
     """The emitter has placed and vectorised everything, so only code generation runs."""
     # This leaves out unwind tables. Those of code in scattered pages would claim all that lies
-    # between, and libgcc 13 and later then keep a freed one, on which the next backtrace crashes.
+    # between, and a recent libgcc then keeps a freed one, on which the next backtrace crashes.
     text = re.sub(r"(define .*) \{\n", r"\1 nounwind {\n", text)
     with (
         target_machine(target) as machine,

@@ -55,11 +55,11 @@ class Frame:
         return self.new(buffer)
 
     def copy_in(self, buffer: Buffer, address: int) -> None:
-        if count := self.count(buffer) * buffer.dtype.itemsize:
+        if count := self.size(buffer.bytes):
             self.device.copy(self.tensors[buffer].data_ptr(), address, count)
 
     def copy_out(self, buffer: Buffer, address: int) -> None:
-        if count := self.count(buffer) * buffer.dtype.itemsize:
+        if count := self.size(buffer.bytes):
             self.device.copy(address, self.tensors[buffer].data_ptr(), count)
 
     def new(self, buffer: Buffer) -> Tensor:

@@ -62,7 +62,7 @@ class DecidingShapes(private.ShapeEnv):
         return sys._getframe()
 
     def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
-        """The same goes for this log."""
+        """This log would import those modules too."""
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if self.values is None or sym_node.hint is not None:

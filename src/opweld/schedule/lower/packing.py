@@ -9,7 +9,7 @@ from opweld.ir.sizes import Shape, Variable
 from opweld.schedule import cost
 from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import step_length
-from opweld.schedule.stages import Stage
+from opweld.schedule.stages import Stage, reuse_loops
 
 # An operand that is read fewer times than this is not worth a copy.
 REUSE = 48
@@ -185,13 +185,10 @@ def _needs_turning(
 
 def _is_scattered(operand: Load, stage: Stage) -> bool:
     """Whether each element of one matrix has a cache line to itself, as when a batch axis is last."""
-    other = frozenset().union(
-        *(x.leaves for x in stage.folds[-1].body.children if x is not operand)
-    )
-    rows = (v for v in stage.variables if v in operand.leaves and v not in other)
-    steps = [step_length(operand.address, v) for v in rows]
-    steps += (step_length(operand.address, x.variable) for x in stage.folds[-1].loops)
-    return min(steps) * operand.dtype.itemsize >= cost.LINE_BYTES
+    product = stage.folds[-1]
+    rows = (x for x in reuse_loops(stage.loops, product) if x.variable in operand.leaves)
+    step = min(step_length(operand.address, x.variable) for x in (*rows, *product.loops))
+    return step * operand.dtype.itemsize >= cost.LINE_BYTES
 
 
 def _needs_panels(
