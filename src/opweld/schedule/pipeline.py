@@ -79,6 +79,7 @@ def _steps(
     as_one_task: bool = False,
 ) -> tuple[Step, ...]:
     fusion = Fusion(units, given, results, machine)
+    fusion.merge_segment_loops()
     # Updates stay apart for now: once a weight is overwritten, nothing can be recomputed from it.
     fusion.merge_producers(with_updates=False)
     # Whether to recompute depends on the kernels, and which buffers a kernel reads depends on that.

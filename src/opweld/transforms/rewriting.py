@@ -73,6 +73,18 @@ def rewrite_nodes(
     return graph.with_new(new)
 
 
+def replace_values(graph: Graph, same: dict[Value, Value]) -> Graph:
+    """Replaces values by equal ones, which may stand later in the graph."""
+    new: dict[Value, Value] = {}
+    for old in graph.nodes if same else ():
+        made = same.get(old.outputs[0], old.outputs[0])
+        for node in nodes_behind([made], new):
+            with at_source(node.source):
+                new.update(zip(node.outputs, remake(node, new, {}).outputs, strict=True))
+        new[old.outputs[0]] = new[made]
+    return graph.with_new(new)
+
+
 def remake(node: Node, new: Mapping[Value, Value], sizes: Mapping[Atom, Size]) -> Node:
     """The node's op on the new versions of its inputs and sizes."""
     op, inputs = moved_op(node, new, sizes), tuple([new.get(x, x) for x in node.inputs])

@@ -68,6 +68,17 @@ class Fusion:
         self.ordering = Ordering(self.groups)
         self.ordering.renumber()
 
+    def merge_segment_loops(self) -> None:
+        """Merges sums over the same segments that read the same computed rows, and so share them."""
+        stages = [x for x in self.units if isinstance(x, Stage)]
+        computed, first = {x.buffer for x in stages if not x.folds}, dict[Hashable, Stage]()
+        for stage in (x for x in stages if x.is_ragged and not self.machine.is_gpu):
+            loops = stage.folds[0].loops
+            along = {stage.lane, *(loop.variable for loop in loops)}
+            for x in stage.loads:
+                if x.buffer in computed and along <= x.leaves and not x.children:
+                    self._try_merge(first.setdefault((loops, x), stage), stage)
+
     def merge_producers(self, *, with_updates: bool) -> None:
         """Merges along the flow of data, earliest consumer and largest buffer first.
 

@@ -90,11 +90,21 @@ class EdgeOrders:
             row_bytes = row_length(value, axis) * value.dtype.itemsize
             kept = costs.store_row(row_bytes, edges) + costs.fetch_row(row_bytes, edges)
             premium = _MEMORY_PREMIUM * (2 if row_bytes * edges > _MANY_BYTES else 1)
-            self._dear[key] = self._time_again(*key) > premium * kept
+            again, fetched = self._time_again(*key)
+            if is_swept:
+                # Where its own sweep has it anyway, one row is better kept than several.
+                is_fewer = value in self.shared and fetched > row_bytes
+                self._dear[key] = is_fewer or again > premium * kept
+            else:
+                self._dear[key] = again > premium * kept and not _outgrows_sources(value, axis)
         return self._dear[key]
 
-    def _time_again(self, value: Value, axis: int, is_swept: bool) -> float:
-        """The time to compute one row again. In a sweep, what others read decides for itself."""
+    def _time_again(self, value: Value, axis: int, is_swept: bool) -> tuple[float, int]:
+        """The time to compute one row again, and the bytes of other rows that are kept for that.
+
+        In a sweep, what others read decides for itself.
+        """
+        fetched: dict[Value, int] = {}
         costs, edges, functions = self._costs, sizes.estimate(value.shape[axis]), []
         total, pending, seen = 0.0, [(value, axis, row_length(value, axis), False)], set()
         while pending:
@@ -113,6 +123,7 @@ class EdgeOrders:
                 )
                 is_kept = is_computed and (type(op) is Matmul or self._is_dear(part, at, True))
             if is_kept:
+                fetched[part] = length * part.dtype.itemsize
                 total += costs.fetch_row(used * part.dtype.itemsize, edges)
                 continue
             if isinstance(op, Matmul):
@@ -128,12 +139,34 @@ class EdgeOrders:
                 total += costs.fetch_row(used * part.dtype.itemsize, edges)
             mixes = isinstance(op, Matmul | Reduce)
             pending += [(x, a, row_length(x, a) if mixes else used, is_shared) for x, a in operands]
-        return total + costs.compute_row(functions)
+        return total + costs.compute_row(functions), sum(fetched.values())
 
     def _find_home(self, value: Value, axis: int, default: Value) -> Value:
         """Outside a sweep, a value follows what it is made of."""
         parts = [(value, axis)] if isinstance(default.op, Again) else edge_parts(value, axis)
         return next((self.homes[x] for x in parts if x in self.homes), default)
+
+
+def _outgrows_sources(value: Value, axis: int) -> bool:
+    """Whether it is far larger than all that it is made of. The scheduler never keeps such a value."""
+    sources = set()
+    for part, at in edge_parts(value, axis):
+        if part.op == Take(at):
+            sources.add(part.operands[0])
+        elif (
+            isinstance(part.op, Matmul | Reduce | Concat)
+            or not edge_operands(part, at)
+            and not isinstance(part.op, Full | Broadcast)
+        ):
+            sources.add(part)
+    return 4 * sum(map(_likely_bytes, sources)) < _likely_bytes(value)
+
+
+def _likely_bytes(x: Value) -> int:
+    """A sorted index is narrowed to 32 bits."""
+    return (
+        sizes.estimate(sizes.product(x.shape)) * (INT32 if x.dtype == INT64 else x.dtype).itemsize
+    )
 
 
 def _sort_of(order: Value) -> Value:

@@ -57,6 +57,16 @@ def swept_scatters(nodes: Sequence[Node], scatters: Container[Node]) -> list[Nod
     return [node for node in nodes if node in scatters and is_swept(node)]
 
 
+def scatter_depths(nodes: Sequence[Node]) -> dict[Value, int]:
+    """For each computed value, the most scatters of floats on end that it waits for."""
+    depths: dict[Value, int] = {}
+    for node in nodes:
+        depth = max((depths.get(x, 0) for x in node.needs), default=0)
+        is_scatter = isinstance(node.op, ScatterReduce) and node.outputs[0].dtype in FLOATS
+        depths.update(dict.fromkeys(node.outputs, depth + is_scatter))
+    return depths
+
+
 def _is_input(x: Value) -> bool:
     return x.op is None or isinstance(x.op, View) and _is_input(x.operands[0])
 
@@ -68,13 +78,9 @@ class Sweeps:
         self.of_scatter: dict[Node, Sweep] = {}
         self.places: dict[Value, Place] = {}
         self.homes: dict[Value, Sweep] = {}
-        self._depths: dict[Value, int] = {}
+        self._depths = scatter_depths(nodes if swept else ())
         if not swept:
             return
-        for node in nodes:
-            depth = max((self._depths.get(x, 0) for x in node.needs), default=0)
-            is_scatter = isinstance(node.op, ScatterReduce) and node.outputs[0].dtype in FLOATS
-            self._depths.update(dict.fromkeys(node.outputs, depth + is_scatter))
         claims: dict[Value, tuple[int, Sweep]] = {}
         sweeps = [Sweep(node, self._depths[node.inputs[2]]) for node in swept]
         # Of two sweeps side by side, the one in the oldest order leads: it reads stored rows on end.

@@ -3,7 +3,7 @@
 import dataclasses
 from functools import partial
 
-from opweld.ir.graph import Graph, Node, Op, Value, nodes_behind
+from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.sizes import Size
 from opweld.ir.source import at_source
 from opweld.ops.primitives.checks import Check
@@ -12,7 +12,7 @@ from opweld.ops.primitives.indexing import ScatterReduce, Take, in_range, wrap_n
 from opweld.transforms.indexing.edge_products import move_matmul_off_edges
 from opweld.transforms.indexing.flat_rows import flatten_rows
 from opweld.transforms.log import RewriteLog
-from opweld.transforms.rewriting import remake, rewrite
+from opweld.transforms.rewriting import replace_values, rewrite
 
 
 def rewrite_indexing(graph: Graph, log: RewriteLog) -> Graph:
@@ -42,7 +42,7 @@ def _spread_memory_shares(graph: Graph) -> Graph:
             with at_source(node.source):
                 limited = dataclasses.replace(node.op, memory_share=share)  # type: ignore[call-arg]
                 same[node.outputs[0]] = limited(*node.inputs)
-    return _merge(graph, same)
+    return replace_values(graph, same)
 
 
 def _remove_expansion(log: RewriteLog, node: Node) -> Value | None:
@@ -79,16 +79,4 @@ def _share_checks(graph: Graph) -> Graph:
             same[checked] = same[wrap_negative(checked, bound)] = strict[index, bound]
         else:
             same[checked] = wrapping[index, bound]
-    return _merge(graph, same)
-
-
-def _merge(graph: Graph, same: dict[Value, Value]) -> Graph:
-    """Replaces values by equal ones, which may stand later in the graph."""
-    new: dict[Value, Value] = {}
-    for old in graph.nodes if same else ():
-        made = same.get(old.outputs[0], old.outputs[0])
-        for node in nodes_behind([made], new):
-            with at_source(node.source):
-                new.update(zip(node.outputs, remake(node, new, {}).outputs, strict=True))
-        new[old.outputs[0]] = new[made]
-    return graph.with_new(new)
+    return replace_values(graph, same)

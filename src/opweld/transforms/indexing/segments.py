@@ -23,6 +23,7 @@ from opweld.ops.primitives.segments import Again, GroupBy, ScatterChunks, Segmen
 from opweld.ops.primitives.sources import filled_with, full, iota
 from opweld.ops.primitives.views import narrow, replace_axis, reshape
 from opweld.transforms.costs import Costs
+from opweld.transforms.indexing.destination_factors import factor_out_destinations
 from opweld.transforms.indexing.edge_axes import edge_parts
 from opweld.transforms.indexing.edge_order import EdgeOrders, as_int32
 from opweld.transforms.indexing.edge_products import fans_out
@@ -52,6 +53,7 @@ def sort_scatters(
     looped = {index: nodes for index, nodes in scatters.items() if index.shape[0] not in counts}
     graph = rewrite(graph, functools.partial(_sum_by_destination, looped))
     if not for_gpu:
+        graph = factor_out_destinations(graph, _worth_sorting(graph, scratch_limit, for_gpu))
         scatters = _worth_sorting(graph, scratch_limit, for_gpu)
         graph = shape_messages(graph, itertools.chain(*scatters.values()))
     return _Sorter(graph, _worth_sorting(graph, scratch_limit, for_gpu), costs, for_gpu).result
