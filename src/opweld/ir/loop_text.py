@@ -101,7 +101,8 @@ class _Writer:
             sign = f"{store.combine}=" if store.combine else "="
             hint = " past the caches" * store.bypasses_caches
             yield f"  {self._access(store.target)}{hint} {sign} {self._expr(store.value)}"
-        yield from (f"  prefetch {self._access(load)}" for load in nest.prefetches)
+        pace = f" for {self._loops([nest.meanwhile])}" if nest.meanwhile else ""
+        yield from (f"  prefetch {self._access(load)}{pace}" for load in nest.prefetches)
 
     def _expr(self, expr: Expr, *, is_operand: bool = False) -> str:
         if expr in self._bound:

@@ -52,7 +52,8 @@ class Nest:
 
     With `lanes`, the points of the last loop are independent, so they may share a vector. With
     `ordered`, a point may read what an earlier one stored, and the outer loops run in order.
-    `prefetches` are hints, which may point past the end of their buffers.
+    `prefetches` are hints, which may point past the end of their buffers. They go with each point,
+    or with each point of `meanwhile`, which is spread evenly over the nest's time.
     """
 
     loops: tuple[Loop, ...]
@@ -60,6 +61,7 @@ class Nest:
     lanes: bool
     ordered: bool = False
     prefetches: tuple[Load, ...] = ()
+    meanwhile: Loop | None = None
 
     @cached
     def exprs(self) -> list[Expr]:

@@ -7,11 +7,11 @@ cache that holds what is touched between two uses of a byte.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from opweld.ir import sizes
-from opweld.ir.scalar import Apply, Buffer, Expr, Fold, Load
+from opweld.ir.scalar import Apply, Buffer, Expr, Fold, Load, walk
 from opweld.ir.sizes import Atom
 from opweld.schedule.machine import Machine
 
@@ -54,6 +54,11 @@ def instructions(exprs: Iterable[Expr]) -> int:
     return total
 
 
+def has_polynomial(exprs: Iterable[Expr]) -> bool:
+    """Whether one of them is a long chain of instructions, as an exponential is."""
+    return any(isinstance(x, Apply) and function_instructions(x.function) > 10 for x in exprs)
+
+
 def issue(count: float, machine: Machine) -> float:
     """The time of so many vector instructions. They have other units beside the multipliers."""
     return count / (1.25 * machine.multiply_adds)
@@ -83,6 +88,15 @@ def is_far(buffer: Buffer, machine: Machine) -> bool:
 def is_large(buffer: Buffer, machine: Machine) -> bool:
     """Whether little of it is in a core's own caches, even just after its use."""
     return buffer.likely_bytes > 4 * machine.level2_bytes
+
+
+def is_unforeseen(load: Load, written: Container[Buffer], machine: Machine) -> bool:
+    """Whether it gathers from afar, by indices that can be read ahead since they are not `written`."""
+    sources = [x for x in walk(load.children) if isinstance(x, Load | Fold)]
+    indices = [x for x in sources if isinstance(x, Load) and x.buffer not in written]
+    # The hardware foresees rows that come in rising order.
+    is_rising = all(x.buffer.is_sorted and not x.children for x in indices)
+    return len(indices) == len(sources) and not is_rising and is_far(load.buffer, machine)
 
 
 def between_kernels(count: float, size: float, machine: Machine) -> float:

@@ -14,17 +14,17 @@ from opweld.backends import maths
 from opweld.backends.cpu.bypassing import can_bypass, store_past_caches
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import WOVEN, evaluate_all, outside_folds, run_folds
-from opweld.backends.cpu.prefetching import prefetch_rows, tail_accesses
+from opweld.backends.cpu.prefetching import prefetch_meanwhile, prefetch_rows, tail_accesses
 from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
 from opweld.backends.cpu.writer import Register, Scope
-from opweld.ir import sizes
+from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
 from opweld.ir.sizes import Atom, Size
-from opweld.schedule.cost import LINE_BYTES, instructions, term_cycles
+from opweld.schedule.cost import LINE_BYTES, has_polynomial, instructions, term_cycles
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import reuse_loops
 
@@ -53,17 +53,21 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     shallow = [e for e in outside_folds(value for _, value in stores) if not isinstance(e, Fold)]
     late = tail_accesses(nest, shallow, environment.target.machine)
 
+    hints, progress = () if nest.meanwhile else nest.prefetches, dict[int, tuple[Size, Size]]()
+
     def enter(scope: Scope, depth: int, tile: list[dict[Atom, Size]]) -> None:
         if depth == len(levels):
+            prefetch_meanwhile(evaluator, scope, nest, progress.values())
             finish(scope, [Rewriter(point) for point in tile])
             return
         level = levels[depth]
 
         def visit(inner: Scope, points: list[Size], _: list[Register]) -> list[Register]:
             variable = level.loop.variable
+            step = level.lanes * level.copies
+            progress[depth] = (points[0] - loop.start) // step, sizes.ceil_divide(loop.count, step)
             if any(outer.lanes > 1 for outer in levels[:depth]):
-                position = (points[0] - loop.start) // level.copies
-                evaluator.passing[depth] = position, sizes.ceil_divide(loop.count, level.copies)
+                evaluator.passing[depth] = progress[depth]
             if depth == 0 and level.lanes == level.copies == 1 and not nest.ordered:
                 accesses = (expr for store in stores for expr in store)
                 prefetch_rows(evaluator, inner, level.loop, points[0], accesses)
@@ -85,7 +89,7 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
             run_folds(evaluator, [copy.expr(value) for copy in copies for _, value in stores])
         for first in range(0, len(copies), WOVEN):
             woven = copies[first : first + WOVEN]
-            for hint in nest.prefetches:
+            for hint in hints:
                 for copy in woven[:: _copies_in_line(levels[-1], hint)]:
                     evaluator.prefetch(scope, hint.buffer, copy.size(hint.address))
             for expr in shallow:
@@ -181,6 +185,9 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     # Folds over different loops run one after the other.
     together = max(Counter(fold.loops for fold in folds).values())
     accumulators = max(1, min(8, max(12, machine.registers // 2) // together))
+    if machine.registers < 32 and has_polynomial(scalar.walk(fold.body for fold in folds)):
+        # Their woven copies leave no registers for more sums.
+        accumulators = min(accumulators, WOVEN)
     row = across(_even(vectors, min(ROW_BYTES // machine.vector_bytes, accumulators)))
     bounds = [size for fold in folds for x in fold.loops for size in (x.start, x.count)]
     if not outer or any(outer[-1].loop.variable in sizes.leaves(x) for x in bounds):

@@ -1,21 +1,25 @@
 """Prefetches what the hardware cannot foresee: gathered rows, and a matmul's next panel."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from opweld.backends.cpu.expressions import Evaluator, lane_of
+from opweld.backends.cpu.expressions import Evaluator, Lane, lane_of
 from opweld.backends.cpu.writer import Scope
 from opweld.ir import sizes
 from opweld.ir.loops import Nest
-from opweld.ir.scalar import Buffer, Expr, Fold, Load, Loop, Rewriter, walk
+from opweld.ir.scalar import Apply, Buffer, Expr, Fold, Load, Loop, Rewriter, walk
 from opweld.ir.sizes import Size, Variable
-from opweld.schedule.cost import LINE_BYTES, is_far
+from opweld.schedule.cost import LINE_BYTES, is_far, is_unforeseen
 from opweld.schedule.machine import Machine
 
 # How many rows ahead to fetch, and the most of each row.
 LOOKAHEAD, MOST_LINES = 24, 8
+# Rows that pass through a polynomial take long, so fewer of them cover the wait.
+_SHORT_LOOKAHEAD = 10
 # A product of this many terms lasts as long as a fetch from memory.
 LONG_PRODUCT = 32
+# A pace is counted in so many parts of a step.
+_FRACTIONS = 64
 
 
 def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr) -> None:
@@ -39,6 +43,23 @@ def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr
             evaluator.prefetch(
                 scope, here.buffer, start + width * terms + pace * (tile * terms + done)
             )
+
+
+def prefetch_meanwhile(
+    evaluator: Evaluator, scope: Scope, nest: Nest, progress: Collection[tuple[Size, Size]]
+) -> None:
+    """One register tile's share of the nest's hints. `progress` has each loop's position and count."""
+    if (loop := nest.meanwhile) is None:
+        return
+    places, counts = zip(*progress, strict=True)
+    tile, tiles = sizes.flatten(places, counts), max(1, sizes.estimate(sizes.product(counts)))
+    tile = sizes.substitute(tile, {x: 0 for x in sizes.leaves(tile) if isinstance(x, Lane)})
+    pace = -(-_FRACTIONS * loop.estimate() // tiles)
+    first = evaluator.counter(evaluator.index(tile * pace // _FRACTIONS), loop.variable.extent)
+    for at in range(-(-pace // _FRACTIONS)):
+        change = Rewriter({loop.variable: loop.start + first + at})
+        for hint in nest.prefetches:
+            evaluator.prefetch(scope, hint.buffer, change.size(hint.address))
 
 
 def prefetch_next_rows(
@@ -82,21 +103,20 @@ def prefetch_rows(
     """At `point` of `loop`, asks for the rows that `exprs` will gather some points later."""
     variable, environment = loop.variable, evaluator.environment
     lines: dict[tuple[Buffer, Size], None] = {}
-    gathers = [x for x in walk(exprs) if isinstance(x, Load) and x.children]
+    parts = walk(exprs)
+    gathers = [x for x in parts if isinstance(x, Load) and x.children]
+    is_slow = any(isinstance(x, Apply) and x.function == "fma" for x in parts)
+    distance = _SHORT_LOOKAHEAD if is_slow else LOOKAHEAD
     # An index that is itself gathered has to arrive before the row that it names can be asked for.
     indices = set(walk(child for x in gathers for child in x.children))
     for load in gathers:
-        sources = [x for x in walk(load.children) if isinstance(x, Load | Fold)]
-        is_ready = all(isinstance(x, Load) and x.buffer not in evaluator.written for x in sources)
-        if not is_ready or not is_far(load.buffer, environment.target.machine):
+        if not is_unforeseen(load, evaluator.written, environment.target.machine):
             continue
-        # The hardware foresees rows that come in rising order.
-        if all(isinstance(x, Load) and x.buffer.is_sorted and not x.children for x in sources):
-            continue
+        sources = [x for x in walk(load.children) if isinstance(x, Load)]
         # An index that this kernel makes is there only as far as the loop itself reads it.
-        is_settled = all(isinstance(x, Load) and x.buffer in environment.settled for x in sources)
+        is_settled = all(x.buffer in environment.settled for x in sources)
         end = variable.extent if is_settled else loop.start + loop.count
-        ahead = sizes.minimum(point + LOOKAHEAD * (1 + (load in indices)), end - 1)
+        ahead = sizes.minimum(point + distance * (1 + (load in indices)), end - 1)
         inner = {x for x in load.leaves - {variable} if isinstance(x, Variable)}
         inner -= evaluator.variables.keys()
         if not any(variable in x.leaves for x in sources) or any(inner & x.leaves for x in sources):

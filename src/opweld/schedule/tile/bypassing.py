@@ -45,8 +45,7 @@ def results_to_bypass(
     def can_keep_tile(nest: Nest, buffer: Buffer) -> bool:
         """A piece of a concatenation would leave gaps in it."""
         width, points = widths.get(buffer, 0), sizes.product(loop.count for loop in nest.loops)
-        tile_bytes = sizes.estimate(tiling.height * width) * buffer.dtype.itemsize
-        return points == tiling.rows.count * width and tile_bytes <= machine.level2_bytes // 8
+        return points == tiling.rows.count * width and tiling.is_small(buffer, width, machine)
 
     return {
         buffer

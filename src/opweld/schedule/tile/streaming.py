@@ -28,11 +28,9 @@ def prefetch_later_tile(
     result = list(nests)
     if len(nests) == 1:
         return result
-    bypassing = {x.buffer for nest in nests for x in nest.stores if x.bypasses_caches}
     for buffer, width in widths.items():
         # Rows that come too early would push the present tile out of the cache.
-        tile_bytes = sizes.estimate(tiling.height * width) * buffer.dtype.itemsize
-        if buffer in bypassing or tile_bytes > machine.level2_bytes // 8:
+        if not tiling.is_small(buffer, width, machine):
             continue
         hosts = [
             at

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opweld.ir import sizes
-from opweld.ir.scalar import Loop
+from opweld.ir.scalar import Buffer, Loop
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.cost import LINE_BYTES
 from opweld.schedule.fuse.profit import alignment
@@ -34,6 +34,11 @@ class Tiling:
     height: Size
     block: Size
     strip: Strip | None = None
+
+    def is_small(self, buffer: Buffer, width: Size, machine: Machine) -> bool:
+        """Whether the second cache has room for one more tile of it, with rows of this length."""
+        tile_bytes = sizes.estimate(self.height * width) * buffer.dtype.itemsize
+        return tile_bytes <= machine.level2_bytes // 8
 
 
 def choose_tiling(cut: Cut, wanted: int, cycles: int, machine: Machine) -> Tiling:

@@ -1,0 +1,35 @@
+"""A tile's products fetch the rows of the next tile."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from eager import STRICT, assert_same
+
+import opweld
+from opweld.backends.cpu.host import host_target
+
+
+def message_passing(x, attributes, weight, pairs):
+    messages = (attributes @ weight).tanh() * x[pairs[0]]
+    return torch.zeros_like(x).index_add(0, pairs[1], messages)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("terms", "width"), [(20, 64), (64, 40), (16, 200)])
+def test_gathered_rows_are_fetched_by_indices_that_exist(terms, width, dynamic, monkeypatch):
+    host = host_target()
+    machine = dataclasses.replace(host.machine, level2_bytes=1 << 20)
+    target = dataclasses.replace(host, machine=machine)
+    monkeypatch.setattr("opweld.runtime.backends.host_target", lambda: target)
+    torch.manual_seed(0)
+    nodes, edges = 40_000, 50_001
+    shapes = (nodes, width), (edges, terms), (terms, width)
+    inputs = *map(torch.randn, shapes), torch.randint(nodes, (2, edges))
+    options = opweld.Options(strict=True, dynamic=True) if dynamic else STRICT
+    run = opweld.inference_model(message_passing, options=options)
+    assert_same(run(*inputs), message_passing(*inputs), 1e-3)
+    hints = re.findall(r"prefetch (\w+)\[(.*)\] for step in", run.graph("loops"))
+    assert len({name for name, _ in hints}) == 2
+    assert all(re.search(r"t\d+\[min\(", address) for _, address in hints)
