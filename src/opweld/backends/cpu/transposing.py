@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.ir import sizes
 from opweld.ir.loops import Nest
-from opweld.ir.scalar import Expr, Load, Loop
+from opweld.ir.scalar import Expr, Load, Loop, Rewriter
+from opweld.ir.sizes import Variable
 
 
 def transposed_loads(nest: Nest, loop: Loop, lanes: int) -> list[Load]:
@@ -17,10 +18,19 @@ def transposed_loads(nest: Nest, loop: Loop, lanes: int) -> list[Load]:
         load
         for load in nest.exprs
         if isinstance(load, Load)
-        and sizes.stride(load.address, loop.variable) in (1, -1)
+        and _is_contiguous(load, loop)
         and (step := sizes.stride(load.address, lane)) not in (0, 1)
         and (step is not None or not load.children)
     ]
+
+
+def _is_contiguous(load: Load, loop: Loop) -> bool:
+    """An address may divide the loop's variable, and still not jump within the loop's own range."""
+    if sizes.stride(load.address, loop.variable) in (1, -1):
+        return True
+    within = Variable("within", loop.count)
+    address = Rewriter({loop.variable: loop.start + within.size}).size(load.address)
+    return isinstance(loop.count, int) and sizes.stride(address, within) == 1
 
 
 def load_transposed(evaluator: Evaluator, columns: Sequence[Expr]) -> None:

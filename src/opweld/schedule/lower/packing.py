@@ -179,7 +179,10 @@ def _needs_turning(
         return 2 * step >= FAR_APART and columns >= _MANY_COLUMNS and count <= _MOST_COPIES * held
     if step >= _ONE_SET:
         return columns >= _SOME_COLUMNS
-    is_spread = step >= FAR_APART or _is_scattered(operand, stage)
+    # Many terms at half that distance overfill the sets that they use, even in the second cache.
+    terms = sizes.estimate(sizes.product(x.count for x in stage.value.loops))
+    is_long = 2 * step >= FAR_APART and 2 * step * terms >= machine.level2_bytes
+    is_spread = step >= FAR_APART or is_long or _is_scattered(operand, stage)
     return is_spread and columns > 2 * machine.panel(operand.dtype)
 
 
