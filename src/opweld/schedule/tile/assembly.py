@@ -34,6 +34,9 @@ from opweld.schedule.tile.streaming import prefetch_later_tile, stream_widths
 from opweld.schedule.tile.strips import strip_width, sums_columns
 from opweld.schedule.tile.tiling import Tiling, choose_tiling, in_strips
 
+# A sweep holds the next tile's rows beside the present ones. Small weights need no taller tile.
+_SWEEP_HEIGHT = 64
+
 
 def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -> Kernel:
     """`exported` are the buffers that something outside the group reads or writes."""
@@ -45,6 +48,12 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     )
     cut, height = (group.best[0], group.best[1].height) if group.cuts else (whole(stages), 1)
     cycles, machine = _cycles(group, pricing), pricing.machine
+    if (
+        group.sweep is not None
+        and cut.matmul_rows
+        and 4 * cut.demand.shared <= machine.level2_bytes
+    ):
+        height = min(height, _SWEEP_HEIGHT)
     tiling = choose_tiling(cut, height, sizes.estimate(cycles), machine)
     spans = {} if tiling.rows.count == 1 else find_spans(stages, cut, exported)
     if strips := strip_width(stages, spans, exported, sizes.estimate(tiling.height), machine):
