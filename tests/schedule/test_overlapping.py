@@ -17,7 +17,7 @@ def message_passing(x, attributes, weight, pairs):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(("terms", "width"), [(20, 64), (64, 40), (16, 200)])
+@pytest.mark.parametrize(("terms", "width"), [(64, 64), (116, 40), (64, 200)])
 def test_gathered_rows_are_fetched_by_indices_that_exist(terms, width, dynamic, monkeypatch):
     host = host_target()
     machine = dataclasses.replace(host.machine, level2_bytes=1 << 20)
@@ -26,7 +26,7 @@ def test_gathered_rows_are_fetched_by_indices_that_exist(terms, width, dynamic, 
     torch.manual_seed(0)
     nodes, edges = 40_000, 50_001
     shapes = (nodes, width), (edges, terms), (terms, width)
-    inputs = *map(torch.randn, shapes), torch.randint(nodes, (2, edges))
+    inputs = *(torch.randn(shape) / 4 for shape in shapes), torch.randint(nodes, (2, edges))
     options = opweld.Options(strict=True, dynamic=True) if dynamic else STRICT
     run = opweld.inference_model(message_passing, options=options)
     assert_same(run(*inputs), message_passing(*inputs), 1e-3)

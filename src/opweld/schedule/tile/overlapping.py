@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from opweld.ir import sizes
+from opweld.ir.dtypes import FLOAT32
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Buffer, Fold, Load, Loop, Rewriter, walk
 from opweld.ir.sizes import Size, Variable
@@ -19,6 +20,8 @@ from opweld.schedule.tile.tiling import Tiling
 
 # A row is asked for in up to this many steps, since the cache waits for only a few lines at a time.
 _MOST_STEPS = 4
+# The hardware foresees most of a longer row.
+_MOST_LINES = 16
 
 
 class Row(NamedTuple):
@@ -37,7 +40,7 @@ class Row(NamedTuple):
 def fetch_during_products(
     nests: Sequence[Nest], streams: Mapping[Buffer, Size], tiling: Tiling, machine: Machine
 ) -> list[Nest] | None:
-    """`streams` has the length of each one's rows. None if there is no product to do it."""
+    """`streams` has the length of each one's rows. None if products would take less time than they."""
     times, height = [_terms(nest) for nest in nests], tiling.height
     if not any(times) or len(nests) == 1 or tiling.strip or not isinstance(height, int):
         return None
@@ -47,8 +50,14 @@ def fetch_during_products(
         for buffer, width in streams.items()
     ]
     rows += (x for nest in nests for x in _gathered_rows(nest, tiling.rows, written, machine))
-    rows = [x for x in dict.fromkeys(rows) if tiling.is_small(x.first.buffer, x.width, machine)]
-    if not rows:
+    rows = [
+        x
+        for x in dict.fromkeys(rows)
+        if len(x.starts) <= _MOST_LINES and tiling.is_small(x.first.buffer, x.width, machine)
+    ]
+    cycles = sum(times) / machine.lanes(FLOAT32) / machine.multiply_adds
+    lines = tiling.rows.estimate() * sum(len(x.starts) for x in rows)
+    if not rows or cycles < lines * LINE_BYTES / machine.bandwidths[-1]:
         return None
 
     parts = min(_MOST_STEPS, max(len(x.starts) for x in rows))
