@@ -1,6 +1,7 @@
 """Messages that need a matmul are computed a tile of sorted edges at a time."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -140,3 +141,25 @@ def test_a_loop_over_types_shares_one_sort():
         types[types == 2] = 2**40
         assert_same(run(x, types), function(x, types))
     assert not any("nonzero" in kernel.ops for kernel in run.report().kernels)
+
+
+class Filtered(nn.Module):
+    """A radial network's output scales each neighbour, and the loss is on the forces."""
+
+    def __init__(self):
+        super().__init__()
+        self.radial = nn.Sequential(nn.Linear(20, 64), nn.SiLU(), nn.Linear(64, 64))
+
+    def forward(self, x, positions, pairs):
+        positions = positions.detach().requires_grad_()
+        lengths = (positions[pairs[1]] - positions[pairs[0]] + 2).norm(dim=1, keepdim=True)
+        messages = x[pairs[0]] * self.radial(torch.sin(lengths * torch.arange(20)))
+        energy = (torch.zeros_like(x).index_add(0, pairs[1], messages) / 100).tanh().sum()
+        return torch.autograd.grad(energy, positions, create_graph=True)[0].square().mean()
+
+
+def test_training_on_forces_keeps_only_the_results_of_products():
+    batch = torch.randn(300, 64), torch.rand(300, 3), torch.randint(300, (2, 20_000))
+    loops = assert_trains_like_eager(Filtered(), sgd, [batch]).graph("loops")
+    edges = re.search(r"int64\[\w+, (\w+)\]", loops)[1]
+    assert 0 < loops.count(f"float32[{edges}, 64]") <= 3

@@ -49,6 +49,7 @@ class EdgeOrders:
         self._operands, self._length = functools.cache(edge_operands), functools.cache(row_length)
         self.homes: dict[Part, Value] = {}
         self.shared: set[Value] = set()  # the values that have several readers
+        self.read_later: set[Value] = set()  # those with a reader that waits for a later sweep
 
     def reorder(self, value: Value, axis: int, order: Value) -> Value:
         """`value`, with position `i` of `axis` taken from position `order[i]`."""
@@ -92,15 +93,15 @@ class EdgeOrders:
             premium = _MEMORY_PREMIUM * (2 if row_bytes * edges > _MANY_BYTES else 1)
             again, fetched = self._time_again(*key)
             if is_swept:
-                # Where its own sweep has it anyway, one row is better kept than several.
-                is_fewer = value in self.shared and fetched > row_bytes
+                # One row is better kept than several that serve nothing else.
+                is_fewer = value in self.read_later and fetched > row_bytes
                 self._dear[key] = is_fewer or again > premium * kept
             else:
                 self._dear[key] = again > premium * kept and not _outgrows_sources(value, axis)
         return self._dear[key]
 
     def _time_again(self, value: Value, axis: int, is_swept: bool) -> tuple[float, int]:
-        """The time to compute one row again, and the bytes of other rows that are kept for that.
+        """The time to compute one row again, and the bytes of other rows that are kept only for that.
 
         In a sweep, what others read decides for itself.
         """
@@ -123,13 +124,14 @@ class EdgeOrders:
                 )
                 is_kept = is_computed and (type(op) is Matmul or self._is_dear(part, at, True))
             if is_kept:
-                fetched[part] = length * part.dtype.itemsize
+                fetched[part] = length * part.dtype.itemsize * (part not in self.read_later)
                 total += costs.fetch_row(used * part.dtype.itemsize, edges)
                 continue
             if isinstance(op, Matmul):
                 total += costs.product(1, sizes.estimate(part.operands[0].shape[-1]), length)
             elif op is not None and op.form is Form.POINTWISE and operands:
-                functions.append((op.name, used))
+                # A sweep that needs this value is likely to compute the shared parts anyway.
+                functions += [] if is_swept and is_shared else [(op.name, used)]
             elif isinstance(op, Reduce) and operands:
                 functions.append(("add", 2 * row_length(*operands[0])))
             elif isinstance(op, Take) and op.axis == at:

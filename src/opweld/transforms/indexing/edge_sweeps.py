@@ -5,12 +5,14 @@ of a message, such as the gradient of a weight or of an edge's length, joins the
 operands. That fixes the order of sums, so it follows from the graph's structure and never from costs.
 """
 
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from opweld.ir.dtypes import FLOATS
-from opweld.ir.graph import Node, Value
+from opweld.ir.graph import Graph, Node, Value
 from opweld.ops.primitives.indexing import ScatterReduce, Take
+from opweld.ops.primitives.pointwise import Pointwise
 from opweld.ops.primitives.products import Matmul, is_wide
 from opweld.ops.primitives.sources import Full
 from opweld.ops.primitives.views import View
@@ -74,11 +76,13 @@ def _is_input(x: Value) -> bool:
 class Sweeps:
     """`homes` has the values that are made of what one sweep gathers, and of nothing later."""
 
-    def __init__(self, nodes: Sequence[Node], swept: Sequence[Node]) -> None:
+    def __init__(self, graph: Graph, swept: Sequence[Node]) -> None:
+        nodes = graph.nodes
         self.of_scatter: dict[Node, Sweep] = {}
         self.places: dict[Value, Place] = {}
         self.homes: dict[Value, Sweep] = {}
         self._depths = scatter_depths(nodes if swept else ())
+        self._of_product: dict[Node, Sweep] = {}
         if not swept:
             return
         claims: dict[Value, tuple[int, Sweep]] = {}
@@ -96,16 +100,41 @@ class Sweeps:
         for node in nodes:
             if len(node.outputs) == 1 and not isinstance(node.op, Full):
                 self._place(node.outputs[0], claims.get(node.outputs[0]))
+        for terms in self._added_products(graph):
+            # The last sweep has what the earlier ones' operands are made of, so none is kept for it.
+            last = max(terms.values(), key=lambda x: x.depth)
+            self._of_product.update(dict.fromkeys(terms, last))
 
     def for_operands(self, node: Node, axes: Sequence[int]) -> Sweep | None:
         """The sweep for an op that takes in whole operands, whose edges are on `axes`."""
+        if node in self._of_product:
+            return self._of_product[node]
         found = [self.places.get(x) for x in node.inputs]
         fitting = [x for x, at in zip(found, axes, strict=True) if x and x.axis == at]
         depth = max(self._depths.get(x, 0) for x in node.inputs)
         return Sweep(max(fitting, key=_rank).follows.scatter, depth) if fitting else None
 
+    def read_later(self) -> set[Value]:
+        """The values on edges that a value of a later sweep is made of."""
+        depths = self._depths
+        return {x for y in self.places for x in y.operands if depths.get(x, 0) < depths[y]}
+
     def for_value(self, value: Value) -> Sweep:
         return Sweep(self.places[value].follows.scatter, self._depths[value])
+
+    def _added_products(self, graph: Graph) -> Iterable[dict[Node, Sweep]]:
+        """The products over all edges that make up each sum, as those of a weight's gradient do."""
+        uses, sums = graph.uses(), defaultdict[Value, dict[Node, Sweep]](dict)
+        passing = (x for x in graph.nodes if isinstance(x.op, View) or x.op == Pointwise("add"))
+        following = {x: node.outputs[0] for node in passing for x in node.inputs if uses[x] == 1}
+        for node in (x for x in graph.nodes if isinstance(x.op, Matmul)):
+            (x,) = node.outputs
+            sweep = None if x in self.places else self.for_operands(node, [x.ndim - 1, x.ndim - 2])
+            while x in following:
+                x = following[x]
+            if sweep:
+                sums[x][node] = sweep
+        return sums.values()
 
     def _place(self, value: Value, claim: tuple[int, Sweep] | None) -> None:
         if claim is None and self.places.keys().isdisjoint(value.operands):

@@ -64,11 +64,11 @@ class _Sorter:
         self, graph: Graph, scatters: Mapping[Value, list[Node]], costs: Costs, for_gpu: bool
     ) -> None:
         wanted = dict.fromkeys(node for nodes in scatters.values() for node in nodes)
-        self._sweeps = Sweeps(graph.nodes, [] if for_gpu else swept_scatters(graph.nodes, wanted))
+        self._sweeps = Sweeps(graph, [] if for_gpu else swept_scatters(graph.nodes, wanted))
         self._orders = EdgeOrders(costs)
         self._sorts: dict[tuple[Value, Size, int], Value] = {}
         self._new: dict[Value, Value] = {x: x for x in graph.inputs}
-        uses = graph.uses()
+        uses, later = graph.uses(), self._sweeps.read_later()
         # Indices come first, so that the order of a sweep is there for whatever joins it.
         indices = [node.inputs[1] for node in self._sweeps.of_scatter]
         for old in nodes_behind([*indices, *graph.outputs]):
@@ -82,6 +82,7 @@ class _Sorter:
                     results = list(self._joined(old, node).outputs)
             self._new.update(zip(old.outputs, results, strict=True))
             self._orders.shared.update(self._new[x] for x in old.outputs if uses[x] > 1)
+            self._orders.read_later.update(self._new[x] for x in old.outputs if x in later)
         self.result = graph.with_new({y: self._in_given_order(y) for y in graph.outputs})
 
     def _order(self, sweep: Sweep | None) -> Value | None:
