@@ -95,6 +95,13 @@ def test_values_at_infinity_and_nan():
     assert_each_like_eager(functions, SPECIAL, gradients=False)
 
 
+def test_softplus_on_both_sides_of_its_threshold():
+    functions = [lambda x, limit=limit: F.softplus(x, 1, limit) for limit in (2, 17, 20, 40)]
+    x = torch.tensor([-30, 1.5, 2.5, 16.5, 17.5, 19.5, 20.5, 39, 41, 1e30])
+    for dtype in (torch.float32, torch.float64):
+        assert_each_like_eager(functions, x.to(dtype))
+
+
 def test_type_promotion():
     def mixed(flag, byte, whole, half, brain, double):
         scalars = whole.sum(), double.sum()

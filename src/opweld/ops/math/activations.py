@@ -30,6 +30,13 @@ _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 _logistic = TABLE["logistic"].reference
 
+
+def _past_limit(x: Value, beta: float, limit: float, line: Value, curve: Value) -> Value:
+    """Softplus's choice. There is none to make where the curve has long rounded to the line."""
+    is_same = beta == 1 and math.exp(-max(limit, 0)) < np.finfo(x.dtype).eps / 8
+    return curve if is_same else where(x * beta > limit, line, curve)
+
+
 relu = formula(
     "relu", lambda x: np.maximum(x, 0), lambda x: maximum(x, 0), lambda g, y, x: where(y <= 0, 0, g)
 )
@@ -49,8 +56,8 @@ log_sigmoid = formula(
 _softplus = formula(
     "softplus",
     lambda x, beta, limit: np.where(x * beta > limit, x, np.logaddexp(0, x * beta) / beta),
-    lambda x, beta, limit: where(x * beta > limit, x, log1p_exp(x * beta) * (1 / beta)),
-    lambda g, y, x, beta, limit: where(x * beta > limit, g, g * sigmoid(x * beta)),
+    lambda x, beta, limit: _past_limit(x, beta, limit, x, log1p_exp(x * beta) * (1 / beta)),
+    lambda g, y, x, beta, limit: _past_limit(x, beta, limit, g, g * sigmoid(x * beta)),
 )
 _elu = formula(
     "elu",
