@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from eager import STRICT, assert_like_eager
+from eager import STRICT, assert_like_eager, assert_same
 from torch import nn
 
 import opweld
@@ -71,3 +71,16 @@ def test_a_step_keeps_no_row_for_each_edge(name):
     step, count = opweld.training_model(Layer(MESSAGES[name]), options=STRICT), 100_000
     step(*edges(count))
     assert step.report().scratch_bytes < count * WIDTH * 4 / 2
+
+
+def test_a_gated_message_that_one_sum_reads_is_never_stored():
+    def gated(keys, queries, values, scales, pairs):
+        gate = (keys[pairs[0]] + queries[pairs[1]]).sigmoid()
+        return torch.zeros_like(keys).index_add(
+            0, pairs[1], gate * values[pairs[0]] * scales[pairs[0]]
+        )
+
+    inputs = *torch.randn(4, 500, 64), torch.randint(500, (2, 5000))
+    run = opweld.inference_model(gated, options=STRICT)
+    assert_same(run(*inputs), gated(*inputs))
+    assert run.report().scratch_bytes < 5000 * 64 * 4 / 2

@@ -66,8 +66,10 @@ class Recomputation:
         # The groups share the cost of the store, by how much of the value they read.
         read = sum(_share_read(stage, users) for users in by_group.values())
         stores = 0 if stage.buffer in self.pinned else 1 / max(1, read)
+        # If its own kernel has no use for it, they also share the saving of its work there.
+        repeats = 1 if at_home else 1 - stores
         for group, users in by_group.items():
-            if not self._pays_outside(whole, home, group, stores):
+            if not self._pays_outside(whole, home, group, stores, repeats):
                 continue
             if any(isinstance(user, Stage) and user.is_matmul for user in users):
                 self._repeat(whole, users)
@@ -161,8 +163,13 @@ class Recomputation:
         stored = cost.issue(2, machine) + cost.traffic(moved, footprint, machine)
         return cost.issue(instructions(stage.exprs), machine) <= stored
 
-    def _pays_outside(self, stage: Stage, home: Group, group: Group, stores: float) -> bool:
-        """Whether another kernel computes it in less time than its share of storing and loading."""
+    def _pays_outside(
+        self, stage: Stage, home: Group, group: Group, stores: float, repeats: float
+    ) -> bool:
+        """Whether another kernel computes it in less time than its share of storing and loading.
+
+        That kernel pays for so many `stores` of it, and adds so many `repeats` of its work.
+        """
         machine, size, work = (
             self.fusion.machine,
             stage.buffer.likely_bytes,
@@ -184,7 +191,7 @@ class Recomputation:
         )
         saved = cost.between_kernels(size * (1 + cost.STORE_FACTOR * stores) - moved, size, machine)
         added = cost.issue(work * count / machine.lanes(stage.buffer.dtype), machine)
-        return (1 - cost.OVERLAP) * added < saved
+        return (1 - cost.OVERLAP) * added * repeats < saved
 
 
 def _share_read(stage: Stage, users: list[Unit]) -> float:
