@@ -66,9 +66,11 @@ class Recomputation:
         # The groups share the cost of the store, by how much of the value they read.
         read = sum(_share_read(stage, users) for users in by_group.values())
         stores = 0 if stage.buffer in self.pinned else 1 / max(1, read)
-        # If its own kernel has no use for it, they also share the saving of its work there.
-        repeats = 1 if at_home else 1 - stores
         for group, users in by_group.items():
+            # If its own kernel has no use for it, they also share the saving of its work there.
+            # Inside a sum along the lanes, fewer copies of that work would overlap.
+            folds = (fold for x in users if isinstance(x, Stage) for fold in x.folds)
+            repeats = 1 if at_home or any(fold.interleaved for fold in folds) else 1 - stores
             if not self._pays_outside(whole, home, group, stores, repeats):
                 continue
             if any(isinstance(user, Stage) and user.is_matmul for user in users):
