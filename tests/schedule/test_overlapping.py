@@ -33,3 +33,12 @@ def test_gathered_rows_are_fetched_by_indices_that_exist(terms, width, dynamic, 
     hints = re.findall(r"prefetch (\w+)\[(.*)\] for step in", run.graph("loops"))
     assert len({name for name, _ in hints}) == 2
     assert all(re.search(r"t\d+\[min\(", address) for _, address in hints)
+
+
+def test_products_within_a_span_set_no_pace():
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x, run = torch.randn(1, 16, 2048, 64), opweld.inference_model(attend, options=STRICT)
+    assert_same(run(x), attend(x), 1e-3)
+    assert "for step in" not in run.graph("loops")

@@ -18,8 +18,8 @@ LOOKAHEAD, MOST_LINES = 24, 8
 _SHORT_LOOKAHEAD = 10
 # A product of this many terms lasts as long as a fetch from memory.
 LONG_PRODUCT = 32
-# A pace is counted in so many parts of a step.
-_FRACTIONS = 64
+# A pace is counted in so many parts of a step. More steps than the most would hold a register tile up.
+_FRACTIONS, _MOST_STEPS = 64, 8
 
 
 def prefetch_panel(evaluator: Evaluator, scope: Scope, product: Fold, term: Expr) -> None:
@@ -56,7 +56,7 @@ def prefetch_meanwhile(
     tile = sizes.substitute(tile, {x: 0 for x in sizes.leaves(tile) if isinstance(x, Lane)})
     pace = -(-_FRACTIONS * loop.estimate() // tiles)
     first = evaluator.counter(evaluator.index(tile * pace // _FRACTIONS), loop.variable.extent)
-    for at in range(-(-pace // _FRACTIONS)):
+    for at in range(min(-(-pace // _FRACTIONS), _MOST_STEPS)):
         change = Rewriter({loop.variable: loop.start + first + at})
         for hint in nest.prefetches:
             evaluator.prefetch(scope, hint.buffer, change.size(hint.address))

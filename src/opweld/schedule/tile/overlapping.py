@@ -12,7 +12,7 @@ from typing import NamedTuple
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT32
 from opweld.ir.loops import Nest
-from opweld.ir.scalar import Buffer, Fold, Load, Loop, Rewriter, walk
+from opweld.ir.scalar import Buffer, Fold, Load, Loop, Rewriter, computed_in, walk
 from opweld.ir.sizes import Size, Variable
 from opweld.schedule.cost import LINE_BYTES, is_unforeseen
 from opweld.schedule.machine import Machine
@@ -43,6 +43,9 @@ def fetch_during_products(
     """`streams` has the length of each one's rows. None if products would take less time than they."""
     times, height = [_terms(nest) for nest in nests], tiling.height
     if not any(times) or len(nests) == 1 or tiling.strip or not isinstance(height, int):
+        return None
+    # The pace is set now, from the likely lengths of the loops. Those of a span or a short tile mislead.
+    if 2 * tiling.rows.estimate() < height or any(map(_has_loaded_length, nests)):
         return None
     written, row = {x.buffer for nest in nests for x in nest.stores}, tiling.rows.variable
     rows = [
@@ -82,6 +85,12 @@ def _terms(nest: Nest) -> int:
     """The multiplications of its products."""
     products = (x for x in nest.exprs if isinstance(x, Fold) and x.kind == "dot" and nest.lanes)
     return sum(math.prod(loop.estimate() for loop in (*nest.loops, *x.loops)) for x in products)
+
+
+def _has_loaded_length(nest: Nest) -> bool:
+    """Whether it is a product whose size the data decide."""
+    products = [x for x in nest.exprs if isinstance(x, Fold) and x.kind == "dot"]
+    return any(computed_in(loop.count) for x in products for loop in (*nest.loops, *x.loops))
 
 
 def _gathered_rows(
