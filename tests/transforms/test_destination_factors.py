@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from eager import STRICT, assert_like_eager, assert_same, assert_trains_like_eager
+from hubs import WIDTH, graph
 from torch import nn
 
 import opweld
 
-WIDTH = 16
 MESSAGES = {
     "silu": lambda a, b: F.silu(a),
     "gelu": lambda a, b: F.gelu(a),
@@ -20,13 +20,6 @@ MESSAGES = {
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def graph(nodes, edges):
-    """Node 0 is a hub, and the last node has no edges."""
-    pairs = torch.randint(nodes - 1, (2, edges))
-    pairs[1, ::2] = 0
-    return torch.randn(nodes, WIDTH), pairs, torch.randn(edges, WIDTH)
 
 
 class Network(nn.Module):

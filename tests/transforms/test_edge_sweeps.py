@@ -6,23 +6,15 @@ import re
 import pytest
 import torch
 from eager import STRICT, assert_like_eager, assert_same, assert_trains_like_eager
+from hubs import WIDTH, graph
 from torch import nn
 
 import opweld
-
-WIDTH = 16
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def graph(nodes, edges):
-    """Node 0 is a hub whose edges span several chunks, and the last node has none."""
-    pairs = torch.randint(nodes - 1, (2, edges))
-    pairs[1, ::2] = 0
-    return torch.randn(nodes, WIDTH), pairs, torch.randn(edges, WIDTH)
 
 
 class Gated(nn.Module):

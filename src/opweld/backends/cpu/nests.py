@@ -64,9 +64,11 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
 
         def visit(inner: Scope, points: list[Size], _: list[Register]) -> list[Register]:
             variable = level.loop.variable
-            step = level.lanes * level.copies
-            progress[depth] = (points[0] - loop.start) // step, sizes.ceil_divide(loop.count, step)
-            if any(outer.lanes > 1 for outer in levels[:depth]):
+            is_passing = any(outer.lanes > 1 for outer in levels[:depth])
+            if is_passing or nest.meanwhile:
+                step, done = level.lanes * level.copies, points[0] - loop.start
+                progress[depth] = done // step, sizes.ceil_divide(loop.count, step)
+            if is_passing:
                 evaluator.passing[depth] = progress[depth]
             if depth == 0 and level.lanes == level.copies == 1 and not nest.ordered:
                 accesses = (expr for store in stores for expr in store)

@@ -28,9 +28,11 @@ def _is_contiguous(load: Load, loop: Loop) -> bool:
     """An address may divide the loop's variable, and still not jump within the loop's own range."""
     if sizes.stride(load.address, loop.variable) in (1, -1):
         return True
+    if not isinstance(loop.count, int):
+        return False
     within = Variable("within", loop.count)
     address = Rewriter({loop.variable: loop.start + within.size}).size(load.address)
-    return isinstance(loop.count, int) and sizes.stride(address, within) == 1
+    return sizes.stride(address, within) == 1
 
 
 def load_transposed(evaluator: Evaluator, columns: Sequence[Expr]) -> None:

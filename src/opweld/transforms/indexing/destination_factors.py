@@ -16,6 +16,7 @@ from opweld.ops.primitives.pointwise import cast, where
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.sources import filled_with, full, zeros_like
 from opweld.transforms.indexing.edge_axes import edge_parts
+from opweld.transforms.indexing.edge_products import where_named
 from opweld.transforms.indexing.edge_sweeps import scatter_depths
 from opweld.transforms.rewriting import replace_values
 
@@ -47,7 +48,8 @@ def factor_out_destinations(graph: Graph, scatters: Mapping[Value, Sequence[Node
                     if rows.operands[0].shape != base.shape:
                         continue
                     if rest is None or _joins(rest, axis, passes, depths, depths.get(rows, 0)):
-                        same[message] = message if rest is None else rows * rest
+                        if rest is not None:
+                            same[message] = rows * rest
                         same[node.outputs[0]] = _factored_sum(node, rows.operands[0], rest)
                         break
             for part in _slow_parts(message, axis):
@@ -98,11 +100,10 @@ def _joins(
 
 
 def _factored_sum(node: Node, table: Value, rest: Value | None) -> Value:
-    base, index, _ = node.inputs
-    counts = count_writers(
-        index, node.op.attributes["axis"], base.shape[node.op.attributes["axis"]]
-    )
-    sums = cast(counts, base.dtype) if rest is None else node.op(zeros_like(base), index, rest)
-    # An infinite row times an empty sum would be NaN.
-    total = where(counts > 0, table * sums, 0)
+    (base, index, _), axis = node.inputs, node.op.attributes["axis"]
+    if rest is None:
+        sums = cast(count_writers(index, axis, base.shape[axis]), base.dtype)
+    else:
+        sums = node.op(zeros_like(base), index, rest)
+    total = where_named(index, table * sums, axis)
     return total if filled_with(base) == 0 else base + total

@@ -161,7 +161,7 @@ def _columns_times(matmul: Matmul, block: Value, grad: Value) -> Value:
         return matmul(swap_axes(block), grad)
     table, index = block.operands
     sums = _sum_rows(ScatterReduce("sum", 0), table.shape[0], index, grad)
-    return matmul(swap_axes(_where_named(index, table)), sums)
+    return matmul(swap_axes(where_named(index, table)), sums)
 
 
 def times_zeros(factor: Value, shape: Shape) -> Value:
@@ -194,7 +194,7 @@ def _after_scatter(add: ScatterReduce, base: Value, index: Value, source: Value)
             moved.append((broadcast_to(times * x.operands[0], base.shape), is_negated))
         else:
             return None
-    result = _where_named(index, _total(moved))
+    result = where_named(index, _total(moved))
     return result if filled_with(base) == 0 else base + result
 
 
@@ -202,6 +202,6 @@ def _sum_rows(add: ScatterReduce, count: Size, index: Value, rows: Value) -> Val
     return add(full((count, rows.shape[1]), 0, rows.dtype), index, rows)
 
 
-def _where_named(index: Value, x: Value) -> Value:
+def where_named(index: Value, x: Value, axis: int = 0) -> Value:
     """Zero in the rows that `index` never names, where infinity times an empty sum would be NaN."""
-    return where(count_writers(index, 0, x.shape[0]) > 0, x, 0)
+    return where(count_writers(index, axis, x.shape[axis]) > 0, x, 0)
