@@ -3,12 +3,13 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.dtypes import UINT8
-from opweld.ir.loops import Kernel, ReadSize, Region, Slot, Step, waves_of
+from opweld.ir.loops import Call, Kernel, ReadSize, Region, Slot, Step, waves_of
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.machine import ALIGNMENT, THREADS, Machine
@@ -53,14 +54,22 @@ def share_slots(uses: Sequence[Sequence[Buffer]]) -> list[Slot]:
 
 
 def plan_regions(steps: Sequence[Step], owned: Collection[Buffer]) -> list[Region]:
-    """The temporaries, grouped by the last data-dependent size that they wait for."""
+    """The temporaries, grouped by the first and the last native phase that need their memory.
+
+    Buffers share a slot only if they wait for the same data-dependent size.
+    """
     turns: dict[Atom, int] = {x.size: at for at, x in enumerate(steps) if isinstance(x, ReadSize)}
     uses: dict[int, dict[int, list[Buffer]]] = defaultdict(lambda: defaultdict(list))
-    for at, step in ((at, x) for at, wave in enumerate(waves_of(steps)) for x in wave):
+    waves = list(waves_of(steps))
+    for at, step in ((at, x) for at, wave in enumerate(waves) for x in wave):
         for buffer in (b for b in (*step.reads, *step.writes) if b not in owned):
             leaves = (leaf for size in buffer.shape for leaf in sizes.leaves(size))
             uses[max((turns.get(leaf, -1) for leaf in leaves), default=-1)][at].append(buffer)
-    return [tuple(share_slots(list(own.values()))) for own in uses.values()]
+    phases = list(itertools.accumulate(isinstance(x[0], ReadSize | Call) for x in waves))
+    regions: dict[tuple[int, int], list[Slot]] = defaultdict(list)
+    for own in uses.values():
+        regions[phases[min(own)], phases[max(own)]] += share_slots(list(own.values()))
+    return list(map(tuple, regions.values()))
 
 
 def private_memory(

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from opweld.ir import sizes
-from opweld.ir.loops import Call, Kernel, Step
+from opweld.ir.loops import Call, Kernel, ReadSize, Step
 from opweld.ir.scalar import Buffer
 from opweld.schedule.conflicts import step_conflicts
 from opweld.schedule.machine import Machine
@@ -24,12 +24,12 @@ def in_waves(
     steps: Sequence[Step], inputs: Collection[Buffer], machine: Machine
 ) -> tuple[Step, ...]:
     """A small kernel moves up to the first wave that it may join. The others keep their order."""
-    waves: dict[int, list[Step]] = defaultdict(list)
     numbers: list[int] = []
     begun: set[Buffer] = set()
     room, filled = machine.level3_bytes // 2, Counter[int]()
     last_large = last_fallible = -1
-    for step, needs in zip(steps, step_conflicts(steps), strict=True):
+    conflicts = list(step_conflicts(steps))
+    for step, needs in zip(steps, conflicts, strict=True):
         after = [numbers[at] for at in needs]
         after += [last_fallible] * any(x in inputs for x in step.writes)
         wave, pieces = 1 + max(after, default=-1), step.fills if isinstance(step, Kernel) else ()
@@ -46,11 +46,28 @@ def in_waves(
         while wave <= last_large and filled[wave] + made > room >= 4 * made:
             wave += 1
         filled[wave] += made
-        waves[wave].append(step)
         numbers.append(wave)
         if not isinstance(step, Kernel) or step.can_fail:
             last_fallible = max(last_fallible, wave)
+    moved, waves = _reads_together(steps, conflicts, numbers), defaultdict[int, list[Step]](list)
+    for at, step in enumerate(steps):
+        waves[moved.get(at, numbers[at])].append(step)
     return tuple(step for _, wave in sorted(waves.items()) for step in _side_by_side(wave))
+
+
+def _reads_together(
+    steps: Sequence[Step], conflicts: Sequence[set[int]], numbers: Sequence[int]
+) -> dict[int, int]:
+    """Reading a size returns to Python, so it waits for others where it can. Gives its new wave."""
+    reads = [at for at, step in enumerate(steps) if isinstance(step, ReadSize)]
+    # None passes the last, which is ahead of every write to an input.
+    latest = dict.fromkeys(reads, max((numbers[at] for at in reads), default=0))
+    for needs, wave in zip(conflicts, numbers, strict=True):
+        latest.update((at, min(latest[at], wave - 1)) for at in needs if at in latest)
+    moved, stop = {}, -1
+    for at in sorted(latest, key=latest.__getitem__):
+        moved[at] = stop = stop if numbers[at] <= stop else latest[at]
+    return moved
 
 
 def _side_by_side(wave: Sequence[Step]) -> Iterator[Step]:

@@ -7,6 +7,7 @@ from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.indexing.edge_products import fan_out_choices
 from opweld.transforms.indexing.flat_rows import flatten_rows
+from opweld.transforms.indexing.group_writes import join_writes, scatter_spans
 from opweld.transforms.indexing.partitions import sort_partitions
 from opweld.transforms.indexing.rewrites import rewrite_indexing
 from opweld.transforms.indexing.scatter_groups import group_scatters
@@ -47,7 +48,7 @@ def prepare_loops(
     graph: Graph, costs: Costs, scratch_limit: int | None, bfloat16_dot: bool
 ) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    graph = turn_products(move_onto_few_edges(sort_partitions(to_prim(graph))), costs)
-    graph = separate_blocks(graph)
+    graph = scatter_spans(join_writes(sort_partitions(to_prim(graph))))
+    graph = separate_blocks(turn_products(move_onto_few_edges(graph), costs))
     graph = sort_scatters(split_totals(graph), costs, scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)

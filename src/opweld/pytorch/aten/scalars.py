@@ -121,6 +121,8 @@ def as_scalar(number: Any) -> Value:
     """A number as a value, at Python's precision."""
     if isinstance(number, Value):
         return cast(number, FLOAT64 if number.dtype in FLOATS else _integer_or_bool(number))
+    if isinstance(number, Poly) and depends_on_data(number):
+        return _computed(number)
     return cast(number, FLOAT64) if isinstance(number, float) else pointwise.as_value(number)
 
 
@@ -165,6 +167,30 @@ def evaluate(expression: sympy.Basic, meaning: Callable[[sympy.Symbol], Any]) ->
 
 def depends_on_data(size: Size) -> bool:
     return any(isinstance(leaf, DataSize) for leaf in sizes.leaves(size))
+
+
+def named(size: Size, typical: Size) -> Size:
+    """One unknown in place of a formula with `min` or `max`, which would slow all algebra on it.
+
+    The size must never be negative.
+    """
+    is_plain = not any(isinstance(x, sizes.Binary) for atoms in sizes.terms(size) for x in atoms)
+    return size if is_plain else as_size(_computed(size), typical)
+
+
+def _computed(size: Size) -> Value:
+    """From the values behind its unknowns, so that nothing waits for Python to read those."""
+
+    def factor(atom: sizes.Atom) -> Value:
+        if isinstance(atom, sizes.Binary):
+            return _ON_VALUES[atom.function](_computed(atom.left), _computed(atom.right))
+        return atom.value if isinstance(atom, DataSize) else as_scalar(atom.size)
+
+    terms = [
+        functools.reduce(operator.mul, map(factor, atoms), as_scalar(scale))
+        for atoms, scale in sizes.terms(size).items()
+    ]
+    return functools.reduce(operator.add, terms, as_scalar(0))
 
 
 class Symbols:

@@ -24,8 +24,11 @@ from opweld.ops.primitives.views import (
 )
 from opweld.ops.primitives.windows import Window
 from opweld.pytorch.aten.images import widths
-from opweld.pytorch.aten.scalars import depends_on_data
+from opweld.pytorch.aten.scalars import depends_on_data, named
 from opweld.pytorch.aten.table import Decline, Site, lowers
+
+# A slice whose start the data decide is taken to be one of so many.
+_LIKELY_GROUPS = 8
 
 
 def wrap_axis(axis: int, x: Value) -> int:
@@ -97,7 +100,10 @@ def _span(extent: Size, start: Size | None, end: Size | None, step: Size) -> tup
         return sizes.minimum(sizes.maximum(_from_start(position, extent), 0), extent)
 
     first, last = clamp(start or 0), extent if end is None else clamp(end)
-    return first, sizes.ceil_divide(sizes.maximum(last - first, 0), step)
+    length = sizes.ceil_divide(sizes.maximum(last - first, 0), step)
+    if not depends_on_data(start or 0):
+        return first, length
+    return named(first, 0), named(length, extent // _LIKELY_GROUPS)
 
 
 @_views("slice.Tensor")

@@ -32,12 +32,11 @@ from opweld.ops.primitives.views import (
     swap_axes,
 )
 from opweld.transforms.indexing.edge_products import times_zeros
+from opweld.transforms.indexing.group_writes import FEWEST_GROUPS, is_span
 from opweld.transforms.indexing.partitions import mean_length
 from opweld.transforms.rewriting import rewrite, rewrite_nodes
 
 _SUM, _ADD = ScatterReduce("sum", 0), Pointwise("add")
-# Fewer scatters gain less from one sort than they lose by storing their rows side by side.
-_FEWEST_JOINED = 4
 
 
 class _Sparse(NamedTuple):
@@ -183,7 +182,7 @@ def _join_scatters(graph: Graph) -> Graph:
             x = pending.pop()
             parts.append((x, x in inner or not parts))
             pending += _summands(x) if parts[-1][1] else ()
-        if sum(x.op == _SUM for x, is_open in parts if is_open) >= _FEWEST_JOINED:
+        if sum(x.op == _SUM for x, is_open in parts if is_open) >= FEWEST_GROUPS:
             roots[node] = [is_open for _, is_open in parts]
     # Nodes are rewritten in the graph's order.
     shapes = iter(roots.values())
@@ -192,9 +191,10 @@ def _join_scatters(graph: Graph) -> Graph:
 
 def _summands(x: Value) -> Sequence[Value]:
     if x.op == _SUM:
-        is_group = mean_length(x.operands[1].shape[0]) is not None
-        return x.operands[:1] if is_group and _is_sparse(x.operands[1], x) else ()
-    return x.operands if x.op == _ADD and x.ndim == 2 else ()
+        index = x.operands[1]
+        is_group = mean_length(index.shape[0]) is not None and _is_sparse(index, x)
+        return x.operands[:1] if is_group or is_span(index) else ()
+    return x.operands if x.op == _ADD and x.ndim >= 2 else ()
 
 
 def _joined(node: Node, are_open: Sequence[bool]) -> Value:
