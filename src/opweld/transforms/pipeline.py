@@ -6,6 +6,7 @@ from opweld.transforms.blocks import separate_blocks
 from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.indexing.edge_products import fan_out_choices
+from opweld.transforms.indexing.edge_softmax import divide_after_sums
 from opweld.transforms.indexing.flat_rows import flatten_rows
 from opweld.transforms.indexing.group_writes import join_writes, scatter_spans
 from opweld.transforms.indexing.partitions import sort_partitions
@@ -26,8 +27,8 @@ def optimize(graph: Graph, log: RewriteLog) -> Graph:
     """From primitives to the graph that users see as "optimized"."""
     # Widening comes before folding, which would round Python's numbers to half precision.
     graph = simplify(widen_halves(graph))
-    graph = narrow_products(rewrite_indexing(graph, log), log)
-    return group_scatters(simplify(graph), log)
+    graph = simplify(narrow_products(rewrite_indexing(graph, log), log))
+    return group_scatters(divide_after_sums(graph, log), log)
 
 
 def size_choices(graph: Graph) -> list[Size]:

@@ -1,6 +1,6 @@
 """Follows the axis of edges through the ops that treat every edge alone and alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from opweld.ir import sizes
 from opweld.ir.graph import Form, Value
@@ -44,9 +44,9 @@ def edge_operands(value: Value, axis: int) -> list[Part]:
     return [(x, at) for x, at in pairs if at is not None and x.shape[at] != 1]
 
 
-def edge_parts(value: Value, axis: int) -> Iterator[Part]:
+def edge_parts(value: Value, axis: int, without: Iterable[Part] = ()) -> Iterator[Part]:
     """The value and all that it is made of edge by edge."""
-    stack, seen = [(value, axis)], set()
+    stack, seen = [(value, axis)], set(without)
     while stack:
         if (part := stack.pop()) not in seen:
             seen.add(part)
