@@ -1,10 +1,13 @@
 """The order of the graph passes."""
 
+import itertools
+
 from opweld.ir.graph import Graph
 from opweld.ir.sizes import Size
 from opweld.transforms.blocks import separate_blocks
 from opweld.transforms.costs import Costs
 from opweld.transforms.decomposition import to_prim
+from opweld.transforms.indexing.edge_matrices import regrouping_choices
 from opweld.transforms.indexing.edge_products import fan_out_choices
 from opweld.transforms.indexing.edge_softmax import divide_after_sums
 from opweld.transforms.indexing.flat_rows import flatten_rows
@@ -38,11 +41,8 @@ def size_choices(graph: Graph) -> list[Size]:
     signs that they had when it was compiled.
     """
     graph = to_prim(graph)
-    return list(
-        dict.fromkeys(
-            [*fan_out_choices(flatten_rows(graph)), *sparse_choices(sort_partitions(graph))]
-        )
-    )
+    found = fan_out_choices(flatten_rows(graph)), sparse_choices(sort_partitions(graph))
+    return list(dict.fromkeys(itertools.chain(*found, regrouping_choices(graph))))
 
 
 def prepare_loops(

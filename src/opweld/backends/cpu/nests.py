@@ -32,6 +32,8 @@ from opweld.schedule.stages import reuse_loops
 ROW_BYTES = 256
 # Summing a row of up to this many terms is mostly a wait for the shuffles at its end.
 SHORT_ROW = 64
+# A loop of light work over up to this many vectors is mostly its own counting, unless it is unrolled.
+_FEW_VECTORS = 16
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,8 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     ]
     is_chain = is_regular(last.loop.count) and 10 < instructions(nest.exprs) < 128
     copies = WOVEN if is_chain else 1
+    if outer and instructions(nest.exprs) <= 10 and vectors in range(2, _FEW_VECTORS + 1):
+        copies = _even(vectors, WOVEN)
     if nest.ordered or nest.stores[0].combine:
         return [*outer, Level(last.loop, lanes, 1 if nest.ordered else copies)], ()
 

@@ -9,6 +9,7 @@ from opweld.ir.source import at_source
 from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.index_structure import unexpanded_across, without_unit_axes
 from opweld.ops.primitives.indexing import ScatterReduce, Take, in_range, wrap_negative
+from opweld.transforms.indexing.edge_matrices import regroup_products
 from opweld.transforms.indexing.edge_products import move_matmul_off_edges
 from opweld.transforms.indexing.flat_rows import flatten_rows
 from opweld.transforms.log import RewriteLog
@@ -22,7 +23,7 @@ def rewrite_indexing(graph: Graph, log: RewriteLog) -> Graph:
         return graph
     graph = rewrite(graph, partial(_remove_expansion, log))
     graph = flatten_rows(_share_checks(graph))
-    return rewrite(graph, partial(move_matmul_off_edges, log))
+    return rewrite(graph, regroup_products, partial(move_matmul_off_edges, log))
 
 
 def _spread_memory_shares(graph: Graph) -> Graph:
