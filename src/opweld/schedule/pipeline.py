@@ -103,7 +103,7 @@ def _steps(
         if isinstance(first := group.units[0], Stage):
             steps.append(build_kernel(group, exported, fusion.pricing))
         elif isinstance(first, Call) and isinstance(op := first.node.op, Steps):
-            shared_inputs = range(op.states + op.sequences, len(first.reads))
+            shared_inputs = range(op.states + len(op.walks), len(first.reads))
             step = schedule(op.step, {}, shared_inputs, machine, None, as_one_task=True)
             steps += loop_kernels(first, step, machine)
         elif isinstance(first, Call) and first.node.op.form is Form.CONTROL:

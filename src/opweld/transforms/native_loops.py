@@ -7,8 +7,8 @@ from opweld.ir import sizes
 from opweld.ir.graph import DataSize, Form, Graph, Node, Type, Value, as_tuple
 from opweld.ops.control.nested import Nesting
 from opweld.ops.control.steps import Repeating, Steps
-from opweld.ops.primitives.sources import Constant
-from opweld.ops.primitives.views import narrow
+from opweld.ops.primitives.sources import Constant, Full
+from opweld.ops.primitives.views import Concat, Slice, expand_dims, narrow
 from opweld.transforms.rewriting import rewrite_nodes, specialise
 
 # With this many rows, a thread's share of them hides its reading of any weights.
@@ -59,8 +59,29 @@ def _as_steps(
         return None
     stacks = (results[at] for at in kept)
     types = tuple(Type((y.shape[0] + 1, *y.shape[1:]), y.dtype) for y in stacks)
-    found = as_tuple(Steps(step, many, op.states, op.sequences, types)(*node.inputs))
+    walked = list(map(_walk, node.inputs[op.states :][: op.sequences]))
+    loop = Steps(step, many, op.states, tuple(x[1:] for x in walked), types)
+    found = as_tuple(loop(*node.inputs[: op.states], *(x[0] for x in walked), *shared))
     return {at: narrow(y, 0, 1, y.shape[0] - 1) for at, y in zip(kept, found, strict=True)}
+
+
+def _walk(x: Value) -> tuple[Value, sizes.Size, int]:
+    """What a sequence is cut from, where it starts there and its pace. So it needs no copy."""
+    if isinstance(x.op, Full):
+        return narrow(x, 0, 0, 1), 0, 0
+    if isinstance(x.op, Slice) and x.op.axis == 0:
+        if 2 * sizes.estimate(x.shape[0]) < sizes.estimate(x.operands[0].shape[0]):
+            return x, 0, 1  # The whole would take longer to compute than the part to copy.
+        whole, start, pace = _walk(x.operands[0])
+        return whole, start + pace * x.op.start, pace * x.op.step
+    if x.op == Concat(0) and len(x.operands) == 2:
+        # A loop's stack starts with its first state.
+        first, (stack, *walk) = x.operands[0], _walk(x.operands[1])
+        if stack.node and isinstance(stack.op, Steps) and walk == [1, 1]:
+            at = stack.node.outputs.index(stack)
+            if at < stack.op.states and first is expand_dims(stack.operands[at], 0):
+                return stack, 0, 1
+    return x, 0, 1
 
 
 def _as_nested(node: Node, used: Container[int], prepare: Prepare) -> dict[int, Value] | None:

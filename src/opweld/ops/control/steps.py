@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opweld.ir.graph import Form, Graph, Op, Type
-from opweld.ir.sizes import Symbol
+from opweld.ir.sizes import Size, Symbol
 
 
 class Repeating(Op):
@@ -22,13 +22,14 @@ class Steps(Op):
     """Gives the outputs of each `step`, stacked from position 1. `step` is made of primitives.
 
     The inputs are the first values of the `states`, then `sequences` that give one element to each
-    step, then values that all steps share. A step's first outputs are the next states.
+    step, then values that all steps share. A step's first outputs are the next states. `walks` has
+    each sequence's first position, and how far a step moves along it.
     """
 
     step: Graph
     rows: Symbol
     states: int
-    sequences: int
+    walks: tuple[tuple[Size, int], ...]
     types: tuple[Type, ...]
     name = "steps"
     form = Form.ROUTINE

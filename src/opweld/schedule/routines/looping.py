@@ -21,7 +21,7 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
     """`step` is one kernel of one task, after a setup that reads only what the steps share."""
     op = call.node.op
     assert isinstance(op, Steps)
-    states, sequences = call.writes[: op.states], call.reads[op.states :][: op.sequences]
+    states = call.writes[: op.states]
     length, rows = op.types[0].shape[0] - 1, op.types[0].shape[1]
     height = min(max(-(-sizes.estimate(rows) // machine.cores), _FEWEST_ROWS), _MOST_ROWS)
     height = max(1, min(height, rows)) if isinstance(rows, int) else height
@@ -38,7 +38,9 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
     places: dict[Buffer, tuple[Buffer, Size]] = {
         x: (y, 0) for x, y in zip(step.inputs, call.reads, strict=True)
     }
-    places |= {x: at(x, y, time) for x, y in zip(step.inputs, (*states, *sequences), strict=False)}
+    times = [*[time] * op.states, *(start + pace * time for start, pace in op.walks)]
+    walked = zip(step.inputs, (*states, *call.reads[op.states :]), times, strict=False)
+    places |= {x: at(x, y, position) for x, y, position in walked}
     places |= {x: at(x, y, time + 1) for x, y in zip(step.outputs, call.writes, strict=True)}
 
     (body,) = step.steps

@@ -77,7 +77,7 @@ def _candidate(node: Node) -> tuple[Size, _Applied | tuple[Value, Value]] | None
         return None
     if node.op == ScatterReduce("sum", 0):
         base, index, message = node.inputs
-        applied = _as_applied(message) if index.shape[1] == 1 else None
+        applied = _as_applied(message) if unexpanded(index).shape[1] == 1 else None
         return applied and (_excess(base, index), applied)
     sides = list(node.inputs) if node.op == Reduce("sum", (0,)) else []
     if type(node.op) is Matmul:
@@ -111,6 +111,9 @@ def _factors(x: Value) -> tuple[Value, Value] | None:
 
 def _as_applied(x: Value) -> _Applied | None:
     total = x.operands[0] if isinstance(x.op, Reshape) else x
+    # `regrouping_choices` sees a graph before it is simplified.
+    if isinstance(total.op, Matmul) and (simple := total.op.simplify(*total.operands)) is not None:
+        return _as_applied(reshape(simple, x.shape))
     if total.op != Reduce("sum", (2,)) or total.operands[0].op != Pointwise("multiply"):
         return None
     rows, matrices = total.operands[0].operands
