@@ -87,8 +87,10 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
         for load in turned:
             load_transposed(evaluator, [copy.expr(load) for copy in copies])
         for access in late:
-            for copy in copies:
-                evaluator.prefetch(scope, access.buffer, copy.size(access.address))
+            line = LINE_BYTES // access.dtype.itemsize
+            places = (copy.size(access.address) for copy in copies)
+            for place in dict.fromkeys(x - sizes.terms(x).get((), 0) % line for x in places):
+                evaluator.prefetch(scope, access.buffer, place)
         if any(isinstance(expr, Fold) for expr in nest.exprs):
             run_folds(evaluator, [copy.expr(value) for copy in copies for _, value in stores])
         for first in range(0, len(copies), WOVEN):

@@ -83,15 +83,19 @@ def _factors(products: Sequence[Fold]) -> Iterable[Expr]:
 
 
 def tail_accesses(nest: Nest, tail: Iterable[Expr], machine: Machine) -> list[Load]:
-    """What a register tile will load and store once its product is summed, if that is far away."""
+    """What a register tile will load and store once its product is summed, if that is far away.
+
+    Sums that it goes on from are needed at once, so it asks for those of the next panel.
+    """
     products = [x for x in nest.exprs if isinstance(x, Fold) and x.kind == "dot"]
     terms = sum(math.prod(loop.estimate() for loop in x.loops) for x in products)
     if terms < LONG_PRODUCT or not nest.lanes:
         return []
     targets = (x.target for x in nest.stores if not x.bypasses_caches)
     accesses = (*(x for x in tail if isinstance(x, Load)), *targets)
+    first = set(walk(x.initial for x in products))
     return [
-        x
+        Load(x.buffer, (x.address + machine.panel(x.dtype),)) if x in first else x
         for x in dict.fromkeys(accesses)
         if is_far(x.buffer, machine) and sizes.stride(x.address, nest.loops[-1].variable) == 1
     ]

@@ -58,7 +58,7 @@ def _padded(buffer: Buffer) -> Buffer:
     line, size = LINE_BYTES // buffer.dtype.itemsize, buffer.dtype.itemsize
     if not buffer.shape or (length := buffer.shape[buffer.layout[-1]]) * size == buffer.bytes:
         return buffer
-    if sizes.estimate(length) * size < FAR_APART:
+    if 2 * sizes.estimate(length) * size < FAR_APART:
         return buffer
     lines = 2 * (sizes.ceil_divide(length, line) // 2) + 1
     return dataclasses.replace(
