@@ -104,3 +104,40 @@ def test_symbolic_sizes_give_the_bits_of_fixed_ones_on_either_side_of_the_choice
     for batch in map(relational_batch, (60, 4, 70, 400)):
         assert torch.equal(symbolic(*batch), opweld.inference_model(model)(*batch))
     assert symbolic.report().compilations == 2
+
+
+class Experts(nn.Module):
+    """Each row goes to two experts, which find theirs in a table."""
+
+    def __init__(self, table):
+        super().__init__()
+        self.table = table
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(RELATIONS))
+
+    def forward(self, x, chosen):
+        y, table = torch.zeros_like(x), self.table(chosen)
+        for number, linear in enumerate(self.layers):
+            rank, rows = torch.where(table[number])
+            y.index_add_(0, rows, linear(x[rows]).tanh() * (1 + rank[:, None]))
+        return y
+
+
+@pytest.mark.parametrize(
+    ("table", "searches"),
+    [
+        (lambda x: nn.functional.one_hot(x, RELATIONS).permute(2, 1, 0), 0),
+        (lambda x: (x.T[None] - torch.arange(RELATIONS)[:, None, None]).abs() < 1, RELATIONS),
+    ],
+    ids=["one-hot", "another table"],
+)
+def test_an_expert_runs_only_on_the_rows_that_a_table_gives_it(table, searches):
+    torch.manual_seed(0)
+    batches = [
+        (torch.randn(NODES, WIDTH, requires_grad=True), torch.randint(kinds, (NODES, 2)))
+        for kinds in (RELATIONS, 2)
+    ]
+    assert_like_eager(Experts(table), *batches)
+    predict = opweld.inference_model(Experts(table))
+    predict(*batches[0])
+    graph = moved(predict.graph("optimized"))
+    assert not products_on_nodes(graph) and graph.op_names().count("nonzero") == searches

@@ -47,8 +47,10 @@ def flat_nonzero(x: Value) -> Value:
     mask = flatten(cast(x, BOOL))
     if mask.shape == (0,):
         return full((0,), 0, INT64)
-    # A test for one type among several picks few.
-    typical = sizes.ceil_divide(mask.shape[0], 8 if x.op and x.op.name == "equal" else 1)
+    # A test for one type among several picks few, and so does a table of pairs. A guess of all
+    # would have each expert's layer run on every row.
+    is_sparse = x.ndim > 1 or x.op and x.op.name == "equal"
+    typical = sizes.ceil_divide(mask.shape[0], 8 if is_sparse else 1)
     return Nonzero(as_size(reduce(cast(mask, INT64), "sum"), typical))(mask)
 
 

@@ -6,18 +6,28 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import INT64, INTEGERS
 from opweld.ir.graph import DataSize, Graph, Node, Value
 from opweld.ir.sizes import Size
-from opweld.ops.primitives.indexing import Take
+from opweld.ops.primitives.index_structure import unexpanded
+from opweld.ops.primitives.indexing import Take, along_axis
 from opweld.ops.primitives.pointwise import Cast, Pointwise, cast, where
 from opweld.ops.primitives.reductions import Reduce
 from opweld.ops.primitives.routines import Nonzero
 from opweld.ops.primitives.segments import GroupBy
 from opweld.ops.primitives.sources import as_size, filled_with, iota
-from opweld.ops.primitives.views import Reshape, Slice, narrow, reshape
+from opweld.ops.primitives.views import (
+    Reshape,
+    Slice,
+    Transpose,
+    broadcast_to,
+    narrow,
+    replace_axis,
+    reshape,
+)
 from opweld.transforms.indexing.edge_order import as_int32
 from opweld.transforms.rewriting import rewrite_nodes
 
 # A counting sort takes about as long as this many passes of `nonzero`.
 _FEWEST_GROUPS = 4
+_EQUAL = Pointwise("equal")
 
 
 def sort_partitions(graph: Graph) -> Graph:
@@ -69,12 +79,35 @@ def _share_of(count: Value) -> Size | None:
 
 
 def _test(mask: Value) -> tuple[Value, int] | None:
-    """The keys and the number in `keys == number`."""
-    mask = mask.operands[0] if isinstance(mask.op, Reshape) else mask
-    if mask.op != Pointwise("equal") or mask.operands[0].dtype not in INTEGERS:
+    """The keys and the number in `keys == number`, which may be a slice of their one-hot table."""
+    while isinstance(mask.op, Reshape | Cast):
+        (mask,) = mask.operands
+    if isinstance(cut := mask.op, Slice) and cut.length == 1:
+        keys, number = _one_hot_keys(mask.operands[0], cut.axis), cut.start
+    elif mask.op == _EQUAL:
+        keys, number = mask.operands[0], filled_with(mask.operands[1])  # type: ignore[assignment]
+    else:
         return None
-    keys, number = mask.operands[0], filled_with(mask.operands[1])
+    if keys is None or keys.dtype not in INTEGERS:
+        return None
     return (keys, number) if isinstance(number, int) and number >= 0 else None
+
+
+def _one_hot_keys(table: Value, axis: int) -> Value | None:
+    """What each position along `axis` is compared with. That axis has size 1."""
+    if isinstance(op := table.op, Cast):
+        return _one_hot_keys(table.operands[0], axis)
+    if isinstance(op, Transpose):
+        keys = _one_hot_keys(table.operands[0], op.axes[axis])
+        return None if keys is None else op(keys)
+    if op != _EQUAL:
+        return None
+    keys, numbers = map(unexpanded, table.operands)
+    if keys.shape[axis] != 1 or numbers is not along_axis(
+        iota(table.shape[axis]), axis, table.ndim
+    ):
+        return None
+    return broadcast_to(keys, replace_axis(table.shape, axis, 1))
 
 
 def _question(node: Node) -> tuple[Value, int] | None:
@@ -82,7 +115,7 @@ def _question(node: Node) -> tuple[Value, int] | None:
     if isinstance(node.op, Nonzero):
         return _test(node.inputs[0])
     if node.op == Reduce("sum", (0,)) and (x := node.inputs[0]).op == Cast(INT64) and x.ndim == 1:
-        return _test(x.operands[0])
+        return _test(x)
     return None
 
 
