@@ -70,3 +70,15 @@ def test_symbolic_sizes_give_the_bits_of_fixed_ones_on_either_side_of_the_choice
     for batch in (graph(30, edges) for edges in (400, 100)):
         assert torch.equal(symbolic(*batch), opweld.inference_model(model)(*batch))
     assert symbolic.report().compilations == 2
+
+
+def test_a_product_of_two_outer_products_matches():
+    def function(x, pairs, a):
+        first, second = (x[pairs[0], :, None] @ a[:, None], a[:, :, None] @ a[:, None].sin())
+        return first.flatten(1).T @ second.flatten(1) / 100, second.flatten(1).T @ first.flatten(
+            1
+        ) / 100
+
+    assert_like_eager(
+        function, tuple(x.double() if x.is_floating_point() else x for x in graph(30, 200))
+    )

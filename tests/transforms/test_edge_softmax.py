@@ -74,3 +74,11 @@ def test_terms_that_may_all_be_tiny_are_divided_first():
     inputs = torch.full((9, WIDTH), -80.0), torch.full((9, WIDTH), 1e-20), torch.arange(9) % 3
     found = opweld.inference_model(function, options=STRICT)(*inputs)
     assert_same(found * 1e20, torch.ones(3, WIDTH))
+
+
+def test_a_sum_may_have_more_rows_than_the_softmax():
+    def function(scores, choices):
+        index = choices.argmax(1)
+        return scores.new_zeros(7, WIDTH).index_add(0, index, scores * softmax(scores, index, 3))
+
+    assert_like_eager(function, (torch.randn(20, WIDTH, requires_grad=True), torch.randn(20, 3)))

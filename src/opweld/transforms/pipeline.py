@@ -49,7 +49,9 @@ def prepare_loops(
     graph: Graph, costs: Costs, scratch_limit: int | None, bfloat16_dot: bool
 ) -> Graph:
     """The optimized graph, in the primitives that the scheduler does best with."""
-    graph = scatter_spans(join_writes(sort_partitions(to_prim(graph))))
+    graph = sort_partitions(to_prim(graph))
+    # Groups that are joined have all their rows in scratch memory at once.
+    graph = scatter_spans(join_writes(graph)) if scratch_limit is None else graph
     graph = separate_blocks(turn_products(move_onto_few_edges(graph), costs))
     graph = sort_scatters(split_totals(graph), costs, scratch_limit)
     return simplify(pair_products(graph) if bfloat16_dot else graph)

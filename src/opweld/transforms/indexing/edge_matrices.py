@@ -41,6 +41,14 @@ class _Applied(NamedTuple):
     bias: Value | None
 
 
+class _Outer(NamedTuple):
+    """The factors of an outer product. It is a matmul's first operand, that transposed, or its second."""
+
+    rows: Value
+    grad: Value
+    side: int
+
+
 def regroup_products(node: Node) -> Value | None:
     if not (found := _candidate(node)) or sizes.estimate(found[0]) < 0:
         return None
@@ -49,17 +57,16 @@ def regroup_products(node: Node) -> Value | None:
         (base, index, _), weight = node.inputs, reshape(parts.weight, (-1, result.shape[1]))
         base = base if parts.bias is None else node.op(base, index, matmul(parts.rows, parts.bias))
         return node.op(base, index, matmul(_outer(parts.rows, parts.hidden), weight))
-    (rows, grad), first = parts, node.inputs[0]
+    (rows, grad, side), first = parts, node.inputs[0]
     if isinstance(node.op, Reduce):
         return reshape(matmul(swap_axes(rows), grad), result.shape)
-    if _factors(first):
+    if side == 0:
         matrices = matmul(rows, reshape(node.inputs[1], (rows.shape[1], -1)))
         terms = expand_dims(grad, 2) * reshape(matrices, (*grad.shape, result.shape[1]))
         return reduce(terms, "sum", 1)
-    is_turned = _factors(node.inputs[1]) is not None
-    hidden = swap_axes(first) if is_turned else node.inputs[1]
+    hidden = node.inputs[1] if side == 1 else swap_axes(first)
     total = reshape(matmul(swap_axes(rows), _outer(grad, hidden)), (-1, hidden.shape[1]))
-    return swap_axes(total) if is_turned else total
+    return total if side == 1 else swap_axes(total)
 
 
 def regrouping_choices(graph: Graph) -> Iterator[Size]:
@@ -70,7 +77,7 @@ def regrouping_choices(graph: Graph) -> Iterator[Size]:
             yield _excess(*parts.rows.operands)
 
 
-def _candidate(node: Node) -> tuple[Size, _Applied | tuple[Value, Value]] | None:
+def _candidate(node: Node) -> tuple[Size, _Applied | _Outer] | None:
     """The edges beyond the fewest that pay, and the parts of a node that could be regrouped."""
     result = node.outputs[0]
     if result.ndim != 2 or result.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
@@ -83,9 +90,9 @@ def _candidate(node: Node) -> tuple[Size, _Applied | tuple[Value, Value]] | None
     if type(node.op) is Matmul:
         first, second = node.inputs
         sides = [first, *([swap_axes(first), second] if isinstance(first.op, Transpose) else ())]
-    for rows, grad in filter(None, map(_factors, sides)):
-        if rows.op == Take(0) and rows.operands[1].shape[1] == 1:
-            return _excess(*rows.operands), (rows, grad)
+    for side, found in enumerate(map(_factors, sides)):
+        if found and (rows := found[0]).op == Take(0) and rows.operands[1].shape[1] == 1:
+            return _excess(*rows.operands), _Outer(*found, side)
     return None
 
 

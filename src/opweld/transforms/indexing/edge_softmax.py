@@ -58,8 +58,7 @@ class _Softmax:
         self.sums: dict[Value, Value] = {}
 
     def rewritten(self, node: Node) -> Value | None:
-        if node.op == _SUM and self._is_index(node.inputs[1]):
-            base = node.inputs[0]
+        if node.op == _SUM and self._is_indexed(base := node.inputs[0], node.inputs[1]):
             total = self._sum(*node.inputs)
             return total if total is None or filled_with(base) == 0 else base + total
         if not self.sums:
@@ -130,21 +129,22 @@ class _Softmax:
     def _table(self, x: Value) -> Value | None:
         """The rows that `x` gathers by the index."""
         rows = _unshaped(x)
-        is_whole = rows.op == Take(0) and rows.operands[0].shape[0] == self._total.shape[0]
-        if not is_whole or not self._is_index(rows.operands[1]):
+        if rows.op != Take(0) or not self._is_indexed(*rows.operands):
             return None
         return reshape(rows.operands[0], (self._total.shape[0], *x.shape[1:]))
 
     def _gather(self, table: Value) -> Value:
         return Take(0)(table, along_axis(self._index, 0, table.ndim))
 
-    def _is_index(self, x: Value) -> bool:
-        return x is along_axis(self._index, 0, x.ndim)
+    def _is_indexed(self, table: Value, index: Value) -> bool:
+        """Whether `table` has a row for each destination, and `index` is the softmax's."""
+        is_same = index is along_axis(self._index, 0, index.ndim)
+        return is_same and table.shape[0] == self._total.shape[0]
 
 
 def _is_total(x: Value) -> bool:
     """Whether it sums or reshapes each edge's own elements."""
-    is_sum = isinstance(x.op, Reduce) and x.op.kind == "sum"
+    is_sum = isinstance(x.op, Reduce) and x.op.kind == "sum" and 0 not in x.op.axes
     return (is_sum or isinstance(x.op, Reshape)) and x.operands[0].shape[:1] == x.shape[:1]
 
 
