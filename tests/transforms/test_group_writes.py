@@ -62,7 +62,17 @@ def test_masks_may_overlap_or_be_empty(model):
 
 def test_spans_may_overlap_be_empty_or_count_from_the_end():
     bounds = [0, 7, 7, 30, 41, 50], [3, 40, 9, 20, 5, 99], [-9, -2, 4, -30, -99, 2], [0] * 6
-    assert_like_eager(BySpans(), *((rows(), torch.tensor(x)) for x in bounds))
+    compiled = assert_like_eager(BySpans(), *((rows(), torch.tensor(x)) for x in bounds))
+    assert len(compiled.report().causes) == 1
+
+
+def test_a_window_that_ends_before_its_start_is_empty():
+    def function(x, start):
+        y, at = x.sin(), start.item()
+        y[at : at - 1] = 5.0
+        return y
+
+    assert_like_eager(function, (rows(), torch.tensor(4)))
 
 
 def test_a_row_that_is_written_twice_keeps_the_last():

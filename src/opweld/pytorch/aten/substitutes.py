@@ -135,7 +135,15 @@ def _getitem(x: Tensor, key: Any) -> Any:
     # A recurrent layer takes a packed sequence's first batch size as the size of its state.
     if type(key) is int and key == 0 and (packing := packed.packing_of(x)):
         return packing.present.shape[1]
-    return x[key]
+    return x[tuple(map(_with_numbers, key)) if type(key) is tuple else _with_numbers(key)]
+
+
+def _with_numbers(item: Any) -> Any:
+    """PyTorch 2.11 would compile again for each value of a tensor that is a slice's bound."""
+    if type(item) is not slice:
+        return item
+    bounds = (x.item() if isinstance(x, Tensor) else x for x in (item.start, item.stop))
+    return slice(*bounds, item.step)
 
 
 def _with_flat_masks(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -159,7 +167,7 @@ def _setitem(x: Tensor, key: Any, value: Any) -> None:
     """PyTorch fixes the bounds of a slice that it writes to. Here data may decide them."""
     first, *rest = key if isinstance(key, tuple) and key else [key]
     if _has_unknown_bounds(first) and all(type(y) is slice or y is Ellipsis for y in rest):
-        key = _rows_in(first, x), *rest
+        key = _rows_in(_with_numbers(first), x), *rest
         value = value.to(x.dtype) if isinstance(value, Tensor) else value
     x[key] = value
 
@@ -173,12 +181,12 @@ def _has_unknown_bounds(item: Any) -> bool:
 
 
 def _rows_in(bounds: slice, x: Tensor) -> Tensor:
-    start, stop = (y.item() if isinstance(y, Tensor) else y for y in (bounds.start, bounds.stop))
+    start, stop = bounds.start, bounds.stop
     # `queue[start : start + n]` has `n` rows wherever it starts, unless it is cut short.
     is_window = all(y is not None for y in (start, stop)) and not free_unbacked_symbols(
         stop - start
     )
-    if is_window and start >= 0 and stop <= x.size(0):
+    if is_window and stop - start >= 0 and start >= 0 and stop <= x.size(0):
         return torch.arange(stop - start, device=x.device) + start
     return torch.arange(x.size(0), device=x.device)[start:stop]
 
