@@ -25,6 +25,8 @@ def compile_loops(graph: Graph, prepare: Prepare, most_bytes: int) -> Graph:
     """
 
     def rule(node: Node) -> list[Value]:
+        if node.op == Concat(0):
+            return [_delayed(node)]
         wanted, found = next(used), None
         if isinstance(node.op, Repeating):
             found = _as_steps(node, wanted, prepare, most_bytes)
@@ -37,7 +39,8 @@ def compile_loops(graph: Graph, prepare: Prepare, most_bytes: int) -> Graph:
     uses = graph.uses()
     # The rule meets the nodes in this order, but anew: their inputs and sizes may have changed.
     used = ({at for at, y in enumerate(node.outputs) if uses[y]} for node in chosen)
-    return rewrite_nodes(graph, set(chosen), rule)
+    joins = (node for node in graph.nodes if node.op == Concat(0) and len(node.inputs) == 2)
+    return rewrite_nodes(graph, {*chosen, *joins}, rule)
 
 
 def _as_steps(
@@ -74,14 +77,18 @@ def _walk(x: Value) -> tuple[Value, sizes.Size, int]:
             return x, 0, 1  # The whole would take longer to compute than the part to copy.
         whole, start, pace = _walk(x.operands[0])
         return whole, start + pace * x.op.start, pace * x.op.step
-    if x.op == Concat(0) and len(x.operands) == 2:
-        # A loop's stack starts with its first state.
-        first, (stack, *walk) = x.operands[0], _walk(x.operands[1])
-        if stack.node and isinstance(stack.op, Steps) and walk == [1, 1]:
-            at = stack.node.outputs.index(stack)
-            if at < stack.op.states and first is expand_dims(stack.operands[at], 0):
-                return stack, 0, 1
     return x, 0, 1
+
+
+def _delayed(node: Node) -> Value:
+    """The states before each step need no joining, since a loop's stack starts with the first."""
+    (first, later), (whole,) = node.inputs, node.outputs
+    stack, *walk = _walk(later)
+    if stack.node and isinstance(stack.op, Steps) and walk == [1, 1]:
+        at = stack.node.outputs.index(stack)
+        if at < stack.op.states and first is expand_dims(stack.operands[at], 0):
+            return narrow(stack, 0, 0, whole.shape[0])
+    return whole
 
 
 def _as_nested(node: Node, used: Container[int], prepare: Prepare) -> dict[int, Value] | None:

@@ -87,6 +87,8 @@ def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
             continue
         cut = Cut(sizes.product(v.extent for v in variables), {stage: variables})
         cut.is_flat, cut.is_ragged = all(joinable[first:last]), is_ragged
+        if stage.packs and not cut.is_flat and _is_turned_along(stage, variables[:-1]):
+            continue  # It could no longer be transposed in registers.
         cut.holds_weights = machine.is_gpu and stage.is_matmul
         if cut.holds_weights and loops[last] not in reused:
             continue  # `tl.dot` takes whole rows
@@ -158,6 +160,10 @@ def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
         a.holds_weights or b.holds_weights,
         a.demand.beside(b.demand),
     )
+
+
+def _is_turned_along(copy: Stage, variables: Iterable[Variable]) -> bool:
+    return any(sizes.stride(x.address, v) == 1 for x in copy.loads for v in variables)
 
 
 def _term(stage: Stage) -> tuple[Variable, ...]:
