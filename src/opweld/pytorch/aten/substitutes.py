@@ -142,8 +142,8 @@ def _with_numbers(item: Any) -> Any:
     """PyTorch 2.11 would compile again for each value of a tensor that is a slice's bound."""
     if type(item) is not slice:
         return item
-    bounds = (x.item() if isinstance(x, Tensor) else x for x in (item.start, item.stop))
-    return slice(*bounds, item.step)
+    start, stop = (x.item() if isinstance(x, Tensor) else x for x in (item.start, item.stop))
+    return slice(start, stop, item.step)
 
 
 def _with_flat_masks(function: Callable[..., Any]) -> Callable[..., Any]:
