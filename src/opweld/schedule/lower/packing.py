@@ -174,7 +174,9 @@ def _needs_turning(
     )
     count = sizes.estimate(sizes.product(v.extent for v in variables))
     held = sizes.estimate(sizes.product(operand.buffer.shape))
-    columns = sizes.estimate(sizes.product(v.extent for v in stage.variables if v not in variables))
+    # Each chunk reads terms of its own, so chunks add no reuse.
+    others = (v for v in stage.variables[stage.chunk is not None :] if v not in variables)
+    columns = sizes.estimate(sizes.product(v.extent for v in others))
     if count > held:
         return 2 * step >= FAR_APART and columns >= _MANY_COLUMNS and count <= _MOST_COPIES * held
     if step >= _ONE_SET:
