@@ -24,6 +24,7 @@ from opweld.schedule.pipeline import schedule
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.norm_folding import fold_batch_norms
 from opweld.transforms.pipeline import optimize
+from opweld.transforms.precision.halves import widen_composites
 
 STAGES = "captured", "optimized", "loops"
 # Takes a driver and the first three arguments of its `run`, and gives the results.
@@ -34,8 +35,8 @@ _stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 def compile_job(job: Job, backend: Backend) -> Compilation:
     log = RewriteLog()
     with compiler_settings():
-        primitives = backend.decompose(fold_batch_norms(job.graph, job.constants, log))
-        optimized = optimize(primitives, log)
+        composites = widen_composites(fold_batch_norms(job.graph, job.constants, log))
+        optimized = optimize(backend.decompose(composites), log)
         lowest = backend.prepare_loops(optimized, job)
         verify(lowest, primitive=True, given=job.symbols)
         program = schedule(lowest, job.updates, job.constants, backend.machine, job.scratch_limit)

@@ -10,20 +10,40 @@ import dataclasses
 from opweld.ir.dtypes import FLOAT32, FLOATS, HALVES
 from opweld.ir.graph import Form, Graph, Node, Value
 from opweld.ir.source import at_source
+from opweld.ops.math.formulas import Formula
+from opweld.ops.nn.normalization import Normalize, NormalizeByStatistics
 from opweld.ops.primitives.indexing import ScatterReduce
-from opweld.ops.primitives.pointwise import Cast, cast
+from opweld.ops.primitives.pointwise import Cast, cast, widen
 from opweld.ops.primitives.sources import Full
 from opweld.ops.primitives.views import Concat
 from opweld.ops.primitives.windows import Pad
-from opweld.transforms.rewriting import moved_op
+from opweld.transforms.rewriting import moved_op, rewrite
 
 _JUMPS = ("floor", "ceil", "trunc", "round", "fmod")
 # Rounded operands let a product use bfloat16 instructions.
 _ROUNDS_FIRST = (*_JUMPS, "matmul")
 
 
+@dataclasses.dataclass(frozen=True)
+class _Narrow(Cast):
+    """A cast that nobody asked for, so it need not round. `widen_halves` leaves none."""
+
+
+def widen_composites(graph: Graph) -> Graph:
+    """Lets chains pass through activations and norms, whose decompositions end in a cast."""
+
+    def rule(node: Node) -> list[Value] | None:
+        is_known = isinstance(node.op, Formula | Normalize | NormalizeByStatistics)
+        if not is_known or (dtype := node.outputs[0].dtype) not in HALVES:
+            return None
+        result, *statistics = Node(node.op, tuple(map(widen, node.inputs))).outputs
+        return [_Narrow(dtype)(result), *statistics]
+
+    return rewrite(graph, rule) if _has_halves(graph) else graph
+
+
 def widen_halves(graph: Graph) -> Graph:
-    if not any(x.dtype in HALVES for node in graph.nodes for x in (*node.inputs, *node.outputs)):
+    if not _has_halves(graph):
         return graph
     new: dict[Value, Value] = {x: x for x in graph.inputs}
     unrounded: dict[Value, Value] = {}
@@ -40,6 +60,10 @@ def widen_halves(graph: Graph) -> Graph:
         with at_source(node.source):
             if isinstance(op, Full) and op.dtype in HALVES:
                 unrounded[first], new[first] = dataclasses.replace(op, dtype=FLOAT32)(), op()
+            elif isinstance(op, _Narrow):
+                new[first] = cast(new[node.inputs[0]], op.dtype)
+                if first not in returned:
+                    unrounded[first] = new[node.inputs[0]]
             elif _computes(node) or _moves(node) and not unrounded.keys().isdisjoint(node.inputs):
                 rounded = first.dtype not in FLOATS or op.name in _ROUNDS_FIRST
                 result = op(*(wide(x, rounded) for x in node.inputs))
@@ -50,6 +74,10 @@ def widen_halves(graph: Graph) -> Graph:
                 results = Node(op, tuple(new[x] for x in node.inputs)).outputs
                 new.update(zip(node.outputs, results, strict=True))
     return graph.with_new(new)
+
+
+def _has_halves(graph: Graph) -> bool:
+    return any(x.dtype in HALVES for node in graph.nodes for x in (*node.inputs, *node.outputs))
 
 
 def _moves(node: Node) -> bool:
