@@ -7,7 +7,19 @@ from opweld.ir import sizes
 from opweld.ir.control import Block, Branch, Control, Place, Repeat
 from opweld.ir.graph import DataSize
 from opweld.ir.loops import Call, Kernel, Nest, Program, Step
-from opweld.ir.scalar import Apply, Buffer, Checked, Computed, Const, Expr, Fold, Index, Load, Loop
+from opweld.ir.scalar import (
+    Apply,
+    Buffer,
+    Checked,
+    Computed,
+    Const,
+    Expr,
+    Fold,
+    Index,
+    Load,
+    Loop,
+    Prefetching,
+)
 from opweld.ir.sizes import Atom, Size
 
 _SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<"}
@@ -126,6 +138,8 @@ class _Writer:
                 start = "" if isinstance(initial, Const) else f" from {self._expr(initial)}"
                 over = f" for {self._loops(loops)}" if loops else ""
                 return f"{kind}({self._expr(body)}{over}{' in lanes' * interleaved}{start})"
+            case Prefetching(value, buffer, address):
+                return f"{self._expr(value)} and prefetch {self._access(Load(buffer, (address,)))}"
         assert isinstance(expr, Checked)
         return f"check({self._expr(expr.value)} if {self._expr(expr.valid)})"
 

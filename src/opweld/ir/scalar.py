@@ -242,6 +242,26 @@ class Checked(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Prefetching(Expr):
+    """`value`, with a hint that an element will be needed. It may lie past the buffer's end."""
+
+    value: Expr
+    buffer: Buffer
+    address: Size
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def parts(self) -> Parts:
+        return (self.value,), (self.address,)
+
+    def rebuild(self, expr: ChangeExpr, size: ChangeSize) -> Expr:
+        return Prefetching(expr(self.value), self.buffer, size(self.address))
+
+
+@dataclass(frozen=True, eq=False)
 class Computed(Atom):
     """An integer expression inside an address or a loop bound. It is never negative."""
 
@@ -315,6 +335,21 @@ def _visit(expr: Expr, seen: dict[Expr, None]) -> None:
         if child not in seen:
             _visit(child, seen)
     seen[expr] = None
+
+
+def outside_folds(exprs: Iterable[Expr]) -> list[Expr]:
+    """Like `walk`, but without entering the body of a fold."""
+    seen: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for child in [expr.initial] if isinstance(expr, Fold) else expr.children:
+                visit(child)
+            seen[expr] = None
+
+    for expr in exprs:
+        visit(expr)
+    return list(seen)
 
 
 class Rewriter:

@@ -10,8 +10,20 @@ from opweld.backends.cpu.writer import Function, Register, Scope, suffix, vector
 from opweld.errors import InternalError
 from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, INT64, DType
-from opweld.ir.scalar import Apply, Buffer, Checked, Computed, Const, Expr, Failure, Index, Load
+from opweld.ir.scalar import (
+    Apply,
+    Buffer,
+    Checked,
+    Computed,
+    Const,
+    Expr,
+    Failure,
+    Index,
+    Load,
+    Prefetching,
+)
 from opweld.ir.sizes import Atom, Binary, Size, Variable
+from opweld.schedule.cost import LINE_BYTES
 from opweld.schedule.machine import LONGEST_STEP
 
 # The largest table that is searched with permutes instead of a gather.
@@ -56,6 +68,7 @@ class Evaluator:
         # How many lanes are active, where that is known now.
         self._counts: dict[Atom | None, int] = {}
         self._products: dict[tuple[sizes.Monomial, int], Register] = {}
+        self._asked: set[tuple[Buffer, Size]] = set()
         self._numbers = itertools.count()
 
     def counter(self, register: Register, extent: Size) -> Size:
@@ -111,6 +124,14 @@ class Evaluator:
                 return instructions.operate(self.f, function, registers, operands[-1].dtype)
             case Checked():
                 return self._check(expr)
+            case Prefetching(value, buffer, address):
+                line = LINE_BYTES // buffer.dtype.itemsize
+                start = address - sizes.terms(address).get((), 0) % line
+                # Vectors side by side share a line.
+                if (buffer, start) not in self._asked:
+                    self._asked.add((buffer, start))
+                    self.prefetch(self.scope_of(expr.leaves), buffer, start)
+                return self.value(value)
         raise InternalError(f"{type(expr).__name__} was not prepared")
 
     def index(self, size: Size) -> Register:

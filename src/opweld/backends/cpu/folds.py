@@ -15,7 +15,7 @@ from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
 from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
-from opweld.ir.scalar import Apply, Expr, Fold, Loop, Rewriter
+from opweld.ir.scalar import Apply, Expr, Fold, Loop, Rewriter, outside_folds
 from opweld.ir.sizes import Size
 from opweld.schedule.machine import Machine
 
@@ -30,21 +30,6 @@ _MANY_TERMS = 16
 def evaluate_all(evaluator: Evaluator, exprs: Sequence[Expr]) -> list[Register]:
     run_folds(evaluator, exprs)
     return [evaluator.value(expr) for expr in exprs]
-
-
-def outside_folds(exprs: Iterable[Expr]) -> list[Expr]:
-    """Like `walk`, but without entering the body of a fold."""
-    seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for child in [expr.initial] if isinstance(expr, Fold) else expr.children:
-                visit(child)
-            seen[expr] = None
-
-    for expr in exprs:
-        visit(expr)
-    return list(seen)
 
 
 def run_folds(evaluator: Evaluator, exprs: Iterable[Expr]) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from opweld.backends import maths
 from opweld.backends.cpu.bypassing import can_bypass, store_past_caches
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
-from opweld.backends.cpu.folds import WOVEN, evaluate_all, outside_folds, run_folds
+from opweld.backends.cpu.folds import WOVEN, evaluate_all, run_folds
 from opweld.backends.cpu.prefetching import prefetch_meanwhile, prefetch_rows, tail_accesses
 from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
 from opweld.backends.cpu.target import Target
@@ -22,7 +22,7 @@ from opweld.backends.cpu.writer import Register, Scope
 from opweld.ir import scalar, sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.loops import Nest
-from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter
+from opweld.ir.scalar import Expr, Fold, Load, Loop, Rewriter, outside_folds
 from opweld.ir.sizes import Atom, Size
 from opweld.schedule.cost import LINE_BYTES, has_polynomial, instructions, term_cycles
 from opweld.schedule.machine import Machine

@@ -28,6 +28,7 @@ from opweld.schedule.stages import Span, Stage, places
 from opweld.schedule.tile.bypassing import bypass_caches, results_to_bypass
 from opweld.schedule.tile.merging import merge_nests
 from opweld.schedule.tile.overlapping import fetch_during_products
+from opweld.schedule.tile.rereading import prefetch_during_sums
 from opweld.schedule.tile.shrinking import Shrunk, shrink
 from opweld.schedule.tile.spans import find_spans, narrowed
 from opweld.schedule.tile.streaming import prefetch_later_tile, stream_widths
@@ -74,6 +75,7 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
     streams = {buffer: width for buffer, width in widths.items() if buffer not in bypassed}
     overlapped = None if machine.is_gpu else fetch_during_products(nests, streams, tiling, machine)
     nests = overlapped or prefetch_later_tile(nests, streams, cut, tiling, machine)
+    nests = prefetch_during_sums(nests, tiling, machine)
 
     small = {*kept_tiles, *(local for local, _ in shrunk.values())}
     accesses = ((*nest.loads, *(store.target for store in nest.stores)) for nest in nests)
