@@ -34,7 +34,8 @@ def prefetch_during_sums(nests: Sequence[Nest], tiling: Tiling, machine: Machine
         return list(nests)
     passes = [x for at, nest in enumerate(nests) for x in _passes(at, nest, machine)]
     # What the kernel writes, what it asks for already, and what another nest has read before.
-    known = {x.buffer for nest in nests for x in (*nest.stores, *nest.prefetches)}
+    known = {x.buffer for nest in nests for x in nest.stores}
+    known |= {x.buffer for nest in nests for x in nest.prefetches}
     first: list[tuple[_Pass, Load]] = []
     for at, nest in enumerate(nests):
         for own in (x for x in passes if x.place == at):
