@@ -155,7 +155,10 @@ def _heights(cut: Cut, most: int, machine: Machine) -> list[int]:
         heights = [-(-height // cut.matmul_rows) for height in _MATMUL_HEIGHTS]
     else:
         row_bytes = max(1, cut.demand.live / rows)
-        filled = int(machine.level1_bytes / row_bytes), int(machine.level2_bytes / 2 / row_bytes)
+        # What all rows share, such as a wide norm's weights, can take much of the first cache.
+        room, shared = float(machine.level1_bytes), cut.demand.shared
+        room -= shared if room / 4 < shared < room else 0
+        filled = int(room / row_bytes), int(machine.level2_bytes / 2 / row_bytes)
         heights = [*filled, math.isqrt(filled[0] * filled[1])]
         heights.append(min(filled[0], rows // (4 * machine.cores)))
         heights += [most] * bool(cut.demand.pieces)  # One tile never jumps.
