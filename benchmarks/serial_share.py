@@ -9,7 +9,8 @@ of this machine. Each time is the least of several runs. Serial time is Python's
 code between kernels, and that of each wave of kernels that would start no threads; a branch or a
 loop counts as serial too. The chain adds up the serial time and the longest task of every other
 wave, so no number of cores makes a step shorter. Both are shares of the step on one thread, as
-scheduled for the most cores.
+scheduled for the most cores, and so is Python's part of the serial time. The allocator is set as in
+the race.
 
 The speed-ups are modelled and not measured. A kernel's tasks are taken as equal, the threads claim
 them in order, and each start of the threads costs START_SECONDS. Shared bandwidth, shared caches
@@ -18,6 +19,8 @@ and clock rates are left out, so a step that waits for memory gains less than th
 
 import argparse
 import heapq
+import os
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -129,7 +132,8 @@ def describe(watch: Stopwatch, name: str) -> str:
     whole = sum(wave.seconds for wave in waves)
     serial = sum(wave.seconds for wave in waves if wave.is_serial) / whole
     chain, starts = sum(wave.chain for wave in waves) / whole, sum(not x.is_serial for x in waves)
-    return f"{name:28}{alone * 1e3:10.2f}{serial:9.1%}{chain:9.1%}{starts:8}{''.join(gains)}"
+    shares = "".join(f"{x:9.1%}" for x in (serial, python / whole, chain))
+    return f"{name:28}{alone * 1e3:10.2f}{shares}{starts:8}{''.join(gains)}"
 
 
 def main() -> None:
@@ -138,11 +142,14 @@ def main() -> None:
     names = parser.parse_args().names or race.GROUPS
     if unknown := [x for x in names if x not in race.GROUPS and x not in race.WORKLOADS]:
         parser.error(f"no workload or group is called {unknown[0]}")
+    # The allocator reads these when the process starts.
+    if (wanted := {**os.environ, **race.ENVIRONMENT}) != os.environ:
+        os.execve(sys.executable, [sys.executable, *sys.argv], wanted)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print("measured on one thread; the speed-ups over one thread are a MODEL, not a measurement")
     models = "".join(f"{f'model, {cores}':>12}" for cores in CORES)
-    print(f"{'workload':28}{'step, ms':>10}{'serial':>9}{'chain':>9}{'starts':>8}{models}")
+    print(f"{'workload':28}{'step, ms':>10}{'serial':>9}{'Python':>9}{'chain':>9}{'starts':>8}{models}")
     with (watch := Stopwatch()).installed():
         for name in names:
             for make in race.GROUPS.get(name) or [race.WORKLOADS[name]]:
