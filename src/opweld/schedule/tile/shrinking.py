@@ -41,6 +41,10 @@ def shrink(
             if (count := sizes.exact_quotient(tiling.height, buffer.shape[-1])) is None:
                 continue
             shape, place = _at_row([panels], 1, buffer.shape, count), partial(_in_panel, first)
+        elif not others and not machine.is_gpu and (led := _led_axis(first, cut)):
+            axis, length = led
+            shape = replace_axis(buffer.shape, axis, tiling.height * length)
+            place = partial(_from, axis, (tiling.base + tiling.rows.start) * length)
         else:
             continue
         column = (spans[first].column,) if first in spans else None
@@ -72,6 +76,20 @@ def _row_axes(stage: Stage, cut: Cut) -> list[int] | None:
     axes = [axis for axis, variables in stage.axes.items() if variables[0] in rows]
     covered = {variable for axis in axes for variable in stage.axes[axis]}
     return sorted(axes, key=stage.buffer.layout.index) if covered == set(rows) else None
+
+
+def _led_axis(stage: Stage, cut: Cut) -> tuple[int, Size] | None:
+    """An axis of which each row has a stretch, as an image has of a convolution's pixels, and the
+    length of that."""
+    rows = cut.variables[stage]
+    for axis, variables in stage.axes.items():
+        if rows and tuple(variables[: len(rows)]) == rows:
+            return axis, sizes.product(x.extent for x in variables[len(rows) :])
+    return None
+
+
+def _from(axis: int, start: Size, index: Shape, row: Size) -> Shape:
+    return replace_axis(index, axis, index[axis] - start)
 
 
 def _in_panel(pack: Stage, index: Shape, row: Size) -> Shape:
