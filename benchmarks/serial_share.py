@@ -149,7 +149,9 @@ def main() -> None:
     torch.set_num_threads(1)
     print("measured on one thread; the speed-ups over one thread are a MODEL, not a measurement")
     models = "".join(f"{f'model, {cores}':>12}" for cores in CORES)
-    print(f"{'workload':28}{'step, ms':>10}{'serial':>9}{'Python':>9}{'chain':>9}{'starts':>8}{models}")
+    print(
+        f"{'workload':28}{'step, ms':>10}{'serial':>9}{'Python':>9}{'chain':>9}{'starts':>8}{models}"
+    )
     with (watch := Stopwatch()).installed():
         for name in names:
             for make in race.GROUPS.get(name) or [race.WORKLOADS[name]]:
