@@ -185,11 +185,16 @@ def depthwise(x, weight):
     return ops.conv(ops.transpose(x, (0, 3, 1, 2)), weight, padding=1, groups=20)
 
 
+def channels_last(x, weight):
+    return ops.conv(ops.transpose(x, (0, 3, 1, 2)), weight, padding=1)
+
+
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
         (lambda a, b: ops.transpose(a) @ b, [(20, 600), (20, 200)]),
         (depthwise, [(2, 9, 9, 20), (20, 1, 3, 3)]),
+        (channels_last, [(2, 6, 5, 64), (136, 64, 3, 3)]),
         (lambda x, w: ops.conv(x, w, groups=3), [(2, 3, 9, 21), (3, 1, 3, 3)]),
         (lambda x, w: ops.group_norm(x, 4, w, layout="NHWC").output, [(2, 17, 18, 12), (12,)]),
     ],

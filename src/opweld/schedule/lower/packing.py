@@ -17,8 +17,9 @@ REUSE = 48
 FAR_APART = 1024
 # So far apart they crowd into one, and a copy pays for so few columns.
 _ONE_SET, _SOME_COLUMNS = 4096, 32
-# A convolution's windows overlap. Copying each element up to so often pays for so many columns.
-_MOST_COPIES, _MANY_COLUMNS = 9, 256
+# A convolution's windows overlap. Copying each element up to so often pays where the columns
+# fill so many vectors, since each vector takes one multiply-add with the element.
+_MOST_COPIES, _MANY_VECTORS = 9, 16
 
 
 class Packer:
@@ -178,7 +179,8 @@ def _needs_turning(
     others = (v for v in stage.variables[stage.chunk is not None :] if v not in variables)
     columns = sizes.estimate(sizes.product(v.extent for v in others))
     if count > held:
-        return 2 * step >= FAR_APART and columns >= _MANY_COLUMNS and count <= _MOST_COPIES * held
+        is_reused = columns >= _MANY_VECTORS * machine.lanes(operand.dtype)
+        return 2 * step >= FAR_APART and is_reused and count <= _MOST_COPIES * held
     if step >= _ONE_SET:
         return columns >= _SOME_COLUMNS
     # Many terms at half that distance overfill the sets that they use, even in the second cache.
