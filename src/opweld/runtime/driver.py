@@ -36,7 +36,8 @@ def compile_job(job: Job, backend: Backend) -> Compilation:
     log = RewriteLog()
     with compiler_settings():
         composites = widen_composites(fold_batch_norms(job.graph, job.constants, log))
-        optimized = optimize(backend.decompose(composites), log)
+        tables = job.scratch_limit is None and not backend.machine.is_gpu
+        optimized = optimize(backend.decompose(composites), log, tables=tables)
         lowest = backend.prepare_loops(optimized, job)
         verify(lowest, primitive=True, given=job.symbols)
         program = schedule(lowest, job.updates, job.constants, backend.machine, job.scratch_limit)

@@ -26,7 +26,8 @@ def was_skipped(state: Sequence[float]) -> bool:
 
 def scaled_gradients(loss: Value, weights: Sequence[Value], state: Value) -> list[Value | None]:
     """The gradients of the sum of `loss`, times the scale."""
-    return backpropagate([(loss, broadcast_to(cast(state[0], loss.dtype), loss.shape))], weights)
+    seed = broadcast_to(cast(state[0], loss.dtype), loss.shape)
+    return backpropagate([(loss, seed)], weights, beside_forward=True)
 
 
 def all_finite(gradients: Iterable[Value]) -> Value:

@@ -22,14 +22,19 @@ from opweld.transforms.narrowing import narrow_products
 from opweld.transforms.orientation import turn_products
 from opweld.transforms.precision.halves import widen_halves
 from opweld.transforms.precision.pairing import pair_products
+from opweld.transforms.radial.tables import tabulate_branches
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
 
 
-def optimize(graph: Graph, log: RewriteLog) -> Graph:
-    """From primitives to the graph that users see as "optimized"."""
+def optimize(graph: Graph, log: RewriteLog, *, tables: bool = False) -> Graph:
+    """From primitives to the graph that users see as "optimized".
+
+    Radial `tables` take memory, and a return to Python, which allocates it.
+    """
     # Widening comes before folding, which would round Python's numbers to half precision.
     graph = simplify(widen_halves(graph))
+    graph = tabulate_branches(graph, log) if tables else graph
     graph = simplify(narrow_products(rewrite_indexing(graph, log), log))
     return group_scatters(divide_after_sums(graph, log), log)
 

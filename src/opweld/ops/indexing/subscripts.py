@@ -42,7 +42,7 @@ def flatten(x: Value) -> Value:
     return reshape(x, (product(x.shape),))
 
 
-def flat_nonzero(x: Value) -> Value:
+def flat_nonzero(x: Value, typical: Size | None = None) -> Value:
     """The row-major positions of the elements that are not zero."""
     mask = flatten(cast(x, BOOL))
     if mask.shape == (0,):
@@ -50,7 +50,7 @@ def flat_nonzero(x: Value) -> Value:
     # A test for one type among several picks few, and so does a table of pairs. A guess of all
     # would have each expert's layer run on every row.
     is_sparse = x.ndim > 1 or x.op and x.op.name == "equal"
-    typical = sizes.ceil_divide(mask.shape[0], 8 if is_sparse else 1)
+    typical = typical or sizes.ceil_divide(mask.shape[0], 8 if is_sparse else 1)
     return Nonzero(as_size(reduce(cast(mask, INT64), "sum"), typical))(mask)
 
 

@@ -7,6 +7,7 @@ from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import Node, Value, as_tuple, nodes_behind
 from opweld.ir.source import at_source
 from opweld.ops.indexing.row_sparse import add_gradients
+from opweld.transforms.radial.slopes import find_slopes
 from opweld.transforms.rewriting import replay
 
 
@@ -16,12 +17,14 @@ def backpropagate(
     *,
     stops: Collection[Value] = (),
     edges: dict[Node, list[Value]] | None = None,
+    beside_forward: bool = False,
 ) -> list[Value | None]:
     """The gradient of each target, given pairs of an output and its gradient.
 
     A target that no output depends on gets None. One that only sparse lookups read gets a
     `RowSparse` value. No gradient goes back past `stops`. `edges` is filled with the inputs to
-    which each node passes one.
+    which each node passes one. Gradients that run `beside_forward`, in one program with it, take a
+    radial network in forward mode.
     """
     seeds = list(seeds)
     nodes = nodes_behind(output for output, _ in seeds)
@@ -31,13 +34,20 @@ def backpropagate(
             active.update(output for output in node.outputs if output.dtype in FLOATS)
 
     gradients: dict[Value, Value] = {}
+    slopes = find_slopes(nodes, active) if beside_forward else {}
 
-    def add(value: Value, gradient: Value | None) -> None:
-        if gradient is not None and value in active:
-            if gradient.type != value.type:
-                raise InternalError(f"the gradient of {value} is {gradient}")
-            earlier = gradients.get(value)
-            gradients[value] = gradient if earlier is None else add_gradients(earlier, gradient)
+    def add(value: Value, gradient: Value | None, user: Value | None = None) -> None:
+        if gradient is None or value not in active:
+            return
+        if gradient.type != value.type:
+            raise InternalError(f"the gradient of {value} is {gradient}")
+        # A length gets its part where a gradient enters its branch, and none from inside.
+        if user in slopes and value is slopes[user].length:
+            return
+        if value in slopes and user not in slopes:
+            add(slopes[value].length, slopes[value].pull(gradient))
+        earlier = gradients.get(value)
+        gradients[value] = gradient if earlier is None else add_gradients(earlier, gradient)
 
     for output, seed in seeds:
         add(output, seed)
@@ -46,7 +56,7 @@ def backpropagate(
         if any(g is not None for g in incoming) and not active.isdisjoint(node.inputs):
             with at_source(node.source):
                 for value, gradient in zip(node.inputs, _pull(node, incoming), strict=True):
-                    add(value, gradient)
+                    add(value, gradient, node.outputs[0])
                     if edges is not None and gradient is not None and value in active:
                         edges.setdefault(node, []).append(value)
     return [gradients.get(target) for target in targets]

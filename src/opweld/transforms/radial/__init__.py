@@ -1,0 +1,1 @@
+"""Networks that see nothing of an edge but its length, as a force field's filters do."""
