@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opweld.ir import dtypes, scalar, sizes
-from opweld.ir.graph import Node, Value
+from opweld.ir.graph import DataSize, Node, Value
 from opweld.ir.scalar import Buffer, Expr, Fold, Index, Load, Loop, Rewriter, Write, apply, walk
 from opweld.ir.sizes import Size, Variable
 from opweld.ops.control.within import LARGEST_SQUARE, Within
@@ -17,7 +17,7 @@ from opweld.ops.primitives.products import is_short
 from opweld.ops.primitives.reductions import chunk_terms
 from opweld.schedule.lower.blocking import in_blocks
 from opweld.schedule.lower.packing import Packer
-from opweld.schedule.machine import LONGEST_STEP
+from opweld.schedule.machine import LONGEST_STEP, Machine
 from opweld.schedule.reshaping import (
     Values,
     find_split,
@@ -34,6 +34,8 @@ LANE_RUN = 16384
 SERIAL_RUN = 256
 # Attention's backward holds at most this many partial gradients of the queries.
 _MOST_PARTS = 16
+# The gradients of layers up to this wide have chunks of one length.
+_NARROW = 64
 
 
 class Conventions(NamedTuple):
@@ -84,9 +86,7 @@ def fold_stages(
         chunk = None if packer.machine.is_gpu else _matmul_chunk(stage, fold, shared)
     elif is_plain and leads:
         is_run = trails and len(fold.loops) == 1
-        chunk = (
-            LANE_RUN if is_run else shared or _chunk_length(fold.loops, 0, packer.machine.chunks)
-        )
+        chunk = LANE_RUN if is_run else shared or _column_chunk(stage, fold, packer.machine)
     if chunk is not None and not sizes.known_at_most(fold.loops[0].count, chunk):
         stages = _chunked(stage, fold, chunk, is_plain and trails)
     elif is_plain:
@@ -182,10 +182,27 @@ def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:
     outputs = sizes.product(v.extent for v in stage.variables)
     weight = outputs // (4 * (extents[0] + extents[-1]))
     least = sizes.minimum(sizes.maximum(16 * weight, 64 * (weight - 6)), 1024)
-    # Where there are terms enough for eight such tasks, each has a few tiles to repay its start.
+    return shared or _chunk_length(fold.loops, sizes.maximum(least, _ample_chunk(fold)))
+
+
+def _column_chunk(stage: Stage, fold: Fold, machine: Machine) -> Size:
+    """A narrow bias's gradient is cut as its weight's is, so that one kernel can hold both."""
+    if machine.is_gpu:
+        return _chunk_length(fold.loops, 0, machine.chunks)
+    outputs = sizes.product(v.extent for v in stage.variables)
+    is_narrow = 1 - sizes.minimum(outputs // (_NARROW + 1), 1)
+    return _chunk_length(fold.loops, is_narrow * _ample_chunk(fold), machine.chunks)
+
+
+def _ample_chunk(fold: Fold) -> Size:
+    """Where there are terms enough for eight such tasks, each has a few tiles to repay its start.
+
+    Rows that data counts get no less than a narrow weight asks for, so all have one formula.
+    """
     terms = sizes.product(loop.count for loop in fold.loops)
     ample = 128 * sizes.minimum(terms // 1024, 2)
-    return shared or _chunk_length(fold.loops, sizes.maximum(least, ample))
+    is_counted = any(isinstance(leaf, DataSize) for leaf in sizes.leaves(terms))
+    return sizes.maximum(ample, 128) if is_counted else ample
 
 
 def _ordered(kind: str, loops: Sequence[Loop], body: Expr, in_lanes: bool) -> Expr:
