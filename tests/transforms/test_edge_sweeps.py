@@ -136,16 +136,16 @@ def test_a_loop_over_types_shares_one_sort():
 
 
 class Filtered(nn.Module):
-    """A radial network's output scales each neighbour, and the loss is on the forces."""
+    """A network on each edge's offset scales its neighbour, and the loss is on the forces."""
 
     def __init__(self):
         super().__init__()
-        self.radial = nn.Sequential(nn.Linear(20, 64), nn.SiLU(), nn.Linear(64, 64))
+        self.filter = nn.Sequential(nn.Linear(20, 64), nn.SiLU(), nn.Linear(64, 64))
 
     def forward(self, x, positions, pairs):
         positions = positions.detach().requires_grad_()
-        lengths = (positions[pairs[1]] - positions[pairs[0]] + 2).norm(dim=1, keepdim=True)
-        messages = x[pairs[0]] * self.radial(torch.sin(lengths * torch.arange(20)))
+        offsets = (positions[pairs[1]] - positions[pairs[0]] + 1).sum(1, keepdim=True)
+        messages = x[pairs[0]] * self.filter(torch.sin(offsets * torch.arange(20)))
         energy = (torch.zeros_like(x).index_add(0, pairs[1], messages) / 100).tanh().sum()
         return torch.autograd.grad(energy, positions, create_graph=True)[0].square().mean()
 

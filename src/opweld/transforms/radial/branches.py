@@ -8,7 +8,7 @@ from opweld.ir.dtypes import FLOAT32, FLOAT64, FLOATS
 from opweld.ir.graph import Node, Value
 from opweld.ops.math.formulas import Formula
 from opweld.ops.primitives.pointwise import Cast, Pointwise
-from opweld.ops.primitives.products import Matmul, is_short
+from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import Reduce
 from opweld.ops.primitives.sources import Full
 from opweld.ops.primitives.views import Broadcast, Concat, View
@@ -95,4 +95,4 @@ def _is_squared_length(y: Value) -> bool:
         return False
     (terms,) = y.operands
     is_square = terms.op and terms.op.name in ("square", "multiply") and len({*terms.operands}) == 1
-    return bool(is_square) and _width(y) == 1 and is_short(_width(terms))
+    return bool(is_square) and _width(y) == 1

@@ -88,7 +88,7 @@ def _slope(node: Node, known: dict[Value, Value]) -> Value:
         return node.op(*(known[x] if x in known else zeros_like(x) for x in node.inputs))
     # The Jacobian is diagonal, so the rule for gradients serves slopes too.
     terms = (node.op.gradient(node, known[x])[at] for at, x in enumerate(node.inputs) if x in known)
-    return functools.reduce(operator.add, terms)
+    return functools.reduce(operator.add, [x for x in terms if x is not None])
 
 
 def _kinks_and_poles(node: Node, moving: Container[Value]) -> tuple[bool, bool]:

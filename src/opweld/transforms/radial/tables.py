@@ -30,10 +30,12 @@ from opweld.transforms.rewriting import remake
 from opweld.transforms.simplification import simplify
 
 # For each pointwise op, the sets of operands in which it is linear while the others stay.
-_LINEAR = {
-    **dict.fromkeys(("add", "subtract"), [(0, 1)]),
-    **dict.fromkeys(("negative", "divide"), [(0,)]),
+_LINEAR: dict[str, list[Sequence[int]]] = {
+    "add": [(0, 1)],
+    "subtract": [(0, 1)],
+    "negative": [(0,)],
     "multiply": [(0,), (1,)],
+    "divide": [(0,)],
     "where": [(1, 2)],
 }
 
@@ -41,9 +43,11 @@ _LINEAR = {
 def tabulate_branches(graph: Graph, log: RewriteLog) -> Graph:
     """Takes and gives simplified primitives, with all gradients already in the graph."""
     while branches := find_branches(graph.nodes):
-        root = branches[0].root
-        log.note("radial_table", root.node and root.node.source)
-        graph = simplify(to_prim(_Tabulation(graph, branches[0]).result))
+        origin = branches[0].root.node
+        assert origin
+        log.note("radial_table", origin.source)
+        with at_source(origin.source):
+            graph = simplify(to_prim(_Tabulation(graph, branches[0]).result))
     return graph
 
 
@@ -54,11 +58,10 @@ class _Tabulation:
         self.branch, self.new = branch, dict[Value, Value]()
         self.tabled = {*branch.work, *alike_rows(graph.nodes)}
         self.tables, self.sums = dict[Value, Value](), dict[Value, Value]()
-        with at_source(branch.root.node and branch.root.node.source):
-            typical = sizes.estimate(branch.root.shape[0]) // 2
-            lengths, self.index, _ = unique(flatten(branch.root), typical=typical)
-            self.count = lengths.shape[0]
-            self.tables[branch.root] = reshape(lengths, (self.count, *branch.root.shape[1:]))
+        typical = sizes.estimate(branch.root.shape[0]) // 2
+        lengths, self.index, _ = unique(flatten(branch.root), typical=typical)
+        self.count = lengths.shape[0]
+        self.tables[branch.root] = reshape(lengths, (self.count, *branch.root.shape[1:]))
         # The gradients of the branch's products, and what follows from them by linear steps.
         self.summed = {x for node in graph.nodes for x in self._weighted(node)}
         for node in graph.nodes:
