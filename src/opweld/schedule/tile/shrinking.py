@@ -53,7 +53,9 @@ def shrink(
                 shape = replace_axis(shape, axis, tiling.strip.width)
                 place = partial(_in_strip, place, axis, tiling.strip.start)
         local = dataclasses.replace(buffer, shape=shape)
-        shrunk[buffer] = _padded(local) if cut.matmul_rows and not machine.is_gpu else local, place
+        if cut.matmul_rows and not machine.is_gpu:
+            local = _padded(_staggered(local) if first.packs and panels is None else local)
+        shrunk[buffer] = local, place
     return shrunk
 
 
@@ -68,6 +70,20 @@ def _padded(buffer: Buffer) -> Buffer:
     return dataclasses.replace(
         buffer, shape=replace_axis(buffer.shape, buffer.layout[-1], lines * line)
     )
+
+
+def _staggered(copy: Buffer) -> Buffer:
+    """The same for a copy whose rows have several short axes, as a convolution's pixels are."""
+    inner: Size = copy.dtype.itemsize
+    for axis in reversed(copy.layout):
+        step, inner = inner, inner * copy.shape[axis]
+        if 2 * sizes.estimate(inner) >= FAR_APART:
+            is_crowded = sizes.estimate(inner) % FAR_APART == 0 and inner != copy.bytes
+            if is_crowded and axis != copy.layout[-1]:
+                more = copy.shape[axis] + sizes.ceil_divide(LINE_BYTES, step)
+                return dataclasses.replace(copy, shape=replace_axis(copy.shape, axis, more))
+            break
+    return copy
 
 
 def _row_axes(stage: Stage, cut: Cut) -> list[int] | None:
