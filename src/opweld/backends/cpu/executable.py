@@ -21,6 +21,7 @@ from opweld.backends.cpu.addresses import (
 from opweld.backends.cpu.arena import Arena, idle_arenas
 from opweld.backends.cpu.formulas import evaluator
 from opweld.backends.cpu.jit import NativeCode
+from opweld.backends.cpu.pacing import Pace
 from opweld.backends.cpu.plan import HostCall, Phase, Plan
 from opweld.backends.cpu.polling import STOPPED, Poll
 from opweld.backends.cpu.series import Series
@@ -57,6 +58,7 @@ class Frame:
         self.key: tuple[int, ...] = ()
         self.results: dict[Phase, list[_Result]] = {}
         self.poll: Poll | None = None
+        self.pace: Pace | None = None
 
 
 class CpuExecutable:
@@ -125,6 +127,9 @@ class CpuExecutable:
         if self.plan.poll_word is not None:
             own.poll = Poll(own.words)
             own.words[self.plan.poll_word] = own.poll.address
+        # Only such a run does about the same work each time.
+        elif len(self._phases) == 1 and not self.plan.symbol_words:
+            own.pace = Pace()
         return own
 
     def set_up(self, addresses: Sequence[int], values: tuple[int, ...]) -> None:
@@ -148,7 +153,8 @@ class CpuExecutable:
         except IndexError:
             own = self._new_frame()
         words, threads, results = own.words, team(), [None] * len(self._places)
-        key = (*values, threads.size())
+        pace = None if observe else own.pace
+        key = (*values, 1 if pace and pace.is_alone else threads.size())
         if is_new := key != own.key:
             own.key, words[frame.PARALLEL] = key, threads.parallel
             words[frame.THREAD_NUMBER] = threads.number
@@ -173,6 +179,8 @@ class CpuExecutable:
                 if native:
                     if observe:
                         _run_observed(native, own, map(observe, phase.kernels))
+                    elif pace:
+                        pace.run(native, own.address)
                     else:
                         native(own.address)
                     if number := words[frame.FAILED]:
