@@ -172,6 +172,36 @@ def test_a_layer_matches():
     assert_like_eager(Forces().double(), atoms(12), atoms(40))
 
 
+def test_a_layer_gives_positions_their_gradient_from_a_table():
+    batches = [(x.requires_grad_(), pairs) for x, pairs in (atoms(12), atoms(40))]
+    assert rewrites(assert_like_eager(Energy().double(), *batches)).count("radial_table") == 2
+
+
+def test_a_layer_survives_a_change_of_its_positions_before_the_backward():
+    model, (positions, pairs) = Energy().double(), atoms(12)
+    expected = torch.autograd.grad(model(positions, pairs), list(model.parameters()))
+    energy = opweld.compile(model, options=STRICT)(positions, pairs)
+    positions.mul_(2)
+    assert_same(torch.autograd.grad(energy, list(model.parameters())), expected, 1e-9)
+
+
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+def test_a_layer_may_return_a_part_of_its_branch(used):
+    class Both(Energy):
+        def forward(self, positions, pairs):
+            r = (positions[pairs[0]] - positions[pairs[1]]).norm(dim=1)
+            return super().forward(positions, pairs), self.first(waves(r) * self.stretch)
+
+    def gradients(run):
+        results = run(positions, pairs)
+        loss = sum(results[at].square().sum() for at in used)
+        return torch.autograd.grad(loss, [positions, model.first.weight, model.stretch])
+
+    model, (positions, pairs) = Both().double(), atoms(12)
+    positions.requires_grad_()
+    assert_same(gradients(opweld.compile(model, options=STRICT)), gradients(model), 1e-9)
+
+
 def test_forces_take_half_the_products():
     def flops(options):
         run = opweld.inference_model(model, options=options)

@@ -32,11 +32,16 @@ StandIn = Callable[["Driver", Sequence[int], tuple[int, ...], Allocate | None], 
 _stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 
 
+def makes_tables(backend: Backend, scratch_limit: int | None) -> bool:
+    """A radial table takes memory, and a GPU would have to stop and tell its size."""
+    return scratch_limit is None and not backend.machine.is_gpu
+
+
 def compile_job(job: Job, backend: Backend) -> Compilation:
     log = RewriteLog()
     with compiler_settings():
         composites = widen_composites(fold_batch_norms(job.graph, job.constants, log))
-        tables = job.scratch_limit is None and not backend.machine.is_gpu
+        tables = makes_tables(backend, job.scratch_limit)
         optimized = optimize(backend.decompose(composites), log, tables=tables)
         lowest = backend.prepare_loops(optimized, job)
         verify(lowest, primitive=True, given=job.symbols)

@@ -27,7 +27,7 @@ def was_skipped(state: Sequence[float]) -> bool:
 def scaled_gradients(loss: Value, weights: Sequence[Value], state: Value) -> list[Value | None]:
     """The gradients of the sum of `loss`, times the scale."""
     seed = broadcast_to(cast(state[0], loss.dtype), loss.shape)
-    return backpropagate([(loss, seed)], weights, beside_forward=True)
+    return backpropagate([(loss, seed)], weights, with_slopes=True)
 
 
 def all_finite(gradients: Iterable[Value]) -> Value:

@@ -112,7 +112,7 @@ class Parameter:
 
 def loss_gradients(loss: Value, weights: Sequence[Value]) -> list[Value | None]:
     """The gradients of the sum of `loss`. They never wait for the loss's own value."""
-    return backpropagate([(loss, full_like(loss, 1))], weights, beside_forward=True)
+    return backpropagate([(loss, full_like(loss, 1))], weights, with_slopes=True)
 
 
 def as_gradient(grad: Value) -> Gradient:

@@ -18,7 +18,7 @@ from opweld.pytorch.capture.forward import Output
 from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.layouts import Layout, layout_of
 from opweld.runtime.backends import backend_for
-from opweld.runtime.driver import Driver
+from opweld.runtime.driver import Driver, makes_tables
 from opweld.transforms.autodiff.partition import Partition
 from opweld.transforms.autodiff.sections import split_sections
 
@@ -79,9 +79,11 @@ class DifferentiableRunnable(Runnable):
         # Weights change only in an optimizer's step, which comes after the backward.
         weights = {i for i in self.capture.state if inputs[i].requires_grad}
         changeable = [x.stored for i, x in enumerate(inputs) if i not in weights]
-        decompose = backend_for(self.capture.device).decompose
+        backend = backend_for(self.capture.device)
         self._partition = partition = Partition(
-            graph, parts, list(self._targets), decompose, overwritten, len(self.outputs), changeable
+            *(graph, parts, list(self._targets), backend.decompose),
+            *(overwritten, len(self.outputs), changeable),
+            tables=makes_tables(backend, self.options.scratch_limit),
         )
         fresh = (*partition.forward.outputs[: len(self.outputs)], *partition.extra)
         positions = {value: i for i, value in enumerate((*graph.inputs, *fresh))}

@@ -40,7 +40,7 @@ def _lower_watch(x: Value, number: int) -> Value:
 def _lower_gradients(
     outputs: Sequence[Value], seeds: Sequence[Value], targets: Sequence[Value], final: bool
 ) -> list[Value]:
-    found = backpropagate(zip(outputs, seeds, strict=True), targets, beside_forward=True)
+    found = backpropagate(zip(outputs, seeds, strict=True), targets, with_slopes=True)
     grads = [zeros_like(x) if g is None else g for x, g in zip(targets, found, strict=True)]
     return [_without_history(g) for g in grads] if final else grads
 

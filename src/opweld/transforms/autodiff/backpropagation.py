@@ -17,14 +17,14 @@ def backpropagate(
     *,
     stops: Collection[Value] = (),
     edges: dict[Node, list[Value]] | None = None,
-    beside_forward: bool = False,
+    with_slopes: bool = False,
 ) -> list[Value | None]:
     """The gradient of each target, given pairs of an output and its gradient.
 
     A target that no output depends on gets None. One that only sparse lookups read gets a
     `RowSparse` value. No gradient goes back past `stops`. `edges` is filled with the inputs to
-    which each node passes one. Gradients that run `beside_forward`, in one program with it, take a
-    radial network in forward mode.
+    which each node passes one. `with_slopes`, a radial network is taken in forward mode, which
+    pays in a program that can tabulate it.
     """
     seeds = list(seeds)
     nodes = nodes_behind(output for output, _ in seeds)
@@ -34,7 +34,9 @@ def backpropagate(
             active.update(output for output in node.outputs if output.dtype in FLOATS)
 
     gradients: dict[Value, Value] = {}
-    slopes = find_slopes(nodes, active) if beside_forward else {}
+    slopes = find_slopes(nodes, active) if with_slopes else {}
+    if any(x in slopes for x in stops):
+        slopes = {}
 
     def add(value: Value, gradient: Value | None, user: Value | None = None) -> None:
         if gradient is None or value not in active:

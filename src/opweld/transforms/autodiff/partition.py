@@ -12,6 +12,7 @@ from opweld.ops.primitives.sources import full
 from opweld.ops.primitives.views import View
 from opweld.transforms.autodiff.backpropagation import backpropagate
 from opweld.transforms.autodiff.custom_gradient import Incoming
+from opweld.transforms.radial.branches import find_branches
 from opweld.transforms.rewriting import replay
 
 # From the type of an output's gradient to a graph input, and the gradient as a view of that input.
@@ -32,7 +33,8 @@ class Partition:
     outputs, and the values at which their gradient stops. `counts` are the outputs of `forward`
     that hold data-dependent sizes.
     `read` holds the inputs from which the gradients can be computed with nothing else saved.
-    `decompose` gives a graph in the back end's primitives.
+    `decompose` gives a graph in the back end's primitives. If that makes radial `tables`, the
+    backward makes its own from the lengths, and nothing of such a branch is kept.
     """
 
     def __init__(
@@ -44,7 +46,10 @@ class Partition:
         overwritten: Collection[Value] = (),
         returned: int | None = None,
         changeable: Collection[Value] = (),
+        *,
+        tables: bool = False,
     ) -> None:
+        self._tables = tables
         self._graph, self._targets, self._sections = graph, targets, sections
         self._decompose, self._primitives = decompose, decompose(graph)
         self._pulled: dict[Hashable, list[Value | None]] = {}
@@ -58,11 +63,13 @@ class Partition:
             if node.inputs and node.op.form not in (Form.VIEW, Form.POINTWISE)
             for value in node.outputs
         }
+        branches = find_branches(self._primitives.nodes) if tables else []
+        radial = {value for branch in branches for value in branch.work}
+        stored -= radial
         overwritten = set(overwritten)
         fragile = set(changeable) - overwritten - self._kept_by_eager() if changeable else set()
-        _protect(
-            fragile, _frontier(itertools.chain(*by_section), self._primitives), stored, overwritten
-        )
+        directly_read = _frontier(itertools.chain(*by_section), self._primitives)
+        _protect(fragile, directly_read, radial, stored, overwritten)
         self.copied = overwritten
         available = stored.union(graph.inputs)
         self.saved = []
@@ -118,7 +125,9 @@ class Partition:
         if (key := (*positions, *cuts)) not in self._pulled:
             outputs = self._graph.outputs
             seeds = [(outputs[i], Incoming(f"output {i}", outputs[i].type)()) for i in positions]
-            self._pulled[key] = backpropagate(seeds, [*self._targets, *cuts], stops=set(cuts))
+            self._pulled[key] = backpropagate(
+                seeds, [*self._targets, *cuts], stops=set(cuts), with_slopes=self._tables
+            )
         return self._pulled[key]
 
     def _gradients(self, positions: Sequence[int], cuts: Sequence[Value]) -> list[list[Value]]:
@@ -138,7 +147,11 @@ def _frontier(gradients: Iterable[Value], forward: Graph) -> list[Value]:
 
 
 def _protect(
-    fragile: set[Value], needed: Sequence[Value], stored: set[Value], copied: set[Value]
+    fragile: set[Value],
+    needed: Sequence[Value],
+    unstorable: Collection[Value],
+    stored: set[Value],
+    copied: set[Value],
 ) -> None:
     """Stores each value that would be computed again from fragile inputs, or else copies those."""
 
@@ -148,7 +161,7 @@ def _protect(
     for value in sorted(needed, key=lambda x: x.node.serial if x.node else 0) if fragile else ():
         read = {value, *(x for node in nodes_behind([value], stored) for x in node.needs)}
         sources = read & fragile - copied
-        if value.node and size(value) <= sum(map(size, sources)):
+        if value.node and value not in unstorable and size(value) <= sum(map(size, sources)):
             stored.add(value)
         else:
             copied |= sources
