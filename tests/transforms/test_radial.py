@@ -113,8 +113,10 @@ def test_a_step_matches_at_every_order(order):
         {"after": lambda w, r: w.unflatten(1, (2, -1)).flip(1).flatten(1)},
         {"after": lambda w, r: w - w.mean(0)},
         {"after": lambda w, r: w @ (w.T @ w) / 1000},
+        {"activation": lambda x: F.layer_norm(x, (WIDTH,))},
+        {"activation": lambda x: x - x[:, :1]},
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_other_networks_match(settings):
     assert "radial_table" in rewrites(assert_steps_match(Forces(**settings), atoms(12)))

@@ -32,29 +32,42 @@ class Branch:
     is_too_wide: bool = False
 
     def is_costly(self, x: Value) -> bool:
-        """Whether looking a row up is quicker than computing it."""
-        return x in self.work and self.work[x] >= _WORK_PER_NUMBER * sizes.estimate(_width(x)) > 0
+        """Whether looking a row up is quicker than computing it. Views and joins compute nothing."""
+        least = _WORK_PER_NUMBER * sizes.estimate(_width(x))
+        return self.work[x] >= least > 0 and not isinstance(x.op, View | Concat)
+
+    def admit(self, y: Value, rows: Sequence[Value]) -> bool:
+        """Adds a value that is made of `rows`, if it can be in a table."""
+        is_product, width = isinstance(y.op, Matmul), _width(y)
+        if (
+            any(x not in self.work for x in rows)
+            or y.dtype in FLOATS
+            and y.dtype != self.root.dtype
+        ):
+            return False
+        if not isinstance(width, int) or width > _LONGEST_ROW:
+            self.is_too_wide |= is_product
+            return False
+        own = sizes.estimate(_width(rows[0])) * width * is_product
+        self.work[y] = own + max(self.work[x] for x in rows)
+        return True
 
 
 def find_branches(nodes: Sequence[Node]) -> list[Branch]:
     """The branches that have a costly value, and no product too wide for a table."""
-    branches = [Branch(y, {y: 0}) for x in nodes if _is_squared_length(y := x.outputs[0])]
-    if not branches:
+    values = [node.outputs[0] for node in nodes]
+    if not (roots := set(filter(_is_squared_length, values))):
         return []
-    owners, alike = {branch.root: branch for branch in branches}, alike_rows(nodes)
-    for y in (node.outputs[0] for node in nodes):
+    owners, alike = dict[Value, Branch](), alike_rows(nodes)
+    for y in values:
         rows = [x for x in row_operands(y) if x not in alike]
-        if not rows or y in owners or not (branch := owners.get(rows[0])):
-            continue
-        is_product = isinstance(y.op, Matmul)
-        if any(x not in branch.work for x in rows) or is_product and y.operands[1] in owners:
-            continue
-        if not isinstance(width := _width(y), int) or width > _LONGEST_ROW:
-            branch.is_too_wide |= is_product
-        elif y.dtype == branch.root.dtype or y.dtype not in FLOATS:
-            own = sizes.estimate(_width(rows[0])) * width * is_product
-            owners[y], branch.work[y] = branch, own + max(branch.work[x] for x in rows)
-    return [x for x in branches if not x.is_too_wide and any(map(x.is_costly, x.work))]
+        mixes_rows = isinstance(y.op, Matmul) and y.operands[1] in owners
+        if rows and rows[0] in owners and not mixes_rows and owners[rows[0]].admit(y, rows):
+            owners[y] = owners[rows[0]]
+        elif y in roots:
+            owners[y] = Branch(y, {y: 0})
+    branches = (x for y, x in owners.items() if y is x.root and not x.is_too_wide)
+    return [x for x in branches if any(map(x.is_costly, x.work))]
 
 
 def row_operands(y: Value) -> Sequence[Value]:

@@ -22,7 +22,7 @@ from opweld.ops.primitives.pointwise import Cast, Pointwise
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import Reduce
 from opweld.ops.primitives.sources import filled_with, full
-from opweld.ops.primitives.views import Concat, Transpose, View, reshape, swap_axes
+from opweld.ops.primitives.views import Transpose, reshape, swap_axes
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.radial.branches import Branch, alike_rows, find_branches, row_operands
@@ -42,7 +42,10 @@ _LINEAR: dict[str, list[Sequence[int]]] = {
 
 def tabulate_branches(graph: Graph, log: RewriteLog) -> Graph:
     """Takes and gives simplified primitives, with all gradients already in the graph."""
-    while branches := find_branches(graph.nodes):
+    for number, first_found in enumerate(find_branches(graph.nodes)):
+        # A table renews the nodes after it, which may be those of the next branch.
+        if not (branches := find_branches(graph.nodes) if number else [first_found]):
+            break
         origin = branches[0].root.node
         assert origin
         log.note("radial_table", origin.source)
@@ -81,7 +84,7 @@ class _Tabulation:
         y, op = node.outputs[0], node.op
         if y in self.branch.work:
             table = self._table(y)
-            if self.branch.is_costly(y) and not isinstance(op, View | Concat):
+            if self.branch.is_costly(y):
                 return [take_slices(table, self.index, 0)]
         elif others := self._weighted(node):
             sides = swap_axes(node.inputs[0]), node.inputs[1]
