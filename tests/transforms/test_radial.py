@@ -1,4 +1,4 @@
-"""A network on edges' lengths runs once for each distinct one, and its slope in forward mode."""
+"""A network on edges' lengths runs once for equal ones, and its slope in forward mode."""
 
 import copy
 import shutil
@@ -13,6 +13,7 @@ from eager import STRICT, assert_like_eager, assert_same
 from torch import nn
 
 import opweld
+from opweld.transforms.radial.lengths import share_lengths
 
 BASES, WIDTH = 8, 48
 
@@ -147,6 +148,16 @@ def test_lengths_may_be_all_alike_all_different_zero_nan_or_none():
     spoiled = positions.index_fill(0, torch.tensor([5]), torch.nan)
     batches = [(positions, x) for x in (one_way, loops, pairs[:, :1], pairs[:, :0])]
     assert_steps_match(Forces(basis=bumps), atoms(0, positions=lattice), *batches, (spoiled, pairs))
+
+
+@pytest.mark.parametrize(("unit", "dtype"), [(1, "float32"), (1e-20, "float32"), (1e4, "float64")])
+def test_nearly_all_pairs_share_a_row_in_any_unit(unit, dtype):
+    draw = np.random.default_rng(0)
+    once = [*(unit * draw.uniform(1, 25, 5000)), 0, np.inf, np.nan, 1e30]
+    lengths = draw.permutation(np.array(once * 2, dtype))
+    table, index = opweld.build(opweld.trace(lambda x: tuple(share_lengths(x)), lengths))(lengths)
+    np.testing.assert_array_equal(table[index], lengths)
+    assert len(table) < 0.55 * len(lengths)
 
 
 def test_a_gradient_of_the_users_own_is_kept():

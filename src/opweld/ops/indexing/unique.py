@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from opweld.ir.graph import Value
-from opweld.ir.sizes import Size
 from opweld.ops.indexing.sorting import sort
 from opweld.ops.indexing.subscripts import flat_nonzero, flatten
 from opweld.ops.math.scans import cumsum
@@ -27,20 +26,17 @@ def run_starts(x: Value) -> Value:
     return equal(position, 0) | not_equal(x, take_slices(x, maximum(position - 1, 0), 0))
 
 
-def unique_consecutive(x: Value, *, typical: Size | None = None) -> Unique:
+def unique_consecutive(x: Value) -> Unique:
     """The first of each run of equal elements, in row-major order."""
     starts = run_starts(flat := flatten(x))
-    values, runs = take_slices(flat, flat_nonzero(starts, typical), 0), cumsum(starts) - 1
+    values, runs = take_slices(flat, flat_nonzero(starts), 0), cumsum(starts) - 1
     counts = count_writers(runs, 0, values.shape[0])
     return Unique(values, reshape(runs, x.shape), counts)
 
 
-def unique(x: Value, *, typical: Size | None = None) -> Unique:
-    """Each distinct element once, in rising order. No NaN equals another.
-
-    The code is tuned for a `typical` number of them.
-    """
+def unique(x: Value) -> Unique:
+    """Each distinct element once, in rising order. No NaN equals another."""
     ordered, order = sort(flatten(x))
-    values, runs, counts = unique_consecutive(ordered, typical=typical)
+    values, runs, counts = unique_consecutive(ordered)
     inverse = ScatterReduce("set", 0)(zeros_like(runs), order, runs)
     return Unique(values, reshape(inverse, x.shape), counts)

@@ -1,7 +1,7 @@
-"""Computes a branch once for each distinct length.
+"""Computes a branch once for edges of equal length.
 
 A list of neighbours has each pair in both directions, and the two lengths have the same bits. So a
-table has half as many rows as there are edges. With `t[i]` for a lookup in it, and `S(g)` for the
+table has about half as many rows as there are edges. With `t[i]` for a lookup in it, and `S(g)` for the
 sum of the rows of `g` that have the same length, the weights' gradients shrink too:
 
     t[i].T @ g  = t.T @ S(g)
@@ -12,11 +12,9 @@ sum of the rows of `g` that have the same length, the weights' gradients shrink 
 import dataclasses
 from collections.abc import Sequence
 
-from opweld.ir import sizes
 from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.source import at_source
 from opweld.ops.indexing.subscripts import flatten
-from opweld.ops.indexing.unique import unique
 from opweld.ops.primitives.indexing import ScatterReduce, along_axis, take_slices
 from opweld.ops.primitives.pointwise import Cast, Pointwise
 from opweld.ops.primitives.products import Matmul
@@ -26,6 +24,7 @@ from opweld.ops.primitives.views import Transpose, reshape, swap_axes
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.radial.branches import Branch, alike_rows, find_branches, row_operands
+from opweld.transforms.radial.lengths import share_lengths
 from opweld.transforms.rewriting import remake
 from opweld.transforms.simplification import simplify
 
@@ -61,8 +60,7 @@ class _Tabulation:
         self.branch, self.new = branch, dict[Value, Value]()
         self.tabled = {*branch.work, *alike_rows(graph.nodes)}
         self.tables, self.sums = dict[Value, Value](), dict[Value, Value]()
-        typical = sizes.estimate(branch.root.shape[0]) // 2
-        lengths, self.index, _ = unique(flatten(branch.root), typical=typical)
+        lengths, self.index = share_lengths(flatten(branch.root))
         self.count = lengths.shape[0]
         self.tables[branch.root] = reshape(lengths, (self.count, *branch.root.shape[1:]))
         # The gradients of the branch's products, and what follows from them by linear steps.
