@@ -22,10 +22,10 @@ _GOLDEN_MULTIPLIER = int(2**32 * (math.sqrt(5) - 1) / 2)
 
 
 class Shared(NamedTuple):
-    """`lengths[index]` gives each edge's own."""
+    """`lengths[rows]` gives each edge's own."""
 
     lengths: Value
-    index: Value
+    rows: Value
 
 
 def share_lengths(lengths: Value) -> Shared:
