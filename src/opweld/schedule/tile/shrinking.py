@@ -80,7 +80,7 @@ def _staggered(copy: Buffer) -> Buffer:
         if 2 * sizes.estimate(inner) >= FAR_APART:
             is_crowded = sizes.estimate(inner) % FAR_APART == 0 and inner != copy.bytes
             if is_crowded and axis != copy.layout[-1]:
-                more = copy.shape[axis] + sizes.ceil_divide(LINE_BYTES, step)
+                more = copy.shape[axis] + sizes.ceil_divide(LINE_BYTES, sizes.estimate(step))
                 return dataclasses.replace(copy, shape=replace_axis(copy.shape, axis, more))
             break
     return copy
