@@ -76,11 +76,11 @@ def square_mean(y, target):
     return (y - target).square().mean()
 
 
-def assert_steps_match(model, *batches, options=STRICT):
+def assert_steps_match(model, *batches):
     """The rate of 1 makes a step's change its gradient. In float64 only a wrong term shows."""
     reference = copy.deepcopy(model.double())
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
-    step = opweld.training_model(model, optimizer, loss_fn=square_mean, options=options)
+    step = opweld.training_model(model, optimizer, loss_fn=square_mean, options=STRICT)
     for batch in batches:
         model.load_state_dict(reference.state_dict())
         expected = reference(*batch)

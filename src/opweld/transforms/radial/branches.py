@@ -1,7 +1,7 @@
 """Finds the values in which each row is a function of one vector's length."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from opweld.ir import sizes
 from opweld.ir.dtypes import FLOAT32, FLOAT64, FLOATS
@@ -12,7 +12,7 @@ from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import Reduce
 from opweld.ops.primitives.sources import Full
 from opweld.ops.primitives.views import Broadcast, Concat, View
-from opweld.transforms.indexing.edge_axes import edge_axes
+from opweld.transforms.indexing.edge_axes import edge_axes, row_length
 
 # Storing a number and fetching it again takes about as long as half this many multiply-adds.
 _WORK_PER_NUMBER = 48
@@ -28,27 +28,24 @@ class Branch:
     """
 
     root: Value
-    work: dict[Value, int] = field(default_factory=dict)
+    work: dict[Value, int]
     is_too_wide: bool = False
 
     def is_costly(self, x: Value) -> bool:
         """Whether looking a row up is quicker than computing it. Views and joins compute nothing."""
-        least = _WORK_PER_NUMBER * sizes.estimate(_width(x))
+        least = _WORK_PER_NUMBER * row_length(x, 0)
         return self.work[x] >= least > 0 and not isinstance(x.op, View | Concat)
 
     def admit(self, y: Value, rows: Sequence[Value]) -> bool:
         """Adds a value that is made of `rows`, if it can be in a table."""
         is_product, width = isinstance(y.op, Matmul), _width(y)
-        if (
-            any(x not in self.work for x in rows)
-            or y.dtype in FLOATS
-            and y.dtype != self.root.dtype
-        ):
+        changes_precision = y.dtype in FLOATS and y.dtype != self.root.dtype
+        if changes_precision or any(x not in self.work for x in rows):
             return False
         if not isinstance(width, int) or width > _LONGEST_ROW:
             self.is_too_wide |= is_product
             return False
-        own = sizes.estimate(_width(rows[0])) * width * is_product
+        own = row_length(rows[0], 0) * width * is_product
         self.work[y] = own + max(self.work[x] for x in rows)
         return True
 

@@ -95,15 +95,13 @@ def _kinks_and_poles(node: Node, moving: Container[Value]) -> tuple[bool, bool]:
     """Whether an op's slope is chosen by a mask, and whether it can be infinite."""
     if not isinstance(node.op, Pointwise | Formula):
         return False, False
-    numbers = {
-        x: Value(Type((), x.dtype)) if x in moving else full((), _example(x), x.dtype)
-        for x in node.inputs
+    free = {
+        x: Value(Type((), x.dtype)) for x in node.inputs if x in moving or x.dtype not in FLOATS
     }
-    known = {number: Value(number.type) for x, number in numbers.items() if x in moving}
-    conditions = {x: Value(Type((), x.dtype)) for x in node.inputs if x.dtype not in FLOATS}
-    slope = _slope(Node(node.op, tuple((numbers | conditions)[x] for x in node.inputs)), known)
-    inputs = *known, *known.values(), *conditions.values()
-    steps = simplify(to_prim(Graph(inputs, (slope,)))).nodes
+    numbers = tuple(free[x] if x in free else full((), _example(x), x.dtype) for x in node.inputs)
+    known = {number: Value(number.type) for x, number in free.items() if x in moving}
+    slope = _slope(Node(node.op, numbers), known)
+    steps = simplify(to_prim(Graph((*free.values(), *known.values()), (slope,)))).nodes
     divisions = (x for x in steps if x.op.name == "divide" and filled_with(x.inputs[1]) is None)
     is_steep = any(divisions) or any(x.op.name == "power" for x in steps)
     return any(x.op.name == "where" for x in steps), is_steep

@@ -41,15 +41,17 @@ _LINEAR: dict[str, list[Sequence[int]]] = {
 
 def tabulate_branches(graph: Graph, log: RewriteLog) -> Graph:
     """Takes and gives simplified primitives, with all gradients already in the graph."""
-    for number, first_found in enumerate(find_branches(graph.nodes)):
-        # A table renews the nodes after it, which may be those of the next branch.
-        if not (branches := find_branches(graph.nodes) if number else [first_found]):
-            break
+    branches = find_branches(graph.nodes)
+    left = len(branches)
+    while branches:
         origin = branches[0].root.node
         assert origin
         log.note("radial_table", origin.source)
         with at_source(origin.source):
             graph = simplify(to_prim(_Tabulation(graph, branches[0]).result))
+        left -= 1
+        # A table renews the nodes after it, which may be those of the next branch.
+        branches = find_branches(graph.nodes) if left else []
     return graph
 
 
@@ -64,19 +66,19 @@ class _Tabulation:
         self.count = lengths.shape[0]
         self.tables[branch.root] = reshape(lengths, (self.count, *branch.root.shape[1:]))
         # The gradients of the branch's products, and what follows from them by linear steps.
-        self.summed = {x for node in graph.nodes for x in self._weighted(node)}
+        sides = (x for node in graph.nodes for x in self._sides(node))
+        self.summed = {x for x in sides if x not in branch.work}
         for node in graph.nodes:
             with at_source(node.source):
                 self.new.update(zip(node.outputs, self._outputs(node), strict=True))
         self.result = graph.with_new(self.new)
 
-    def _weighted(self, node: Node) -> Sequence[Value]:
-        """The other operand of a product that sums a branch's value over the edges."""
+    def _sides(self, node: Node) -> Sequence[Value]:
+        """The operands of a product that sums over the edges, if just one is the branch's."""
         if not isinstance(node.op, Matmul) or node.inputs[0].op != Transpose((1, 0)):
             return ()
         sides = swap_axes(node.inputs[0]), node.inputs[1]
-        others = [x for x in sides if x not in self.branch.work]
-        return others if len(others) == 1 else ()
+        return sides if sum(x in self.branch.work for x in sides) == 1 else ()
 
     def _outputs(self, node: Node) -> Sequence[Value]:
         y, op = node.outputs[0], node.op
@@ -84,9 +86,8 @@ class _Tabulation:
             table = self._table(y)
             if self.branch.is_costly(y):
                 return [take_slices(table, self.index, 0)]
-        elif others := self._weighted(node):
-            sides = swap_axes(node.inputs[0]), node.inputs[1]
-            a, b = (self._sum(x) if x in others else self._table(x) for x in sides)
+        elif sides := self._sides(node):
+            a, b = (self._table(x) if x in self.branch.work else self._sum(x) for x in sides)
             return [op(swap_axes(a), b)]
         elif isinstance(op, Reduce) and op.kind == "sum" and 0 in op.axes:
             if node.inputs[0] in self.summed:
