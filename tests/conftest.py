@@ -1,8 +1,9 @@
 import signal
+import weakref
 
 import pytest
 
-from opweld.backends.cpu import threads
+from opweld.backends.cpu import arena, threads
 from opweld.schedule import pipeline
 
 pipeline.verifies = True
@@ -19,3 +20,9 @@ def own_cache(tmp_path_factory):
         patch.setenv("OPWELD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("OPWELD_CACHE_MB", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_arenas(monkeypatch):
+    """An arena that an earlier test left large makes further calls, which some tests count."""
+    monkeypatch.setattr(arena, "_shared", weakref.WeakValueDictionary())
