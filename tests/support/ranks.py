@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import os
 import signal
 import sys
@@ -99,3 +100,7 @@ def main(folder, rank):
 
 if __name__ == "__main__":
     main(sys.argv[1], int(sys.argv[2]))
+    # A thread of gloo that frees a tensor while Python exits aborts the process. The threads end
+    # with the group, which the models' cycles of references still hold.
+    gc.collect()
+    dist.destroy_process_group()

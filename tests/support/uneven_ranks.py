@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import gc
 import sys
 import time
 from pathlib import Path
@@ -139,3 +140,6 @@ def main(folder, rank, backend):
 
 if __name__ == "__main__":
     main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    # Ends the groups' threads before Python exits, for the reason in ranks.py.
+    gc.collect()
+    dist.destroy_process_group()
