@@ -5,6 +5,7 @@ from opweld.ops import attention, log_softmax, softmax
 from opweld.ops.control.within import Within, spans_of
 from opweld.ops.math import random, statistics
 from opweld.ops.nn import losses
+from opweld.ops.nn.written_attention import WrittenAttention
 
 X, Y = floats(3, 4), floats(3, 4, seed=1)
 CHANCES, TARGETS = floats(3, 4, low=0.1, high=0.9), floats(3, 4, low=0.1, high=0.9, seed=1)
@@ -97,6 +98,11 @@ ROWS = [
         "causal_attention_with_dropout",
         lambda key, *a: attention(*a, causal=True, dropout=0.3, random_key=key),
         (KEY, *HEADS, X),
+    ),
+    Row(
+        "written_attention",
+        WrittenAttention((("multiply", 1), ("tanh", 0), ("where", 1)), dropped=False),
+        (floats(3, 2), floats(4, 2), floats(4, 3), X, VISIBLE, Y),
     ),
     Row("dropout", lambda key, x: random.dropout(key, x, 0.4), (KEY, X)),
     Row(

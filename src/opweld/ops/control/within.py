@@ -12,7 +12,7 @@ from opweld.ir.sizes import Shape
 from opweld.ops.primitives.pointwise import cast, where
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.routines import Scan
-from opweld.ops.primitives.sources import iota
+from opweld.ops.primitives.sources import full, iota
 from opweld.ops.primitives.views import flip, reshape
 
 Spans = tuple[Value, Value]
@@ -55,6 +55,10 @@ def spans_of(visible: Value, length: sizes.Size) -> Spans:
     starts = reduce(where(visible, place, length), "min", -1, keepdims=True)
     stops = reduce(where(visible, place + 1, 0), "max", -1, keepdims=True)
     return flip(_down_rows("min", flip(starts, -2)), -2), _down_rows("max", stops)
+
+
+def whole_spans(ndim: int, length: sizes.Size) -> Spans:
+    return full((1,) * ndim, 0, INT32), full((1,) * ndim, length, INT32)
 
 
 def _down_rows(kind: str, x: Value) -> Value:

@@ -1,33 +1,22 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, FLOATS, INT32, accumulator
-from opweld.ir.graph import Node, Op, Type, Value, reject
-from opweld.ops.control.ordering import after
-from opweld.ops.control.within import LARGEST_SQUARE, Within, spans_of
+from opweld.ir.graph import Value, reject
+from opweld.ops.control.within import Spans, spans_of, whole_spans
 from opweld.ops.math import random
 from opweld.ops.math.statistics import positions
+from opweld.ops.nn.attention_base import AttentionBase, Pulled
 from opweld.ops.nn.softmaxes import Softmax
 from opweld.ops.primitives.index_structure import unexpanded
-from opweld.ops.primitives.pointwise import (
-    cast,
-    decay,
-    maximum,
-    minimum,
-    not_equal,
-    sqrt,
-    where,
-    widen,
-)
-from opweld.ops.primitives.products import matmul
-from opweld.ops.primitives.reductions import reduce
-from opweld.ops.primitives.sources import full, iota
+from opweld.ops.primitives.pointwise import cast, maximum, minimum, not_equal, sqrt, where
+from opweld.ops.primitives.sources import iota
 from opweld.ops.primitives.views import (
     broadcast_shapes,
     broadcast_to,
@@ -39,7 +28,7 @@ from opweld.ops.primitives.views import (
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(AttentionBase):
     """Takes queries, keys and values with equal batch axes, then a mask and a random key.
 
     The mask is there if `masked`, and the key if `dropout` is not 0. A query that may see no key
@@ -51,9 +40,7 @@ class Attention(Op):
     masked: bool
     dropout: float
     name = "attention"
-
-    def infer(self, queries: Type, keys: Type, values: Type, *extras: Type) -> Type:
-        return Type((*queries.shape[:-1], values.shape[-1]), queries.dtype)
+    gives_zeros = True
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         queries, keys, values = (x.astype(np.float64) for x in arrays[:3])
@@ -71,94 +58,44 @@ class Attention(Op):
             weights = np.where(kept, weights / (1 - self.dropout), 0)
         return weights @ values
 
-    def decompose(self, queries: Value, keys: Value, values: Value, *extras: Value) -> Value:
-        scores = self._scores(matmul(widen(queries), swap_axes(widen(keys))), queries, extras)
-        rows = self._hint(scores, extras, swapped=False)
-        shift, scale = Softmax(scores.ndim - 1, masked=True).statistics(scores, rows, decay)
-        weights = self._drop(decay(scores - shift), extras)
-        return cast(matmul(rows(weights), widen(values)) * scale, queries.dtype)
-
-    def gradient(self, node: Node, grad: Value) -> list[Value | None]:
-        """Keeps two numbers for each query, and computes the weights again from them."""
-        queries, keys, values, g = map(widen, (*node.inputs[:3], grad))
-        extras = node.inputs[3:]
-        kept = self._scores(matmul(queries, swap_axes(keys)), queries, extras)
-        rows, columns = (self._hint(kept, extras, swapped=x) for x in (False, True))
-        shift, scale = Softmax(kept.ndim - 1, masked=True).statistics(kept, rows, decay)
-        g = g * scale  # which spares each weight that factor
-        mean = reduce(g * widen(node.outputs[0]), "sum", -1, keepdims=True)
-
-        # Short sequences hold one head's square in cache. Long ones take a block of keys at a time,
-        # and add its share to the gradient of the queries. Both ways give a short one the same bits.
-        is_short = _is_short(kept)
-
-        def product(a: Value, b: Value) -> Value:
-            return matmul(a, swap_axes(b)) if is_short else swap_axes(matmul(b, swap_axes(a)))
-
-        weights = decay(self._scores(product(after(queries, mean), keys), queries, extras) - shift)
-        to_scores = weights * (self._drop(product(g, values), extras) - mean)
-        factor, by_key = self._factor(queries), columns(swap_axes(to_scores))
-        if is_short:
-            to_queries = matmul(to_scores, keys * factor)
-        else:
-            to_queries = swap_axes(matmul(swap_axes(keys * factor), by_key))
-        gradients = [
-            to_queries,
-            matmul(by_key, queries) * factor,
-            matmul(columns(swap_axes(self._drop(weights, extras))), g),
-            *(to_scores for _ in extras),
-        ]
-        pairs = zip(node.inputs, gradients, strict=True)
-        return [cast(gradient, x.dtype) if x.dtype in FLOATS else None for x, gradient in pairs]
-
-    def _hint(
-        self, scores: Value, extras: Sequence[Value], *, swapped: bool
-    ) -> Callable[[Value], Value]:
-        """Marks what each query can see, or if `swapped`, what can see each key.
-
-        The latter is marked even without a mask, so that the keys are taken a block at a time.
-        """
-        if (
-            _is_short(scores)
-            or 1 in scores.shape[-2:]
-            or not (self.causal or self.masked or swapped)
-        ):
-            return lambda x: x
-        count, length = scores.shape[-2:][:: -1 if swapped else 1]
-        shape = (1,) * (scores.ndim - 2) + (count, 1)
-        starts, stops = (full((1,) * scores.ndim, end, INT32) for end in (0, length))
-        if self.masked:
-            mask = unexpanded(extras[0])
-            visible = mask if mask.dtype == BOOL else not_equal(mask, -math.inf)
-            starts, stops = spans_of(swap_axes(visible) if swapped else visible, length)
-        if self.causal:
-            own = cast(reshape(iota(count), shape), INT32)
-            starts, stops = (
-                (maximum(starts, own), stops) if swapped else (starts, minimum(stops, own + 1))
-            )
-        return lambda x: Within()(x, starts, stops)
-
-    def _factor(self, queries: Value) -> Value | float:
-        width = cast(sizes.maximum(queries.shape[-1], 1), accumulator(queries.dtype))
-        return 1 / sqrt(width) if self.scale is None else self.scale
-
-    def _scores(self, products: Value, queries: Value, extras: Sequence[Value]) -> Value:
-        scores, last = products * self._factor(queries), products.ndim - 1
-        if self.masked and extras[0].dtype == BOOL:
-            scores = where(extras[0], scores, -math.inf)
+    def _scores(self, products: Value, inputs: Sequence[Value]) -> Value:
+        scores, last = products * self._factor(inputs[0]), products.ndim - 1
+        if self.masked and inputs[3].dtype == BOOL:
+            scores = where(inputs[3], scores, -math.inf)
         elif self.masked:
-            scores = scores + cast(extras[0], scores.dtype)
+            scores = scores + cast(inputs[3], scores.dtype)
         if self.causal:
             key, query = (cast(positions(scores, axis), INT32) for axis in (last, last - 1))
             scores = where(key <= query, scores, -math.inf)
         return scores
 
-    def _drop(self, x: Value, extras: Sequence[Value]) -> Value:
-        return random.dropout(extras[-1], x, self.dropout) if self.dropout else x
+    def _pull(self, products: Value, to_scores: Value, inputs: Sequence[Value]) -> Pulled:
+        return to_scores, self._factor(inputs[0]), [to_scores for _ in inputs[3:]]
 
+    def _factor(self, queries: Value) -> Value | float:
+        width = cast(sizes.maximum(queries.shape[-1], 1), accumulator(queries.dtype))
+        return 1 / sqrt(width) if self.scale is None else self.scale
 
-def _is_short(scores: Value) -> bool:
-    return sizes.known_at_most(sizes.product(scores.shape[-2:]), LARGEST_SQUARE)
+    def _drop(self, weights: Value, inputs: Sequence[Value]) -> Value:
+        return random.dropout(inputs[-1], weights, self.dropout) if self.dropout else weights
+
+    def _spans_of_queries(self, inputs: Sequence[Value]) -> Spans | None:
+        return self._spans(inputs, swapped=False) if self.causal or self.masked else None
+
+    def _spans_of_keys(self, inputs: Sequence[Value], mean: Value) -> Spans:
+        return self._spans(inputs, swapped=True)
+
+    def _spans(self, inputs: Sequence[Value], *, swapped: bool) -> Spans:
+        count, length = (x.shape[-2] for x in inputs[:2][:: -1 if swapped else 1])
+        starts, stops = whole_spans(inputs[0].ndim, length)
+        if self.masked:
+            mask = unexpanded(inputs[3])
+            visible = mask if mask.dtype == BOOL else not_equal(mask, -math.inf)
+            starts, stops = spans_of(swap_axes(visible) if swapped else visible, length)
+        if not self.causal:
+            return starts, stops
+        own = cast(reshape(iota(count), (1,) * (starts.ndim - 2) + (count, 1)), INT32)
+        return (maximum(starts, own), stops) if swapped else (starts, minimum(stops, own + 1))
 
 
 def _share_heads(x: Value, queries: Value) -> Value:

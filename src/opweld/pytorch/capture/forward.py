@@ -24,6 +24,7 @@ from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.capture.traced_sizes import TracedSizes
 from opweld.pytorch.dtypes import from_torch, is_supported
 from opweld.pytorch.layouts import Layout, axis_order
+from opweld.transforms.attention import fuse_attention
 from opweld.transforms.autodiff.checkpoints import drop_checkpoint
 from opweld.transforms.autodiff.custom_gradient import Incoming
 from opweld.transforms.decomposition import to_prim
@@ -134,7 +135,9 @@ class Capture:
             op="call_function", target=torch.ops.opweld.incoming.default
         ):
             _refuse_kept_gradients([x.value for x in (*self.outputs, *self.changes.values())])
-        self._mix_precision(options)
+        on_gpu = {at: x for at, x in enumerate(self._results) if getattr(x, "is_cuda", False)}
+        self.device = placement.common_device([*(x.real for x in operands), *on_gpu.values()])
+        self._rewrite(options)
         self.passed = None if passed is None else self.outputs[-1].value
 
         self._values = {id(x): y.value for x, y in zip(self._results, self.outputs, strict=False)}
@@ -152,8 +155,6 @@ class Capture:
         self._read_late = leftovers.read_late
         # Effects are writes to objects, and also what is only shown, such as a warning.
         self.has_effects, self.assigns = bool(self._effects), leftovers.assigns
-        on_gpu = {at: x for at, x in enumerate(self._results) if getattr(x, "is_cuda", False)}
-        self.device = placement.common_device([*(x.real for x in operands), *on_gpu.values()])
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
         is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
@@ -164,17 +165,19 @@ class Capture:
         self._plain_dtype = self._kinds[0] if is_plain else None
         self._results, self._values = [], {}
 
-    def _mix_precision(self, options: Options) -> None:
+    def _rewrite(self, options: Options) -> None:
+        """Runs the passes that must come before differentiation."""
         values = [x.value for x in (*self.outputs, *self.changes.values())]
         values += (grad for update in self.updates for grad in update.grads)
         if options.precision:
             # Leaving out a pair of casts could open a path around a checkpoint's sources.
             values = list(replay(values, rules=[drop_checkpoint]))
-        mixed = iter(mixed_values(values, options.precision, options.amp_level))
-        self.outputs = [replace(x, value=next(mixed)) for x in self.outputs]
-        self.changes = {i: replace(x, value=next(mixed)) for i, x in self.changes.items()}
+        mixed = mixed_values(values, options.precision, options.amp_level)
+        new = iter(mixed if self.device.startswith("cuda") else fuse_attention(mixed))
+        self.outputs = [replace(x, value=next(new)) for x in self.outputs]
+        self.changes = {i: replace(x, value=next(new)) for i, x in self.changes.items()}
         for update in self.updates:
-            update.grads = [next(mixed) for _ in update.grads]
+            update.grads = [next(new) for _ in update.grads]
 
     def _value_of(self, traced: Any) -> Value:
         return self._values[id(traced)]

@@ -17,6 +17,7 @@ from opweld.ops.control import penalties  # noqa: F401 (no other module of ops l
 from opweld.ops.control.ordering import After
 from opweld.ops.control.within import Within
 from opweld.ops.indexing import grouped_scatter  # noqa: F401 (nor this one)
+from opweld.ops.nn import written_attention  # noqa: F401 (nor this)
 from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.primitives.pointwise import TABLE, Cast, Pointwise
