@@ -40,7 +40,7 @@ def added(q, k, v, bias):
 
 
 def biased(q, k, v, bias):
-    scores = 5 * torch.tanh(q @ k.mT * bias[:, :1, :1] / 5) - bias
+    scores = 5 * torch.tanh(q @ k.mT * v[..., :1, :1] / 5) - bias + v.mT[..., :1, :]
     return torch.where(~future(scores), scores, -math.inf).softmax(-1) @ v
 
 
@@ -70,8 +70,8 @@ def checkpointed(q, k, v, bias):
 
 def inputs(rows, columns, dtype=torch.float32):
     torch.manual_seed(0)
-    shapes = *((2, 3, n, 16) for n in (rows, columns, columns)), (3, rows, columns)
-    return tuple(torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes)
+    heads = (torch.randn(2, 3, n, 16, dtype=dtype) for n in (rows, columns, columns))
+    return *(x.requires_grad_() for x in heads), torch.randn(3, rows, columns, dtype=dtype)
 
 
 def is_fused(function, given):
@@ -138,8 +138,9 @@ def test_dropout_drops_the_same_weights_in_both_passes():
 
 def test_second_gradients_match():
     def curvature(function):
-        given = inputs(300, 260, torch.float64)
-        slopes = torch.autograd.grad(function(*given).square().sum(), given, create_graph=True)
+        *given, bias = inputs(300, 260, torch.float64)
+        loss = function(*given, bias).square().sum()
+        slopes = torch.autograd.grad(loss, given, create_graph=True)
         return torch.autograd.grad(sum(x.square().sum() for x in slopes), given)
 
     torch.testing.assert_close(curvature(opweld.compile(biased, options=STRICT)), curvature(biased))
@@ -170,6 +171,22 @@ def test_other_forms_stay_as_written(form):
     assert_like_eager(form, inputs(20, 20))
 
 
+def test_a_learnt_table_is_fused_only_for_inference():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = torch.nn.Parameter(torch.randn(3, 20, 20))
+
+        def forward(self, q, k, v):
+            return biased(q, k, v, self.bias).sum()
+
+    given = [x.detach() for x in inputs(20, 20)[:3]]
+    step = opweld.training_model(Model(), options=STRICT)
+    step(*given)
+    assert "written_attention" not in step.graph("captured").op_names()
+    assert is_fused(Model(), given)
+
+
 def test_multihead_attention_is_fused_when_its_weights_go_unused():
     class Model(torch.nn.MultiheadAttention):
         def forward(self, x, padding):
@@ -189,6 +206,7 @@ def test_a_training_step_holds_no_square(form):
 
     step, length = opweld.training_model(Model(8, 48), options=STRICT), 4096
     step(torch.randn(1, 2, length, 8))
+    assert "written_attention" in step.graph("captured").op_names()
     shapes = re.findall(r": \w+\[([\d, ]+)\]", str(step.graph("loops")))
     assert max(math.prod(map(int, x.split(","))) for x in shapes) <= length * length // 4
 

@@ -5,16 +5,18 @@ else reads are fused, so weights that a model returns, or differentiates by, sta
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import Graph, Node, Value
 from opweld.ir.sizes import Shape, Size
 from opweld.ir.source import at_source
 from opweld.ops.math.contractions import Einsum
 from opweld.ops.nn.softmaxes import Softmax
 from opweld.ops.nn.written_attention import ARITIES, WrittenAttention
+from opweld.ops.primitives.index_structure import unexpanded
 from opweld.ops.primitives.pointwise import Pointwise
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.sources import Full
@@ -38,18 +40,23 @@ class _Chain:
     dropped: bool = False
 
 
-def fuse_attention(outputs: Sequence[Value]) -> tuple[Value, ...]:
+def fuse_attention(outputs: Sequence[Value], trained: Iterable[Value]) -> tuple[Value, ...]:
+    """`trained` are the inputs whose gradients will be taken."""
     graph = Graph((), tuple(outputs))
     if not any(isinstance(node.op, Softmax) for node in graph.nodes):
         return graph.outputs
-    uses, chains, fused = graph.uses(), dict[Value, _Chain](), {}
+    uses, chains, fused, active = graph.uses(), dict[Value, _Chain](), {}, set(trained)
     for node in graph.nodes:
         result = node.outputs[0]
+        if not active.isdisjoint(node.inputs):
+            active.update(x for x in node.outputs if x.dtype in FLOATS)
         with at_source(node.source):
             if (whole := _finish(node, chains)) is not None:
                 fused[result] = whole
             elif uses[result] == 1 and (chain := _start(node) or _extend(node, chains)):
-                chains[result] = chain
+                # The gradient of a learnt table needs all the scores at once, so nothing is saved.
+                if all(1 in unexpanded(x).shape[-2:] for x in active.intersection(chain.extras)):
+                    chains[result] = chain
     return replace_values(graph, fused).outputs
 
 
@@ -58,7 +65,8 @@ def _start(node: Node) -> _Chain | None:
         return None
     a, b, (scores, labels) = terms
     inner = {*a[1], *b[1]} - {*labels}
-    if len(inner) != 1 or scores.ndim < 2:
+    # Without batch axes, it is mostly many rows and a few prototypes: too few keys for the threads.
+    if len(inner) != 1 or scores.ndim < 3:
         return None
     *batch, row, column = labels
     a, b = (a, b) if row in a[1] else (b, a)

@@ -8,6 +8,7 @@ from opweld.ir import sizes
 from opweld.ir.dtypes import FLOATS
 from opweld.ir.graph import Node, Op, Type, Value
 from opweld.ops.control.ordering import after
+from opweld.ops.control.row_major import by_columns
 from opweld.ops.control.within import LARGEST_SQUARE, Spans, Within
 from opweld.ops.nn.softmaxes import Softmax
 from opweld.ops.primitives.pointwise import Operand, cast, decay, widen
@@ -50,6 +51,8 @@ class AttentionBase(Op):
         def product(a: Value, b: Value) -> Value:
             return matmul(a, swap_axes(b)) if is_short else swap_axes(matmul(b, swap_axes(a)))
 
+        if not is_short:
+            inputs = (*inputs[:3], *map(by_columns, inputs[3:]))
         products = product(after(queries, mean), keys)
         weights = decay(self._scores(products, inputs) - shift)
         to_scores = weights * (self._drop(product(g, values), inputs) - mean)

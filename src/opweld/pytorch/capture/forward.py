@@ -173,7 +173,9 @@ class Capture:
             # Leaving out a pair of casts could open a path around a checkpoint's sources.
             values = list(replay(values, rules=[drop_checkpoint]))
         mixed = mixed_values(values, options.precision, options.amp_level)
-        new = iter(mixed if self.device.startswith("cuda") else fuse_attention(mixed))
+        has_backward = any(x.differentiable for x in (*self.outputs, *self.changes.values()))
+        trained = [x.stored for x in self.inputs if has_backward and x.requires_grad]
+        new = iter(mixed if self.device.startswith("cuda") else fuse_attention(mixed, trained))
         self.outputs = [replace(x, value=next(new)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(new)) for i, x in self.changes.items()}
         for update in self.updates:

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer, Load
+from opweld.ops.control.row_major import RowMajor
 from opweld.schedule.fuse.dependencies import Dependency, dependencies
 from opweld.schedule.fuse.groups import Group, Sharing
 from opweld.schedule.fuse.ordering import Ordering
@@ -165,6 +166,8 @@ class Fusion:
         a, b = self.group_of[first], self.group_of[second]
         if a is b or not (a.is_stage and b.is_stage):
             return a is b
+        if _stays_apart(first) or _stays_apart(second):
+            return False
         small, large = sorted((a, b), key=_size)
         is_gain = _share_pass(first, second) or any(
             x.shape[-2:] in self._streamed for x in first.writes
@@ -259,6 +262,11 @@ class Fusion:
                 if stage.buffer in self.inputs or uses and found.issuperset(set(uses) - {stage}):
                     found.add(stage)
         return found
+
+
+def _stays_apart(unit: Unit) -> bool:
+    """A mask's copy is made for many heads, and would tie their kernel to its own rows."""
+    return isinstance(unit, Stage) and any(isinstance(x.op, RowMajor) for x in unit.nodes[-1:])
 
 
 def _share_pass(a: Unit, b: Unit) -> bool:

@@ -21,6 +21,7 @@ from opweld.ir.graph import (
 from opweld.ir.loops import Call, ReadSize
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter, Write, as_size, walk
 from opweld.ir.sizes import Shape, Size, Variable
+from opweld.ops.control.row_major import RowMajor
 from opweld.ops.control.within import Within
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows
 from opweld.ops.primitives.products import Matmul
@@ -125,7 +126,8 @@ class Lowering:
                 self._add_span(node, stages)
             self.units += stages
         else:
-            buffer.layout = _layout_for(writes, self._agreed.channels_last)
+            if not isinstance(node.op, RowMajor):
+                buffer.layout = _layout_for(writes, self._agreed.channels_last)
             for write in writes:
                 stage = _plain_stage(buffer, write, nodes)
                 stage.is_piece = isinstance(node.op, Concat)

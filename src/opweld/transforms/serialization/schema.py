@@ -15,6 +15,7 @@ from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
 from opweld.ops.control import penalties  # noqa: F401 (no other module of ops loads it)
 from opweld.ops.control.ordering import After
+from opweld.ops.control.row_major import RowMajor
 from opweld.ops.control.within import Within
 from opweld.ops.indexing import grouped_scatter  # noqa: F401 (nor this one)
 from opweld.ops.nn import written_attention  # noqa: F401 (nor this)
@@ -40,7 +41,7 @@ MAX_TERMS, MAX_FACTORS, MAX_FUNCTIONS = 256, 8, 16
 # A primitive is listed only once `check_primitive` and the guards cover all that it trusts.
 _PRIMITIVES = (
     *(Full, Iota, Constant, Broadcast, Reshape, Transpose, Slice, Concat, Window, Pad),
-    *(After, SetRows, Within),
+    *(After, RowMajor, SetRows, Within),
     *(Pointwise, Cast, Check, Reduce, Matmul, Take, ScatterReduce, Scan, Argsort, Nonzero),
 )
 _ARITIES = dict.fromkeys(("erf", "log1p_exp", "decay", "logistic"), 1)
