@@ -53,10 +53,10 @@ def fuse_attention(outputs: Sequence[Value], trained: Iterable[Value]) -> tuple[
         with at_source(node.source):
             if (whole := _finish(node, chains)) is not None:
                 fused[result] = whole
-            elif uses[result] == 1 and (chain := _start(node) or _extend(node, chains)):
-                # The gradient of a learnt table needs all the scores at once, so nothing is saved.
-                if all(1 in unexpanded(x).shape[-2:] for x in active.intersection(chain.extras)):
-                    chains[result] = chain
+            chain = _start(node) or _extend(node, chains) if uses[result] == 1 else None
+        # The gradient of a learnt table needs all the scores at once, so nothing would be saved.
+        if chain and all(1 in unexpanded(x).shape[-2:] for x in active & {*chain.extras}):
+            chains[result] = chain
     return replace_values(graph, fused).outputs
 
 
