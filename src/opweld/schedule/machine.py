@@ -27,6 +27,8 @@ class Machine:
     bandwidths: tuple[float, float, float] = (24, 12, 7)  # in bytes: levels 2 and 3, and memory
     launch_cycles: int = 6000  # to start all cores on a kernel, and wait for them
     bfloat16_dot: bool = False
+    # Whether a little data is better prefetched into the first cache than into the second.
+    prefetches_near: bool = False
     # A long reduction is cut into about this many chunks. All CPUs agree on it, and so do all GPUs.
     chunks: int = 64
     # Then a task is one tile, routines stay whole, and the points of a scatter never conflict.

@@ -44,6 +44,7 @@ def _target(most_bits: int, cores: int) -> Target:
     first, second, third = map(_cache_bytes, (1, 2, 3), USUAL_CACHES)
     width = min(bits, most_bits)
     machine = Machine(width // 8, registers, first, second, third, cores, bfloat16_dot=has_dot)
+    machine = dataclasses.replace(machine, prefetches_near=host == "znver5")
     if width > _UNIT_BITS.get(host, width):
         machine = dataclasses.replace(machine, multiply_adds=1, bandwidths=(16, 10, 5))
     return Target(name, frozenset(features), machine, frozenset(known.keys() - features))

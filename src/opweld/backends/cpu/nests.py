@@ -14,7 +14,12 @@ from opweld.backends import maths
 from opweld.backends.cpu.bypassing import can_bypass, store_past_caches
 from opweld.backends.cpu.expressions import LARGEST_TABLE, Environment, Evaluator
 from opweld.backends.cpu.folds import WOVEN, evaluate_all, run_folds
-from opweld.backends.cpu.prefetching import prefetch_meanwhile, prefetch_rows, tail_accesses
+from opweld.backends.cpu.prefetching import (
+    prefetch_meanwhile,
+    prefetch_rows,
+    stream_level,
+    tail_accesses,
+)
 from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
 from opweld.backends.cpu.target import Target
 from opweld.backends.cpu.transposing import load_transposed, transposed_loads
@@ -96,8 +101,9 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
         for first in range(0, len(copies), WOVEN):
             woven = copies[first : first + WOVEN]
             for hint in hints:
+                cache = stream_level(nest, hint, environment.target.machine)
                 for copy in woven[:: _copies_in_line(levels[-1], hint)]:
-                    evaluator.prefetch(scope, hint.buffer, copy.size(hint.address))
+                    evaluator.prefetch(scope, hint.buffer, copy.size(hint.address), cache)
             for expr in shallow:
                 for copy in woven:
                     evaluator.value(copy.expr(expr))

@@ -12,10 +12,11 @@ from opweld.ir.sizes import Size, Variable
 from opweld.schedule.cost import LINE_BYTES, is_far, is_unforeseen
 from opweld.schedule.machine import Machine
 
-# How many rows ahead to fetch, and the most of each row.
-LOOKAHEAD, MOST_LINES = 24, 8
-# Rows that pass through a polynomial take long, so fewer of them cover the wait.
-_SHORT_LOOKAHEAD = 10
+# How many rows ahead to fetch, for each level of cache. Rows that pass through a polynomial take
+# long, so the second number of them covers the wait.
+_LOOKAHEADS = {1: (40, 16), 2: (24, 10)}
+# The most that is fetched of each row.
+MOST_LINES = 8
 # A product of this many terms lasts as long as a fetch from memory.
 LONG_PRODUCT = 32
 # A pace is counted in so many parts of a step. More steps than the most would hold a register tile up.
@@ -60,6 +61,12 @@ def prefetch_meanwhile(
         change = Rewriter({loop.variable: loop.start + first + at})
         for hint in nest.prefetches:
             evaluator.prefetch(scope, hint.buffer, change.size(hint.address))
+
+
+def stream_level(nest: Nest, hint: Load, machine: Machine) -> int:
+    """The cache for a later tile's rows, which must not push out the present tile."""
+    tile_bytes = math.prod(loop.estimate() for loop in nest.loops) * hint.dtype.itemsize
+    return 1 if machine.prefetches_near and 8 * tile_bytes <= machine.level1_bytes else 2
 
 
 def prefetch_next_rows(
@@ -110,7 +117,8 @@ def prefetch_rows(
     parts = walk(exprs)
     gathers = [x for x in parts if isinstance(x, Load) and x.children]
     is_slow = any(isinstance(x, Apply) and x.function == "fma" for x in parts)
-    distance = _SHORT_LOOKAHEAD if is_slow else LOOKAHEAD
+    level = 1 if environment.target.machine.prefetches_near else 2
+    distance = _LOOKAHEADS[level][is_slow]
     # An index that is itself gathered has to arrive before the row that it names can be asked for.
     indices = set(walk(child for x in gathers for child in x.children))
     for load in gathers:
@@ -136,4 +144,4 @@ def prefetch_rows(
             ((load.buffer, first + at), None) for at in range(0, span + 1, step)[:MOST_LINES]
         )
     for buffer, address in lines:
-        evaluator.prefetch(scope, buffer, address)
+        evaluator.prefetch(scope, buffer, address, level)
