@@ -24,6 +24,11 @@ _ERF = (
     (1.0, 0.5020768, 0.11410946, 0.014969289, 0.0011625449, 3.8091748e-05),
     3.92,
 )
+_NORMAL_MASS = (
+    [x * 0.5 ** (degree + 1.5) for degree, x in enumerate(_ERF[0])],
+    [x * 0.5**degree for degree, x in enumerate(_ERF[1])],
+    _ERF[2] * math.sqrt(2),
+)
 _TANH = (
     (1.0, 0.13380371, 0.003494811, 2.0596275e-05, 1.3336851e-08),
     (1.0, 0.46713686, 0.025874026, 0.00032843632, 7.769284e-07),
@@ -233,7 +238,7 @@ def _log1p(x: Expr) -> Expr:
 
 
 def _saturating(
-    top: Sequence[float], bottom: Sequence[float], end: float
+    top: Sequence[float], bottom: Sequence[float], end: float, limit: float = 1
 ) -> Callable[[Expr], Expr]:
     def function(x: Expr) -> Expr:
         square = _do("multiply", x, x)
@@ -241,7 +246,7 @@ def _saturating(
             "divide", _do("multiply", x, _polynomial(square, top)), _polynomial(square, bottom)
         )
         unclamped = _do("where", _do("less", square, end * end), ratio, x)
-        return _do("maximum", _do("minimum", unclamped, 1), -1)
+        return _do("maximum", _do("minimum", unclamped, limit), -limit)
 
     return function
 
@@ -309,9 +314,18 @@ _FUNCTIONS: dict[DType, dict[str, Callable[..., Expr]]] = {
     FLOAT32: _SHARED
     | {
         "erf": _saturating(*_ERF),
+        "normal_mass": _saturating(*_NORMAL_MASS, 0.5),
         "tanh": _saturating(*_TANH),
         "logistic": _logistic,
         "power": _power,
     },
-    FLOAT64: _SHARED | {"erf": _wide_erf, "tanh": _wide_tanh, "logistic": _wide_logistic},
+    FLOAT64: _SHARED
+    | {
+        "erf": _wide_erf,
+        "normal_mass": lambda x: _do(
+            "multiply", _wide_erf(_do("multiply", x, math.sqrt(0.5))), 0.5
+        ),
+        "tanh": _wide_tanh,
+        "logistic": _wide_logistic,
+    },
 }

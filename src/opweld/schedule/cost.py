@@ -22,7 +22,7 @@ _INSTRUCTIONS |= dict.fromkeys(("exp", "erf"), 20) | dict.fromkeys(
     ("expm1", "log", "log1p", "tanh"), 30
 )
 _INSTRUCTIONS |= {"sin": 24, "cos": 24, "power": 200, "atan2": 200}
-_INSTRUCTIONS |= {"log1p_exp": 26, "decay": 14, "logistic": 16}
+_INSTRUCTIONS |= {"log1p_exp": 26, "decay": 14, "logistic": 16, "normal_mass": 20}
 # The instructions in a load whose address is loaded, and in summing the lanes of a vector.
 _INDIRECT, _ACROSS_LANES = 6, 16
 # The cycles to enter a nest or a loop of loaded length, and to wait for a jump in memory.

@@ -51,6 +51,7 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
         name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
     }
     exact["erf"] = np.vectorize(math.erf)
+    exact["normal_mass"] = lambda x: exact["erf"](x / math.sqrt(2)) / 2
     exact["log1p_exp"] = lambda x: np.logaddexp(x, 0)
     exact["logistic"] = lambda x: np.where(x < -88.72283, 0, 1 / (1 + np.exp(-x)))
     # Rounded multiples of a right angle leave the least after they are reduced.
@@ -67,8 +68,22 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place(bits, monkey
         np.testing.assert_array_equal(ours[~finite], expected[~finite], name)
         np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(expected[finite]), name)
         np.testing.assert_array_max_ulp(
-            ours[finite], expected[finite], 6 if name in ("erf", "tanh", "logistic") else 2
+            ours[finite],
+            expected[finite],
+            6 if name in ("erf", "normal_mass", "tanh", "logistic") else 2,
         )
+
+
+@each_width
+def test_rounding_to_bfloat16_keeps_subnormals_and_nans(bits, monkeypatch):
+    monkeypatch.setenv("OPWELD_VECTOR_BITS", bits)
+    every = np.arange(2**16, dtype=np.uint32)[:, None] << 16
+    x = (every + np.array([0, 0x7FFF, 0x8000, 0x8001], np.uint32)).view(np.float32)
+    x = np.random.default_rng(0).permutation(x.ravel())
+    (found,) = run(lambda x: [ops.cast(x, "bfloat16")], x)
+    with np.errstate(invalid="ignore"):
+        expected = x.astype(ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(found.astype(np.float32), expected.astype(np.float32))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

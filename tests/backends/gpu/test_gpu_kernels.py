@@ -97,7 +97,7 @@ def test_every_pointwise_function_on_awkward_numbers(device, name):
     def everything(a, b):
         given = {"where": (a < b, a, b), "fma": (a, b, a)}
         unary = "negative abs floor ceil trunc round sqrt invert "
-        unary += "exp decay expm1 log log1p log1p_exp logistic tanh erf sin cos"
+        unary += "exp decay expm1 log log1p log1p_exp logistic tanh erf normal_mass sin cos"
         given |= dict.fromkeys(unary.split(), (a,))
         chosen = (function for function, row in TABLE.items() if dtype in row.accepts)
         results = [pointwise(function, *given.get(function, (a, b))) for function in chosen]

@@ -9,6 +9,8 @@ from opweld.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, 
 
 # An instruction rounds as the CPU is set to.
 _AS_SET = 4
+# AVX-512's bits for these classes of float.
+_NAN_OR_SUBNORMAL = 0xA1
 _FLOAT_BINARY = {
     "add": "fadd",
     "subtract": "fsub",
@@ -180,6 +182,9 @@ def convert(f: Function, x: Register, source: DType, target: DType) -> Register:
         return f.binary("fcmp une" if source in FLOATS else "icmp ne", x, 0)
     if source in FLOATS and target in FLOATS:
         return f.convert("fpext" if target == FLOAT64 else "fptrunc", x, element)
+    if target in FLOATS and source == BOOL:
+        one, zero = (f.hold(f.constant(n, element, x.lanes), x.scope) for n in (1, 0))
+        return f.select(x, one, zero)
     if target in FLOATS:
         return f.convert("sitofp" if source.kind == "i" else "uitofp", x, element)
     if source in FLOATS:
@@ -202,6 +207,22 @@ def _round_to_half(f: Function, x: Register, target: DType) -> Register:
     if target == FLOAT16:
         return f.convert("bitcast", f.convert("fptrunc", x, "half"), "i16")
     assert target == BFLOAT16
+    if x.lanes != 16 or "avx512bf16" not in f.features:
+        return _round_by_bits(f, x)
+    # The instruction flushes a subnormal to zero, and gives a NaN other bits.
+    code = f.call("<16 x bfloat>", "llvm.x86.avx512bf16.cvtneps2bf16.512", x)
+    usual = f.convert("bitcast", f.pure(code, "bfloat", 16, x), "i16")
+    test = f.call(
+        "<16 x i1>", "llvm.x86.avx512.fpclass.ps.512", x, f.constant(_NAN_OR_SUBNORMAL, "i32")
+    )
+    return f.rarely(
+        any_lane(f, f.pure(test, "i1", 16, x))[0],
+        lambda scope: _round_by_bits(f, f.emit(scope, f"freeze {x}", x.element, x.lanes)),
+        usual,
+    )
+
+
+def _round_by_bits(f: Function, x: Register) -> Register:
     bits = f.convert("bitcast", x, "i32")
     one, almost_half = (f.hold(f.constant(n, "i32", x.lanes), x.scope) for n in (1, 0x7FFF))
     to_even = f.binary("and", f.binary("lshr", bits, 16), one)

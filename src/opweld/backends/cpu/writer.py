@@ -56,8 +56,9 @@ class Function:
     """Code for a `target` with few vector registers keeps its constants on the stack."""
 
     def __init__(self, declarations: dict[str, None], target: Target | None = None) -> None:
+        self.features = target.features if target else frozenset()
         self._is_cramped = target is not None and target.machine.registers < 32
-        self._can_pin = self._is_cramped and target is not None and "avx" in target.features
+        self._can_pin = self._is_cramped and "avx" in self.features
         self._slots: dict[str, Register] = {}
         # For each slot, its latest load, and how many lines its scope had at the last use of that.
         self._held: dict[Register, tuple[Register, int]] = {}

@@ -8,10 +8,10 @@ import numpy as np
 from opweld.ir.graph import Value, reject
 from opweld.ops.math.formulas import formula
 from opweld.ops.primitives.pointwise import (
+    NORMAL_PEAK,
     TABLE,
     Operand,
     decay,
-    erf,
     exp,
     expm1,
     log1p_exp,
@@ -19,12 +19,12 @@ from opweld.ops.primitives.pointwise import (
     logistic_gradient,
     maximum,
     minimum,
+    pointwise,
     tanh,
     where,
 )
 
 _HALF_ROOT = math.sqrt(0.5)
-_NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -88,7 +88,7 @@ hardswish = formula(
 
 
 def _normal_cdf(x: Value) -> Value:
-    return erf(x * _HALF_ROOT) * 0.5 + 0.5
+    return pointwise("normal_mass", x) + 0.5
 
 
 def _gelu_angle(x: Any) -> Any:
@@ -105,7 +105,7 @@ _gelu = formula(
     "gelu",
     lambda x: x * 0.5 * (1 + TABLE["erf"].reference(x * _HALF_ROOT)),
     lambda x: x * _normal_cdf(x),
-    lambda g, y, x: g * (_normal_cdf(x) + x * _NORMAL_PEAK * decay(x * x * -0.5)),
+    lambda g, y, x: g * (_normal_cdf(x) + x * NORMAL_PEAK * decay(x * x * -0.5)),
 )
 _tanh_gelu = formula(
     "gelu_tanh",

@@ -62,7 +62,7 @@ sin: Callable[..., Value]
 cos: Callable[..., Value]
 equal: Callable[..., Value]
 where: Callable[..., Value]
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
+_ERF_SLOPE, NORMAL_PEAK = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 
 TABLE = {
     "negative": Row(NUMBERS, np.negative, lambda g, y, x: [-g]),
@@ -89,6 +89,12 @@ TABLE = {
     "logistic": Row(FLOATS, lambda x: 1 / (1 + np.exp(-x)), logistic_gradient),
     "tanh": Row(FLOATS, np.tanh, lambda g, y, x: [g * (1 - y * y)]),
     "erf": Row(FLOATS, _from_math(math.erf), lambda g, y, x: [g * exp(-x * x) * _ERF_SLOPE]),
+    # The chance that a standard normal number lies between 0 and x, in fewer steps than by erf.
+    "normal_mass": Row(
+        FLOATS,
+        _from_math(lambda x: math.erf(x * math.sqrt(0.5)) / 2),
+        lambda g, y, x: [g * exp(x * x * -0.5) * NORMAL_PEAK],
+    ),
     "sin": Row(FLOATS, np.sin, lambda g, y, x: [g * cos(x)]),
     "cos": Row(FLOATS, np.cos, lambda g, y, x: [-g * sin(x)]),
     "add": Row(NUMBERS, np.add, lambda g, y, a, b: [g, g]),

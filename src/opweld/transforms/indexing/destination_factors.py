@@ -20,7 +20,7 @@ from opweld.transforms.indexing.edge_products import where_named
 from opweld.transforms.indexing.edge_sweeps import scatter_depths
 from opweld.transforms.rewriting import replace_values
 
-_WITHIN_ONE = "logistic", "tanh", "erf", "sin", "cos", "decay"
+_WITHIN_ONE = "logistic", "tanh", "erf", "normal_mass", "sin", "cos", "decay"
 # The functions that are worth computing once for two sums.
 _SLOW = *_WITHIN_ONE, "exp", "expm1", "log", "log1p", "log1p_exp", "power"
 # A factor is looked for under at most this many ops.

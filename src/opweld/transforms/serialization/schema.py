@@ -44,7 +44,7 @@ _PRIMITIVES = (
     *(After, RowMajor, SetRows, Within),
     *(Pointwise, Cast, Check, Reduce, Matmul, Take, ScatterReduce, Scan, Argsort, Nonzero),
 )
-_ARITIES = dict.fromkeys(("erf", "log1p_exp", "decay", "logistic"), 1)
+_ARITIES = dict.fromkeys(("erf", "normal_mass", "log1p_exp", "decay", "logistic"), 1)
 _ARITIES |= {"quotient": 2, "fma": 3, "where": 3}
 
 
