@@ -270,6 +270,10 @@ def _wide_erf(x: Expr) -> Expr:
     return _with_sign(x, _do("where", _do("less", size, 1), near, _do("subtract", 1, tail)))
 
 
+def _wide_normal_mass(x: Expr) -> Expr:
+    return _do("multiply", _wide_erf(_do("multiply", x, math.sqrt(0.5))), 0.5)
+
+
 def _power(x: Expr, y: Expr) -> Expr:
     """In float64, which has digits enough for the product of `y` and the logarithm."""
     size = _do("abs", x)
@@ -322,9 +326,7 @@ _FUNCTIONS: dict[DType, dict[str, Callable[..., Expr]]] = {
     FLOAT64: _SHARED
     | {
         "erf": _wide_erf,
-        "normal_mass": lambda x: _do(
-            "multiply", _wide_erf(_do("multiply", x, math.sqrt(0.5))), 0.5
-        ),
+        "normal_mass": _wide_normal_mass,
         "tanh": _wide_tanh,
         "logistic": _wide_logistic,
     },

@@ -95,6 +95,11 @@ class Convolution(Sliding):
         inner = first.shape[-2] if self.result == "input" else first.shape[-1] // self.groups
         depthwise = inner == 1 and (self.groups != 1 or second.shape[-1] == 1)
 
+        if self.groups == 1 and not depthwise and self._is_linear_layer:
+            a, b = (reshape(x, (sizes.product(x.shape[:-1]), x.shape[-1])) for x in (first, second))
+            pairs = {"output": (a, b), "weight": (swap_axes(a), b), "input": (b, swap_axes(a))}
+            return reshape(Matmul(self.memory_share)(*pairs[self.result]), shape)
+
         def contract(left: Value, right: Value, terms: int) -> Value:
             """[*rows, *terms, groups] by [*terms, *columns, groups]. The groups then become the
             leading part of the last column."""
@@ -124,6 +129,12 @@ class Convolution(Sliding):
         by_group = swap_axes(reshape(scale, (self.groups, weight.shape[-2])))
         scaled = reshape(weight, self._grouped(weight.shape)) * expand_dims(by_group, -1)
         return reshape(scaled, weight.shape)
+
+    @property
+    def _is_linear_layer(self) -> bool:
+        """Whether each pixel's result is made of that pixel alone."""
+        is_single = {*self.kernel, *self.stride} == {1}
+        return is_single and not any(self.before) and self.image == self.positions
 
     def _grouped(self, shape: Shape) -> Shape:
         return (*shape[:-1], self.groups, shape[-1] // self.groups)

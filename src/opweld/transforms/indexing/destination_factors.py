@@ -16,8 +16,8 @@ from opweld.ops.primitives.pointwise import cast, where
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.sources import filled_with, full, zeros_like
 from opweld.transforms.indexing.edge_axes import edge_parts
-from opweld.transforms.indexing.edge_products import where_named
 from opweld.transforms.indexing.edge_sweeps import scatter_depths
+from opweld.transforms.indexing.spreads import where_named
 from opweld.transforms.rewriting import replace_values
 
 _WITHIN_ONE = "logistic", "tanh", "erf", "normal_mass", "sin", "cos", "decay"

@@ -6,21 +6,23 @@ With `x[i]` for a gather and `S(g)` for the sum of rows of `g` by the same index
     x[i].T @ g   = x.T @ S(g)        the gradient of its weight
     S(g @ w)     = S(g) @ w          the gradient of its input
 
+A row that is repeated along an axis counts as gathered, and a sum along an axis as `S`.
 Each also holds term by term for a sum, and block by block for joined columns. Second
 gradients have blocks of zeros among those, which need no product.
 """
 
+import dataclasses
 import functools
 import operator
 
 from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.sizes import Shape, Size
-from opweld.ops.primitives.indexing import ScatterReduce, Take, count_writers
+from opweld.ops.primitives.indexing import ScatterReduce
 from opweld.ops.primitives.pointwise import cast, where
 from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
-from opweld.ops.primitives.reductions import reduce
-from opweld.ops.primitives.sources import filled_with, full
+from opweld.ops.primitives.reductions import Reduce, reduce
+from opweld.ops.primitives.sources import filled_with
 from opweld.ops.primitives.views import (
     Broadcast,
     Concat,
@@ -29,31 +31,35 @@ from opweld.ops.primitives.views import (
     broadcast_to,
     concat,
     narrow,
+    reshape,
     swap_axes,
 )
+from opweld.transforms.indexing.flat_rows import product_rows, row_index, spread_rows
+from opweld.transforms.indexing.spreads import ByIndex, Repeated, Spread, find_spread
 from opweld.transforms.log import RewriteLog
+from opweld.transforms.rewriting import rewrite_nodes
 from opweld.transforms.simplification import is_zero, without_zero
 
 # A value as values to add, each with whether it is negated.
 Terms = list[tuple[Value, bool]]
 _MOST_TERMS = 8
+# A product of halves rounds its operands and its result, so moving it would round elsewhere.
+_WIDE = dtypes.FLOAT32, dtypes.FLOAT64
 _SIGNS = {"add": (False, False), "subtract": (False, True), "negative": (True,)}
 
 
 def move_matmul_off_edges(log: RewriteLog, node: Node) -> Value | None:
-    result = node.outputs[0]
-    # A product of halves rounds its operands and its result, so moving it would round elsewhere.
-    if result.ndim != 2 or result.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+    if node.outputs[0].dtype not in _WIDE:
         return None
-    if isinstance(node.op, Matmul):
+    if isinstance(node.op, Matmul) and node.outputs[0].ndim == 2:
         a, b = node.inputs
-        moved = _with_gathered_left(node.op, a, b)
+        moved = _with_gathered_left(node.op, _flat_operand(a), b)
         if moved is None:
-            mirrored = _with_gathered_left(node.op, swap_axes(b), swap_axes(a))
+            mirrored = _with_gathered_left(node.op, _flat_operand(swap_axes(b)), swap_axes(a))
             moved = None if mirrored is None else swap_axes(mirrored)
         name = "matmul_before_gather"
-    elif isinstance(node.op, ScatterReduce) and (node.op.kind, node.op.axis) == ("sum", 0):
-        moved, name = _after_scatter(node.op, *node.inputs), "matmul_after_scatter"
+    elif isinstance(node.op, ScatterReduce):
+        moved, name = _after_sum(node), "matmul_after_scatter"
     else:
         return None
     if moved is not None:
@@ -61,31 +67,42 @@ def move_matmul_off_edges(log: RewriteLog, node: Node) -> Value | None:
     return moved
 
 
-def fans_out(index: Value, rows: Size) -> bool:
-    """Whether `index` names whole rows, each twice or more on average."""
-    return index.shape[1] == 1 and sizes.estimate(index.shape[0]) >= 2 * sizes.estimate(rows) > 0
+def move_matmul_after_reductions(graph: Graph, log: RewriteLog) -> Graph:
+    """For sums along axes. Rows that are needed anyway are cheaper to sum as they are."""
+    uses = graph.uses()
+    sums = (x for x in graph.nodes if isinstance(x.op, Reduce) and uses[x.inputs[0]] == 1)
+    chosen = {x for x in sums if x.outputs[0].dtype in _WIDE and _after_sum(x) is not None}
+
+    def rule(node: Node) -> Value:
+        log.note("matmul_after_scatter", node.source)
+        moved = _after_sum(node)
+        return node.outputs[0] if moved is None else moved
+
+    return rewrite_nodes(graph, chosen, rule) if chosen else graph
 
 
 def fan_out_choices(graph: Graph) -> list[Size]:
     """Sizes whose signs decide whether a product in a graph of primitives is moved off its edges."""
-    pairs = []
+    spreads = []
     for node in graph.nodes:
         if isinstance(node.op, Matmul) and node.outputs[0].ndim == 2:
-            sides = (y for x in node.inputs for y in (x, swap_axes(x)))
+            sides = (y for x in map(_flat_operand, node.inputs) for y in (x, swap_axes(x)))
             terms = (x for side in sides for block in _columns(side) for x, _ in _terms(block))
-            pairs += [x.operands for x in terms if x.op == Take(0)]
-        elif isinstance(node.op, ScatterReduce) and node.inputs[2].ndim == 2:
-            has_product = any(_as_product(x) for x, _ in _terms(node.inputs[2]))
-            pairs += [node.inputs[:2]] * has_product
-    return [index.shape[0] - 2 * rows.shape[0] for rows, index in pairs]
+            spreads += [found[1] for x in terms if (found := find_spread(x))]
+        elif found_sum := _summed_products(node):
+            spreads.append(found_sum[1])
+    return [spread.excess for spread in spreads]
 
 
-def _is_gather(x: Value) -> bool:
-    return (
-        isinstance(x.op, Take)
-        and x.op.axis == 0
-        and fans_out(x.operands[1], x.operands[0].shape[0])
-    )
+def _flat_operand(x: Value) -> Value:
+    if isinstance(x.op, Transpose):
+        return swap_axes(spread_rows(x.operands[0]))
+    return spread_rows(x)
+
+
+def _gathered(x: Value) -> tuple[Value, Spread] | None:
+    found = find_spread(x)
+    return found if found and found[1].pays else None
 
 
 def _terms(x: Value) -> Terms:
@@ -118,11 +135,11 @@ def _blocks(x: Value) -> list[Terms]:
     A difference of near rows would lose digits if their products were subtracted. So a sum is taken
     apart only where the rows are a block of their own too, whose product rounds as much.
     """
-    tables = {block.operands[0] for block in _columns(x) if _is_gather(block)}
+    tables = {found[0] for block in _columns(x) if (found := _gathered(block))}
 
     def apart(block: Value) -> Terms:
         terms = _terms(block)
-        is_safe = all(_is_gather(term) and term.operands[0] in tables for term, _ in terms)
+        is_safe = all((found := _gathered(term)) and found[0] in tables for term, _ in terms)
         is_wide = sizes.estimate(block.shape[1]) >= SHORTEST_MATRIX_AXIS
         return terms if is_safe and is_wide else [(block, False)]
 
@@ -148,20 +165,18 @@ def _with_gathered_left(matmul: Matmul, a: Value, b: Value) -> Value | None:
 def _rows_times(matmul: Matmul, block: Value, weight: Value) -> Value:
     if is_zero(block):
         return times_zeros(weight, (block.shape[0], weight.shape[1]))
-    if not _is_gather(block):
+    if not (found := _gathered(block)):
         return matmul(block, weight)
-    table, index = block.operands
-    return Take(0)(matmul(table, weight), index)
+    return found[1].spread(matmul(found[0], weight))
 
 
 def _columns_times(matmul: Matmul, block: Value, grad: Value) -> Value:
     if is_zero(block):
         return times_zeros(grad, (block.shape[1], grad.shape[1]))
-    if not _is_gather(block):
+    if not (found := _gathered(block)):
         return matmul(swap_axes(block), grad)
-    table, index = block.operands
-    sums = _sum_rows(ScatterReduce("sum", 0), table.shape[0], index, grad)
-    return matmul(swap_axes(where_named(index, table)), sums)
+    table, spread = found
+    return matmul(swap_axes(_where_used(spread, table)), spread.sums(grad))
 
 
 def times_zeros(factor: Value, shape: Shape) -> Value:
@@ -179,29 +194,42 @@ def _as_product(x: Value) -> tuple[Op, Value, Value] | None:
     return product.op, rows, columns(weight) if columns else weight
 
 
-def _after_scatter(add: ScatterReduce, base: Value, index: Value, source: Value) -> Value | None:
-    """Every term must be a product or a bias."""
-    terms, count = _terms(source), base.shape[0]
-    if not fans_out(index, count) or not any(_as_product(x) for x, _ in terms):
+def _summed_products(node: Node) -> tuple[Terms, Spread] | None:
+    """The terms of the rows that a node sums, if a product is among them, and which it sums."""
+    op, result = node.op, node.outputs[0]
+    if not isinstance(op, ScatterReduce | Reduce) or op.kind != "sum" or result.ndim < 2:
         return None
-    moved = []
+    source = node.inputs[-1]
+    if isinstance(op, Reduce) and (result.ndim - 1 in op.axes or result.shape == source.shape):
+        return None
+    terms = _terms(product_rows(source))
+    if not any(_as_product(x) for x, _ in terms):
+        return None
+    if isinstance(op, Reduce):
+        return terms, Repeated(result.shape[:-1], source.shape[:-1])
+    if (index := row_index(result, node.inputs[1], op.axis)) is None:
+        return None
+    return terms, ByIndex(index, sizes.product(result.shape[:-1]), dataclasses.replace(op, axis=0))
+
+
+def _after_sum(node: Node) -> Value | None:
+    """Every term must be a product or a bias."""
+    if not (found := _summed_products(node)) or not found[1].pays:
+        return None
+    (terms, spread), shape, moved = found, node.outputs[0].shape, []
     for x, is_negated in terms:
         if product := _as_product(x):
             matmul, rows, weight = product
-            moved.append((matmul(_sum_rows(add, count, index, rows), weight), is_negated))
+            moved.append((matmul(spread.sums(rows), weight), is_negated))
         elif isinstance(x.op, Broadcast) and x.operands[0].shape[0] == 1:
-            times = cast(count_writers(index, 0, count), x.dtype)
-            moved.append((broadcast_to(times * x.operands[0], base.shape), is_negated))
+            moved.append((cast(spread.times(), x.dtype) * x.operands[0], is_negated))
         else:
             return None
-    result = where_named(index, _total(moved))
-    return result if filled_with(base) == 0 else base + result
+    result = reshape(_where_used(spread, _total(moved)), shape)
+    has_base = isinstance(node.op, ScatterReduce) and filled_with(node.inputs[0]) != 0
+    return node.inputs[0] + result if has_base else result
 
 
-def _sum_rows(add: ScatterReduce, count: Size, index: Value, rows: Value) -> Value:
-    return add(full((count, rows.shape[1]), 0, rows.dtype), index, rows)
-
-
-def where_named(index: Value, x: Value, axis: int = 0) -> Value:
-    """Zero in the rows that `index` never names, where infinity times an empty sum would be NaN."""
-    return where(count_writers(index, axis, x.shape[axis]) > 0, x, 0)
+def _where_used(spread: Spread, table: Value) -> Value:
+    """Zero in the rows that never occur, where infinity times an empty sum would be NaN."""
+    return where(spread.times() > 0, table, 0)

@@ -10,7 +10,10 @@ from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.index_structure import unexpanded_across, without_unit_axes
 from opweld.ops.primitives.indexing import ScatterReduce, Take, in_range, wrap_negative
 from opweld.transforms.indexing.edge_matrices import regroup_products
-from opweld.transforms.indexing.edge_products import move_matmul_off_edges
+from opweld.transforms.indexing.edge_products import (
+    move_matmul_after_reductions,
+    move_matmul_off_edges,
+)
 from opweld.transforms.indexing.flat_rows import flatten_rows
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.rewriting import replace_values, rewrite
@@ -19,10 +22,10 @@ from opweld.transforms.rewriting import replace_values, rewrite
 def rewrite_indexing(graph: Graph, log: RewriteLog) -> Graph:
     """Leaves each index in its smallest form, and as one value for all the ops that use it."""
     graph = _spread_memory_shares(graph)
-    if not any(isinstance(node.op, Take | ScatterReduce | Check) for node in graph.nodes):
-        return graph
-    graph = rewrite(graph, partial(_remove_expansion, log))
-    graph = flatten_rows(_share_checks(graph))
+    if any(isinstance(node.op, Take | ScatterReduce | Check) for node in graph.nodes):
+        graph = rewrite(graph, partial(_remove_expansion, log))
+        graph = flatten_rows(_share_checks(graph))
+    graph = move_matmul_after_reductions(graph, log)
     return rewrite(graph, regroup_products, partial(move_matmul_off_edges, log))
 
 

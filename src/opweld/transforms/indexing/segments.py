@@ -26,9 +26,9 @@ from opweld.transforms.costs import Costs
 from opweld.transforms.indexing.destination_factors import factor_out_destinations
 from opweld.transforms.indexing.edge_axes import edge_parts
 from opweld.transforms.indexing.edge_order import EdgeOrders, as_int32
-from opweld.transforms.indexing.edge_products import fans_out
 from opweld.transforms.indexing.edge_sweeps import Sweep, Sweeps, swept_scatters
 from opweld.transforms.indexing.messages import shape_messages
+from opweld.transforms.indexing.spreads import fans_out
 from opweld.transforms.rewriting import remake, rewrite
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
