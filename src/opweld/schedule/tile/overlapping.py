@@ -42,7 +42,7 @@ def fetch_during_products(
 ) -> list[Nest] | None:
     """`streams` has the length of each one's rows. None if products would take less time than they."""
     times, height = [_terms(nest) for nest in nests], tiling.height
-    if not any(times) or len(nests) == 1 or tiling.strip or not isinstance(height, int):
+    if not any(times) or tiling.strip or not isinstance(height, int):
         return None
     # The pace is set now, from the likely lengths of the loops. Those of a span or a short tile mislead.
     if 2 * tiling.rows.estimate() < height or any(map(_has_loaded_length, nests)):
