@@ -2,6 +2,7 @@ import numpy as np
 
 from op_table import Row, floats, integers
 from opweld.ops import attention, log_softmax, softmax
+from opweld.ops.control.ignoring import Ignoring
 from opweld.ops.control.row_major import by_columns
 from opweld.ops.control.within import Within, spans_of
 from opweld.ops.math import random, statistics
@@ -105,6 +106,7 @@ ROWS = [
         WrittenAttention((("multiply", 1), ("tanh", 0), ("where", 1)), dropped=False),
         (floats(3, 2), floats(4, 2), floats(4, 3), X, VISIBLE, Y),
     ),
+    Row("ignoring", Ignoring(), (X, WEIGHTS)),
     Row("by_columns", by_columns, (X,)),
     Row("dropout", lambda key, x: random.dropout(key, x, 0.4), (KEY, X)),
     Row(

@@ -22,6 +22,7 @@ from opweld.pytorch.capture.importer import import_graph
 from opweld.pytorch.capture.leftovers import OBJECT, OUTPUT
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.capture.traced_sizes import TracedSizes
+from opweld.pytorch.capture.zero_gradients import with_zero_gradients
 from opweld.pytorch.dtypes import from_torch, is_supported
 from opweld.pytorch.layouts import Layout, axis_order
 from opweld.transforms.attention import fuse_attention
@@ -113,6 +114,7 @@ class Capture:
         self.has_views = bool(self._views)
         found = zip(self._results, values, recording.differentiable, strict=False)
         self.outputs = [_output(*each) for each in found]
+        self._keep_dropped_operands(recording)
         self.changes = {}
         rest = iter(values[len(self.outputs) :])
         for position, value in zip(recording.changed, rest, strict=False):
@@ -164,6 +166,18 @@ class Capture:
         )
         self._plain_dtype = self._kinds[0] if is_plain else None
         self._results, self._values = [], {}
+
+    def _keep_dropped_operands(self, recording: Recording) -> None:
+        chosen = [
+            at
+            for at, x in enumerate(self.outputs)
+            if x.differentiable and (recording.loss is None or recording.loss is self._results[at])
+        ]
+        operands = {x.stored: y for x, y in zip(self.inputs, recording.operands, strict=True)}
+        traced, values = [self._results[at] for at in chosen], [self.outputs[at] for at in chosen]
+        found = with_zero_gradients(traced, [x.value for x in values], operands)
+        for at, value in zip(chosen, found, strict=True):
+            self.outputs[at] = replace(self.outputs[at], value=value)
 
     def _rewrite(self, options: Options) -> None:
         """Runs the passes that must come before differentiation."""

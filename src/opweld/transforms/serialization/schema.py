@@ -13,7 +13,7 @@ from opweld.errors import require
 from opweld.ir import sizes
 from opweld.ir.graph import Node, Op
 from opweld.ir.sizes import Binary, Poly, Size, Symbol
-from opweld.ops.control import penalties  # noqa: F401 (no other module of ops loads it)
+from opweld.ops.control import ignoring, penalties  # noqa: F401 (no other op loads these)
 from opweld.ops.control.ordering import After
 from opweld.ops.control.row_major import RowMajor
 from opweld.ops.control.within import Within
