@@ -150,7 +150,7 @@ def test_each_compilation_has_its_cause():
 
 
 def test_kernels_appear_in_the_profiler_of_pytorch():
-    predict, x = opweld.inference_model(lambda x: (x @ x).sum(0).softmax(0)), torch.randn(64, 64)
+    predict, x = opweld.inference_model(lambda x: (x @ x).amax(0).softmax(0)), torch.randn(64, 64)
     expected = predict(x)
     with torch.profiler.profile() as recording:
         assert torch.equal(predict(x), expected)
