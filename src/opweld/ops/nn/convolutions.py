@@ -21,7 +21,7 @@ from opweld.ops.nn.sliding import (
 from opweld.ops.primitives.pointwise import Operand, as_value, cast, result_dtype
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import reduce
-from opweld.ops.primitives.views import expand_dims, reshape, swap_axes, transpose
+from opweld.ops.primitives.views import as_rows, expand_dims, reshape, swap_axes, transpose
 
 Role = Literal["input", "weight", "output"]
 _ROLES: tuple[Role, ...] = ("input", "weight", "output")
@@ -96,7 +96,7 @@ class Convolution(Sliding):
         depthwise = inner == 1 and (self.groups != 1 or second.shape[-1] == 1)
 
         if self.groups == 1 and not depthwise and self._is_linear_layer:
-            a, b = (reshape(x, (sizes.product(x.shape[:-1]), x.shape[-1])) for x in (first, second))
+            a, b = as_rows(first), as_rows(second)
             pairs = {"output": (a, b), "weight": (swap_axes(a), b), "input": (b, swap_axes(a))}
             return reshape(Matmul(self.memory_share)(*pairs[self.result]), shape)
 

@@ -7,11 +7,12 @@ import numpy as np
 from opweld.ir import dtypes, scalar
 from opweld.ir.graph import OPERATORS, Form, Node, Op, Reader, Type, Value, loops_over, reject
 from opweld.ir.scalar import Expr
-from opweld.ir.sizes import Shape, Size, estimate, product
+from opweld.ir.sizes import Shape, Size, estimate
 from opweld.ops.primitives.pointwise import Operand, as_value, cast, result_dtype
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.views import (
     Transpose,
+    as_rows,
     broadcast_shapes,
     broadcast_to,
     expand_dims,
@@ -107,8 +108,7 @@ def matmul(a: Operand, b: Operand) -> Value:
         return squeeze(matmul(expand_dims(a, 0), b), [-2])
     if b.ndim == 2:
         # One tall product, so that the gradient of `b` is one product too.
-        rows = reshape(a, (product(a.shape[:-1]), a.shape[-1]))
-        return reshape(Matmul()(rows, b), (*a.shape[:-1], b.shape[1]))
+        return reshape(Matmul()(as_rows(a), b), (*a.shape[:-1], b.shape[1]))
     batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
     return Matmul()(*(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
 

@@ -274,6 +274,11 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     return _view(Reshape(shape), x)
 
 
+def as_rows(x: Value) -> Value:
+    """A matrix with the last axis of `x` as its columns."""
+    return reshape(x, (sizes.product(x.shape[:-1]), x.shape[-1]))
+
+
 def expand_dims(x: Value, axis: int) -> Value:
     axis = normalize_axis("expand_dims", axis, x.ndim + 1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))

@@ -19,7 +19,7 @@ def with_zero_gradients(
     """`values` are those of the `traced` results that will be differentiated."""
     behind = {*values, *(x for node in nodes_behind(values) for x in node.inputs)}
     unread = {id(y): x for x, y in operands.items() if x not in behind}
-    dropped = reached_operands(traced, [operands[x] for x in unread.values()])
+    dropped = reached_operands(traced, [operands[x] for x in unread.values()]) if unread else []
     if not dropped:
         return list(values)
     ignored = ([unread[id(x)] for x in reached_operands([y], dropped)] for y in traced)

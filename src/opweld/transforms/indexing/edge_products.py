@@ -19,7 +19,7 @@ from opweld.ir import dtypes, sizes
 from opweld.ir.graph import Graph, Node, Op, Value
 from opweld.ir.sizes import Shape, Size
 from opweld.ops.primitives.indexing import ScatterReduce
-from opweld.ops.primitives.pointwise import cast, where
+from opweld.ops.primitives.pointwise import cast
 from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
 from opweld.ops.primitives.reductions import Reduce, reduce
 from opweld.ops.primitives.sources import filled_with
@@ -34,8 +34,8 @@ from opweld.ops.primitives.views import (
     reshape,
     swap_axes,
 )
-from opweld.transforms.indexing.flat_rows import product_rows, row_index, spread_rows
-from opweld.transforms.indexing.spreads import ByIndex, Repeated, Spread, find_spread
+from opweld.transforms.indexing.flat_rows import SIGNS, product_rows, row_index, spread_rows
+from opweld.transforms.indexing.spreads import ByIndex, Repeated, Spread, find_spread, where_used
 from opweld.transforms.log import RewriteLog
 from opweld.transforms.rewriting import rewrite_nodes
 from opweld.transforms.simplification import is_zero, without_zero
@@ -45,7 +45,6 @@ Terms = list[tuple[Value, bool]]
 _MOST_TERMS = 8
 # A product of halves rounds its operands and its result, so moving it would round elsewhere.
 _WIDE = dtypes.FLOAT32, dtypes.FLOAT64
-_SIGNS = {"add": (False, False), "subtract": (False, True), "negative": (True,)}
 
 
 def move_matmul_off_edges(log: RewriteLog, node: Node) -> Value | None:
@@ -113,7 +112,7 @@ def _terms(x: Value) -> Terms:
         term, is_negated = pending.pop()
         columns = term.op if isinstance(term.op, Slice) and term.op.axis == 1 else None
         inner = term.operands[0] if columns else term
-        if inner.op is None or (signs := _SIGNS.get(inner.op.name)) is None:
+        if inner.op is None or (signs := SIGNS.get(inner.op.name)) is None:
             found.append((term, is_negated))
         else:
             parts = (columns(part) if columns else part for part in inner.operands)
@@ -176,7 +175,7 @@ def _columns_times(matmul: Matmul, block: Value, grad: Value) -> Value:
     if not (found := _gathered(block)):
         return matmul(swap_axes(block), grad)
     table, spread = found
-    return matmul(swap_axes(_where_used(spread, table)), spread.sums(grad))
+    return matmul(swap_axes(where_used(spread.times(), table)), spread.sums(grad))
 
 
 def times_zeros(factor: Value, shape: Shape) -> Value:
@@ -225,11 +224,6 @@ def _after_sum(node: Node) -> Value | None:
             moved.append((cast(spread.times(), x.dtype) * x.operands[0], is_negated))
         else:
             return None
-    result = reshape(_where_used(spread, _total(moved)), shape)
+    result = reshape(where_used(spread.times(), _total(moved)), shape)
     has_base = isinstance(node.op, ScatterReduce) and filled_with(node.inputs[0]) != 0
     return node.inputs[0] + result if has_base else result
-
-
-def _where_used(spread: Spread, table: Value) -> Value:
-    """Zero in the rows that never occur, where infinity times an empty sum would be NaN."""
-    return where(spread.times() > 0, table, 0)

@@ -17,15 +17,17 @@ from opweld.ops.primitives.views import (
     Concat,
     Reshape,
     Slice,
+    as_rows,
     broadcast_to,
     concat,
     narrow,
     reshape,
 )
-from opweld.transforms.indexing.spreads import as_rows, find_spread
+from opweld.transforms.indexing.spreads import find_spread
 from opweld.transforms.rewriting import rewrite
 
-_SUMS = "add", "subtract", "negative"
+# The ops that make a sum, each with which of its operands it negates.
+SIGNS = {"add": (False, False), "subtract": (False, True), "negative": (True,)}
 # Sums are looked into this deep.
 _DEEPEST = 4
 
@@ -51,7 +53,7 @@ def _spread(x: Value, depth: int) -> Value | None:
         return None if index is None else Take(0)(as_rows(table), index)
     if isinstance(x.op, Take | Broadcast):
         return as_rows(x) if find_spread(as_rows(x)) else None
-    if not depth or x.op is None or x.op.name not in _SUMS:
+    if not depth or x.op is None or x.op.name not in SIGNS:
         return None
     terms = [found for y in x.operands if (found := _spread(y, depth - 1)) is not None]
     return x.op(*terms) if len(terms) == len(x.operands) else None
@@ -67,7 +69,7 @@ def product_rows(x: Value, depth: int = _DEEPEST) -> Value:
         return narrow(whole, 1, x.op.start, x.op.length, x.op.step)
     if isinstance(x.op, Broadcast) and sizes.product(x.operands[0].shape[:-1]) == 1:
         return broadcast_to(as_rows(x.operands[0]), as_rows(x).shape)
-    if x.op.name in _SUMS:
+    if x.op.name in SIGNS:
         return x.op(*(product_rows(y, depth - 1) for y in x.operands))
     return as_rows(x)
 

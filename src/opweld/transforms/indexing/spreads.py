@@ -13,7 +13,7 @@ from opweld.ops.primitives.pointwise import where
 from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.sources import full
-from opweld.ops.primitives.views import Broadcast, Reshape, broadcast_to, reshape
+from opweld.ops.primitives.views import Broadcast, Reshape, as_rows, broadcast_to, reshape
 
 _ADD = ScatterReduce("sum", 0)
 
@@ -98,15 +98,15 @@ def find_spread(x: Value) -> tuple[Value, Spread] | None:
     return as_rows(part), Repeated(part.shape[:-1], whole.shape[:-1])
 
 
-def as_rows(x: Value) -> Value:
-    return reshape(x, (sizes.product(x.shape[:-1]), x.shape[-1]))
-
-
 def fans_out(index: Value, rows: Size) -> bool:
     """Whether `index` names whole rows, each twice or more on average."""
     return index.shape[1] == 1 and sizes.estimate(index.shape[0]) >= 2 * sizes.estimate(rows) > 0
 
 
 def where_named(index: Value, x: Value, axis: int = 0) -> Value:
-    """Zero in the rows that `index` never names, where infinity times an empty sum would be NaN."""
-    return where(count_writers(index, axis, x.shape[axis]) > 0, x, 0)
+    return where_used(count_writers(index, axis, x.shape[axis]), x)
+
+
+def where_used(times: Value, x: Value) -> Value:
+    """Zero in the rows that occur no `times`, where infinity times an empty sum would be NaN."""
+    return where(times > 0, x, 0)
