@@ -32,6 +32,8 @@ CASES = {
     "cat_of_a_flat_nothing": lambda x, y: torch.cat([x, y[0, :0]]),
     "part_of_cat": lambda x, y: torch.cat([x, y])[:3] * 2,
     "part_of_stack": lambda x, y: torch.stack([x, y])[1] * 2,
+    "also_detached": lambda x, y: torch.stack([x, y])[0] * y.detach(),
+    "also_compared": lambda x, y: torch.stack([x, y])[0] * (y > 0),
     "overwritten": lambda x, y: x.slice_scatter(y, 0),
     "copied_over": lambda x, y: x.clone().copy_(y),
     "cropped_away": lambda x, y: F.pad(x, (0, 0, 2, -4)) + y[0],
@@ -68,6 +70,34 @@ def test_only_the_result_that_reaches_an_operand_gives_it_zeros():
     assert y.grad is None
     run(x, y)[0].sum().backward()
     assert torch.equal(y.grad, torch.zeros(4))
+
+
+def test_a_result_gives_zeros_to_an_operand_that_another_result_reads():
+    run = opweld.compile(lambda x, y: (torch.stack([x, y])[0].exp(), y.sin()), options=STRICT)
+    x, y = (torch.randn(4, requires_grad=True) for _ in range(2))
+    run(x, y)[0].sum().backward()
+    assert torch.equal(y.grad, torch.zeros(4))
+
+
+def test_a_result_that_drops_an_operand_gets_the_gradient_of_a_later_one():
+    def chain(x, y):
+        hidden = torch.stack([x.exp(), y])[0].sin()
+        return hidden, hidden * 3
+
+    x, y = (torch.randn(4, requires_grad=True) for _ in range(2))
+    hidden, last = opweld.compile(chain, options=STRICT)(x, y)
+    hidden.retain_grad()
+    last.sum().backward()
+    assert torch.equal(hidden.grad, torch.full([4], 3.0))
+    assert torch.equal(y.grad, torch.zeros(4))
+
+
+def test_a_sparse_lookup_of_no_rows_has_a_sparse_gradient():
+    table = torch.randn(4, 4, requires_grad=True)
+    run = opweld.compile(lambda ids: F.embedding(ids, table, sparse=True).sum(), options=STRICT)
+    run(NONE).backward()
+    assert table.grad.is_sparse
+    assert not table.grad.to_dense().any()
 
 
 def test_weights_decay_in_a_step_on_a_graph_without_edges():
