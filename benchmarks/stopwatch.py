@@ -10,8 +10,9 @@ from unittest import mock
 
 import numpy as np
 
-from opweld.backends.cpu import frame
-from opweld.backends.cpu.jit import NativeCode, helper_code
+from opweld.backends.cpu import executable, frame
+from opweld.backends.cpu.calling import long_function
+from opweld.backends.cpu.jit import helper_code
 
 _STAMPING = """
 @next = global ptr null
@@ -43,12 +44,11 @@ class Stopwatch:
     def __init__(self) -> None:
         self._seconds, self._laps, self._is_lapping = 0.0, list[float](), False
         self._code, self._stamps = helper_code(_STAMPING), np.zeros(1 << 16, np.int64)
-        self._rewind = self._code.function("rewind")
+        self._rewind = long_function(self._code.address("rewind"))
 
     def installed(self) -> contextlib.AbstractContextManager[Any]:
-        load = NativeCode.function
         return mock.patch.object(
-            NativeCode, "function", lambda *x: functools.partial(self._run, load(*x))
+            executable, "long_function", lambda x: functools.partial(self._run, long_function(x))
         )
 
     def outside(self, run: Callable[[], object]) -> tuple[float, float]:

@@ -91,6 +91,19 @@ def onlooker() -> str | None:
     return None
 
 
+def thread_settings() -> list[tuple[Any, ...]] | None:
+    """Built-in functions with their arguments, whose results decide `onlooker`, autocast, the
+    gradient mode and the defaults. None under a function mode, which has settings of its own."""
+    if _function_modes():
+        return None
+    tests = _is_jit_tracing, _transforms, _dispatch_modes, _function_modes, any_autocast
+    calls: list[tuple[Any, ...]] = [(x,) for x in (*tests, torch.is_grad_enabled)]
+    calls += (torch.get_default_dtype,), (vars(_forward_ad).get, "_current_level")
+    for device in ("cpu", "cuda") if any_autocast() else ():
+        calls += (torch.is_autocast_enabled, device), (torch.get_autocast_dtype, device)
+    return calls
+
+
 def _active_function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
 
@@ -182,12 +195,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     """The hooks to call before and after a step, in order."""
-    own: Any = optimizer
-    before = (_optimizer._global_optimizer_pre_hooks, own._optimizer_step_pre_hooks)
-    after = (own._optimizer_step_post_hooks, _optimizer._global_optimizer_post_hooks)
-    if not any(before + after):
-        return [], []
-    return [*before[0].values(), *before[1].values()], [*after[0].values(), *after[1].values()]
+    first, second, third, fourth = (list(x.values()) for x in step_hook_tables(optimizer))
+    return first + second, third + fourth
+
+
+def step_hook_tables(optimizer: Any) -> tuple[dict[int, Any], ...]:
+    before = _optimizer._global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks
+    return *before, optimizer._optimizer_step_post_hooks, _optimizer._global_optimizer_post_hooks
 
 
 def customizes_reduction(wrapper: Any) -> bool:

@@ -29,7 +29,7 @@ from opweld.transforms.precision.halves import widen_composites
 STAGES = "captured", "optimized", "loops"
 # Takes a driver and the first three arguments of its `run`, and gives the results.
 StandIn = Callable[["Driver", Sequence[int], tuple[int, ...], Allocate | None], list[Any]]
-_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
+current_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 
 
 def makes_tables(backend: Backend, scratch_limit: int | None) -> bool:
@@ -100,7 +100,7 @@ class Driver:
         observe: Observe | None = None,
     ) -> list[Any]:
         """The outputs that are not updates, in order."""
-        if stand_in := _stand_in.get():
+        if stand_in := current_stand_in.get():
             self.require_cpu()
             return stand_in(self, addresses, symbol_values, allocate)
         return self.executable.run(addresses, symbol_values, allocate, observe)
@@ -141,8 +141,8 @@ class Driver:
 @contextlib.contextmanager
 def runs_replaced_by(stand_in: StandIn | None) -> Iterator[None]:
     """Inside, this thread calls `stand_in` wherever it would run compiled code."""
-    token = _stand_in.set(stand_in)
+    token = current_stand_in.set(stand_in)
     try:
         yield
     finally:
-        _stand_in.reset(token)
+        current_stand_in.reset(token)

@@ -185,15 +185,17 @@ def test_a_pytorch_that_hides_a_change_gets_no_seal(monkeypatch):
 )
 def test_a_seal_sees_other_contents(container, change):
     (seal := Seal()).contents(container)
-    assert seal.holds()
+    holds = seal.checker()
+    assert holds()
     change(container)
-    assert not seal.holds()
+    assert not holds()
 
 
 def test_a_seal_sees_each_word():
     words = (ctypes.c_int64 * 5)()
     (seal := Seal()).memory(ctypes.addressof(words), 4)
+    holds = seal.checker()
     for at in range(5):
         words[at] = 1
-        assert seal.holds() == (at == 4)
+        assert holds() == (at == 4)
         words[at] = 0

@@ -1,12 +1,16 @@
 """Arrays and the addresses that native code knows them by."""
 
 import ctypes
+import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from opweld.backends.cpu.calling import short_function
+from opweld.backends.cpu.pools import address_of
 from opweld.ir.dtypes import DType
 from opweld.schedule.machine import ALIGNMENT
 
@@ -34,9 +38,12 @@ def prefer_huge_pages(address: int, count: int) -> None:
     """Faulting in a large new result page by page takes longer than computing it."""
     if _LINUX:
         start = -address % HUGE_PAGE
-        _LINUX.madvise(
-            ctypes.c_void_p(address + start), ctypes.c_size_t(count - start), _MADV_HUGEPAGE
-        )
+        _advise()(address + start, count - start, _MADV_HUGEPAGE)
+
+
+@functools.cache
+def _advise() -> Callable[[int, int, int], int]:
+    return short_function(address_of(_LINUX, "madvise"))
 
 
 def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:

@@ -19,6 +19,7 @@ from opweld.backends.cpu.addresses import (
     view,
 )
 from opweld.backends.cpu.arena import Arena, idle_arenas
+from opweld.backends.cpu.calling import long_function
 from opweld.backends.cpu.formulas import evaluator
 from opweld.backends.cpu.jit import NativeCode
 from opweld.backends.cpu.pacing import Pace
@@ -35,7 +36,7 @@ from opweld.process.forks import new_lock
 from opweld.process.interrupts import uninterrupted
 
 _Callback = ctypes.CFUNCTYPE(None)
-_OfFrame = Callable[[int], None]
+_OfFrame = Callable[[int], object]
 # A result's place in the list, its position among the outputs, its word, shape and dtype, and whether it is worth huge pages.
 _Result = tuple[int, int, int, tuple[int, ...], dtypes.DType, bool]
 
@@ -103,10 +104,10 @@ class CpuExecutable:
         (loaded,) = self._phases
 
         def run_all(address: int) -> None:
-            assert loaded.native
+            assert loaded.phase.function
             steps = {frame.HEADER + at: step for at, step in series.input_steps.items()}
             steps |= {word: series.result_steps[at] for at, word, *_ in loaded.phase.results}
-            series.run(loaded.native, steps, address)
+            series.run(self._code.address(loaded.phase.function), steps, address)
 
         self._run([loaded._replace(native=run_all)], addresses, values, allocate, None)
 
@@ -114,7 +115,7 @@ class CpuExecutable:
         return list(self._frames[-1].words)
 
     def _load(self, phase: Phase) -> _Loaded:
-        native = self._code.function(phase.function) if phase.function else None
+        native = long_function(self._code.address(phase.function)) if phase.function else None
         regions = [(word, count, evaluator(rows)) for word, count, rows in phase.regions]
         return _Loaded(phase, native, evaluator(phase.formulas), regions)
 
@@ -223,7 +224,7 @@ class CpuExecutable:
 
 
 def _run_observed(
-    native: Callable[[int], None], own: Frame, contexts: Iterator[AbstractContextManager[Any]]
+    native: _OfFrame, own: Frame, contexts: Iterator[AbstractContextManager[Any]]
 ) -> None:
     """Native code calls back before and after each kernel."""
 

@@ -9,8 +9,9 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 
 from opweld.backends.cpu.addresses import PAGE, STAGGER
+from opweld.backends.cpu.calling import python_function, short_function
 from opweld.backends.cpu.frame import FrameLayout, read_word
-from opweld.backends.cpu.jit import helper_function
+from opweld.backends.cpu.jit import helper_code
 from opweld.ir import sizes
 from opweld.ir.sizes import Atom, Binary, Size
 from opweld.schedule.machine import ALIGNMENT
@@ -65,20 +66,18 @@ class Formulas:
         return self._layout.words[atom]
 
 
-def evaluator(rows: Sequence[int]) -> Callable[[int], None]:
-    """A function of a frame's address that works through the rows."""
-    table, native = array("q", [*rows, 0, 0, 0, 0]), helper_function(_EVALUATE, "evaluate", 2)
-
-    def evaluate(frame: int) -> None:
-        if native(table.buffer_info()[0], frame):
-            raise MemoryError("a buffer would need more than 2**63 bytes")
-
-    return evaluate
+def evaluator(rows: Sequence[int]) -> Callable[[int], int]:
+    """A function of a frame's address that works through the rows. It may raise `MemoryError`."""
+    table, code = array("q", [*rows, 0, 0, 0, 0]), helper_code(_EVALUATE)
+    return short_function(code.address("evaluate"), table.buffer_info()[0], keeps=table)
 
 
+_TOO_LARGE = "a buffer would need more than 2**63 bytes"
 _CASES = " ".join(f"i64 {at}, label %{name}" for at, name in enumerate(_OPERATIONS))
 _EVALUATE = f"""
-define i64 @evaluate(ptr %table, ptr %frame) {{
+@too_large = private constant [{len(_TOO_LARGE) + 1} x i8] c"{_TOO_LARGE}\\00"
+
+define i32 @evaluate(ptr %table, ptr %frame) {{
 entry:
   br label %each
 each:
@@ -143,9 +142,11 @@ store:
   %next = getelementptr i64, ptr %row, i64 4
   br label %each
 overflow:
-  ret i64 1
+  %kind = inttoptr i64 {id(MemoryError)} to ptr
+  call void {python_function("PyErr_SetString")}(ptr %kind, ptr @too_large)
+  ret i32 0
 end:
-  ret i64 0
+  ret i32 0
 }}
 declare {{i64, i1}} @llvm.sadd.with.overflow.i64(i64, i64)
 declare {{i64, i1}} @llvm.smul.with.overflow.i64(i64, i64)

@@ -78,22 +78,11 @@ class NativeCode:
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)
 
-    def function(self, name: str) -> Callable[[int], None]:
-        """A function of one address. A call releases the GIL."""
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address(name))
-
 
 @functools.cache
 def helper_code(text: str) -> NativeCode:
     """A module that serves all programs, and lives as long as the process."""
     return NativeCode([generate_object(text, _ANY_CPU)], _ANY_CPU)
-
-
-def helper_function(text: str, name: str, count: int) -> Callable[..., int]:
-    """A helper's function from `count` addresses to a word. A call keeps the GIL."""
-    return ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(
-        helper_code(text).address(name)
-    )
 
 
 def target_machine(target: Target) -> llvm.TargetMachine:

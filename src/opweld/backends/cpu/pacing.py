@@ -22,7 +22,7 @@ class Pace:
         self.is_alone, self._waiting = False, FIRST
         self._seconds: list[float] = []
 
-    def run(self, native: Callable[[int], None], frame: int) -> None:
+    def run(self, native: Callable[[int], object], frame: int) -> None:
         start = perf_counter()
         native(frame)
         seconds = perf_counter() - start

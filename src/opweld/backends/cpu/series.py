@@ -2,10 +2,11 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from opweld.backends.cpu import frame
+from opweld.backends.cpu.calling import long_function
 from opweld.backends.cpu.jit import helper_code
 
 # After about this many seconds, Python gets a turn between two runs to handle its signals.
@@ -26,14 +27,13 @@ class Series:
     result_steps: dict[int, int] = field(default_factory=dict)
     finished: int = 0
 
-    def run(self, phase: Callable[[int], None], steps: Mapping[int, int], address: int) -> None:
-        """Stops at the first run that fails. `steps` go by the words of the frame at `address`."""
-        code = ctypes.cast(phase, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    def run(self, phase: int, steps: Mapping[int, int], address: int) -> None:
+        """Calls the code at `phase`, until a run fails. `steps` go by the words of the frame at `address`."""
         pairs = (number for pair in steps.items() for number in pair)
-        numbers = 0, 1, address, code, *pairs, -1
+        numbers = 0, 1, address, phase, *pairs, -1
         words = (ctypes.c_int64 * len(numbers))(*numbers)
         failed = ctypes.c_int64.from_address(address + 8 * frame.FAILED)
-        repeat = helper_code(_REPEAT).function("repeat")
+        repeat = long_function(helper_code(_REPEAT).address("repeat"))
         start = time.perf_counter()
         while self.finished < self.count and not failed.value:
             repeat(ctypes.addressof(words))

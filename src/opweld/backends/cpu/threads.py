@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from threadpoolctl import ThreadpoolController
 
 from opweld.backends.cpu import pools
+from opweld.backends.cpu.calling import short_function
 from opweld.backends.cpu.jit import helper_code
 from opweld.process.forks import at_fork
 from opweld.process.quota import cpu_quota
@@ -56,15 +57,19 @@ def _find_team() -> Team:
             start, number = (
                 pools.address_of(library, name) for name in ("GOMP_parallel", "omp_get_thread_num")
             )
-            return Team("OpenMP", start, library.omp_get_max_threads, number=number)
+            return Team("OpenMP", start, _openmp_size(library), number=number)
         if hasattr(library, "__kmpc_fork_call"):
-            return on_pool("OpenMP", library, pools.INTEL_OPENMP, library.omp_get_max_threads)
+            return on_pool("OpenMP", library, pools.INTEL_OPENMP, _openmp_size(library))
     if sys.platform not in _SYSTEM_POOLS:
         return Team("no OpenMP library", 0, lambda: 1)
     name, path, pool = _SYSTEM_POOLS[sys.platform]
     given = os.environ.get(COUNT_VARIABLE, "").partition(",")[0].strip()
     count = (int(given) if given.isdecimal() else os.cpu_count()) or 1
     return on_pool(name, ctypes.CDLL(path), pool, lambda: count)
+
+
+def _openmp_size(library: object) -> Callable[[], int]:
+    return short_function(pools.address_of(library, "omp_get_max_threads"), keeps=library)
 
 
 def on_pool(name: str, library: object, pool: pools.Pool, size: Callable[[], int]) -> Team:

@@ -11,7 +11,7 @@ from opweld.pytorch import private
 from opweld.pytorch.calls.binding import Binder
 from opweld.pytorch.calls.profiling import is_rehearsal
 from opweld.pytorch.calls.runnable import RunFailed
-from opweld.pytorch.calls.shortcut import MISSED, Shortcuts
+from opweld.pytorch.calls.shortcut import MISSED, Shortcuts, is_measured
 from opweld.pytorch.calls.tiers import Cut, Departure, LowerTiers
 from opweld.pytorch.calls.versions import Binding, Version
 from opweld.pytorch.capture.recording import torch_settings
@@ -66,16 +66,21 @@ class Dispatcher(Binder):
         return watcher.call(self._function, *args, **kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if current_watcher.get() is not None:
+        shortcut = self._shortcuts.current
+        if shortcut and shortcut.thread_is_alike():
+            mode, may_be_taken = shortcut.mode, True
+        elif current_watcher.get() is not None:
             return self._call_inside_trace(args, kwargs)
-        if onlooker := private.onlooker():
+        elif onlooker := private.onlooker():
             message = f"{onlooker} must see each op; call the model outside it"
             return self._leave(Departure(EagerOnly(message, current_source())), (args, kwargs))
+        else:
+            mode = self._differentiates(), *torch_settings()
+            may_be_taken = shortcut is not None and shortcut.mode == mode and not is_measured()
         self._history.calls += 1
-        mode = self._differentiates(), *torch_settings()
-        if (shortcut := self._shortcuts.current) and not shortcut.holds():
+        if shortcut and not shortcut.holds():
             self._shortcuts.drop()
-        elif shortcut and shortcut.mode == mode:
+        elif shortcut and may_be_taken:
             try:
                 result = shortcut.run(self._function, args, kwargs)
             except RunFailed as failure:
@@ -137,7 +142,7 @@ class Dispatcher(Binder):
     def _complete(self, binding: Binding, found: Any, is_new: bool, call: Call) -> Any:
         result = self._execute(binding, found, is_new)
         # Micro-batches have a quicker way of their own. A step may have been bound anew.
-        if self._options.device_iterations == 1 and self._latest is binding:
+        if self._options.device_iterations == 1 and self._latest is binding and not is_measured():
             self._shortcuts.note(binding, found, self._function, call)
         return result
 

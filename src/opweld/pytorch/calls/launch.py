@@ -61,9 +61,9 @@ class Launcher:
 
     def run(self, addresses: Sequence[int], symbol_values: tuple[int, ...]) -> list[Tensor]:
         observe = torch.profiler.record_function if profiler_is_on() else None
-        return self.driver.run(addresses, symbol_values, self._allocate, observe)
+        return self.driver.run(addresses, symbol_values, self.allocate, observe)
 
-    def _allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+    def allocate(self, position: int, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         stored, form = self._forms[position]
         if stored != shape:
             form = *_shape_and_strides(shape, self._orders.get(position)), self._dtypes[position]

@@ -1,7 +1,7 @@
 """Kernels assume that what they write overlaps nothing else that they are given."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -37,14 +37,17 @@ class OverlapCheck:
         count = self._count
         if self._writes_arguments or addresses[count:] != self._order[0]:
             self._check_all(addresses)
-        if any(map(self.meets, addresses[:count], self._spans)):
+        if self.meets(addresses[:count], self._spans):
             _refuse_overlap()
 
-    def meets(self, start: int, span: int) -> bool:
-        """Whether these bytes of an argument are written, with the others where they last were."""
+    def meets(self, addresses: Iterable[int], spans: Iterable[int]) -> bool:
+        """Whether bytes of these arguments are written, with the others where they last were."""
         _, starts, ends = self._order
-        after = bisect.bisect_right(ends, start)
-        return span > 0 and after < len(starts) and starts[after] < start + span
+        for start, span in zip(addresses, spans, strict=False):
+            after = bisect.bisect_right(ends, start)
+            if span > 0 and after < len(starts) and starts[after] < start + span:
+                return True
+        return False
 
     def _check_all(self, addresses: list[int]) -> None:
         pairs = enumerate(zip(addresses, self._spans, strict=True))

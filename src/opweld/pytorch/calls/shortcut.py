@@ -8,20 +8,26 @@ from torch import Tensor
 
 from opweld.process.interrupts import uninterrupted
 from opweld.pytorch.calls.binding import MAX_BINDINGS
+from opweld.pytorch.calls.launch import draw_seed
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.profiling import is_rehearsal
+from opweld.pytorch.calls.runnable import RunFailed
 from opweld.pytorch.calls.versions import Binding, Found
 from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.guards.tensor_seals import seal_tensor
+from opweld.pytorch.guards.version_counters import version_raiser
+from opweld.pytorch.guards.watcher import current_watcher
 from opweld.pytorch.layouts import byte_span
-from opweld.pytorch.private import tensor_guard
+from opweld.pytorch.private import profiler_is_on, tensor_guard, thread_settings
 from opweld.pytorch.survey import Call
+from opweld.runtime.driver import current_stand_in
 
 # What a shortcut gives for a call that it does not take. Nothing has run then.
 MISSED: Any = object()
 # A shortcut is made after so many calls in a row. One that then takes fewer than `_WORTH` calls has
 # cost more than it saved, so the next has to wait twice as long.
 PATIENCE, _WORTH = 4, 32
+_MEASURING = profiler_is_on, current_stand_in.get, is_rehearsal.get
 
 
 class Shortcut:
@@ -37,8 +43,8 @@ class Shortcut:
         lasting: list[Tensor],
     ) -> None:
         version, runnable, tensors = binding.version, binding.runnable, [*arguments, *lasting]
-        self.binding, self._seal, self.mode, self.calls = binding, seal, version.mode, 0
-        self._generation = runnable.generation
+        self.binding, self.mode, self.calls = binding, version.mode, 0
+        self.holds, self.thread_is_alike = seal.checker(), _thread_checker()
         self._fetch, self._runnable, self._lasting = fetch, runnable, lasting
         self._sized = version.sized if runnable.capture.sizes.varying else []
         self._varying = [at for at in self._sized if arguments[at].is_contiguous()]
@@ -50,12 +56,11 @@ class Shortcut:
         self._address_of, self._listed = runnable.launcher.address_of, runnable.launcher.listed
         addresses = list(map(self._address_of, tensors))
         self._addresses = self._listed(addresses[len(arguments) :])
-        self._written = [tensors[at] for at in runnable.writes]
+        self._raise_versions = version_raiser([tensors[at] for at in runnable.writes])
+        self._code, self._allocate = runnable.launcher.driver.executable, runnable.launcher.allocate
+        self._spans = None if self._varying else list(map(byte_span, arguments))
         self._overlaps = OverlapCheck(tensors, len(arguments), list(runnable.writes))
         self._overlaps(addresses)
-
-    def holds(self) -> bool:
-        return self._generation == self._runnable.generation and self._seal.holds()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call in the same `mode`, while the shortcut `holds`."""
@@ -64,7 +69,9 @@ class Shortcut:
             return MISSED
         values = self._symbol_values(tensors, found[1]) if self._sized or found[1] else ()
         addresses = list(map(self._address_of, tensors))
-        if self._written and any(map(self._overlaps.meets, addresses, map(byte_span, tensors))):
+        if runnable.writes and self._overlaps.meets(
+            addresses, self._spans or map(byte_span, tensors)
+        ):
             return MISSED
         if values is None or not runnable.begin():
             return MISSED
@@ -76,10 +83,20 @@ class Shortcut:
 
     def _launch(self, found: Any, given: list[int], values: tuple[int, ...]) -> Any:
         runnable = self._runnable
-        results = runnable.run_at(self._listed(given) + self._addresses, values, self._written)
+        addresses = self._listed(given) + self._addresses
+        try:
+            if runnable.random:
+                addresses.append(self._address_of(_seed := draw_seed()))
+            results = self._code.run(addresses, values, self._allocate)
+            self._raise_versions()
+        except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
+            self._raise_versions()
+            raise
+        except Exception as error:
+            raise RunFailed(error) from error
         runnable.conclude(results)
         inputs = found[0] + self._lasting if runnable.capture.has_views else ()
-        return runnable.capture.finish(results, inputs, found[2], not is_rehearsal.get())
+        return runnable.capture.finish(results, inputs, found[2])
 
     def _symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
         for at in self._varying:
@@ -123,6 +140,21 @@ class Shortcuts:
             self._patience *= 1 if self.current else 2
 
 
+def is_measured() -> bool:
+    """A profiler must see each kernel, or take the place of the run, so it goes the long way."""
+    return any(test() for test in _MEASURING)
+
+
+def _thread_checker() -> Callable[[], int]:
+    """A quick test that all this thread's settings are as they are now. It may fail though they are."""
+    if (calls := thread_settings()) is None:
+        return bool
+    seal = Seal()
+    for call in (*calls, *zip((current_watcher.get, *_MEASURING))):
+        seal.result(*call)
+    return seal.checker()
+
+
 def _make(binding: Binding, found: Found, function: Any, call: Call) -> Shortcut | None:
     version, runnable, tensors = binding.version, binding.runnable, found[0]
     count, seal = runnable.capture.count, Seal()
@@ -135,12 +167,13 @@ def _make(binding: Binding, found: Found, function: Any, call: Call) -> Shortcut
         return None
     for x in tensors[count:]:
         seal.attribute(x, "requires_grad")
+    seal.attribute(runnable, "generation")
     numbers, _, objects = version.guard.wanted[1:]
     wanted = version.places[:count], numbers, objects
     fetch = version.guard.sealed(seal, (function, *call), wanted, version.places[count:])
     # The seal has the model as it is now, which the call or another thread may have changed.
     again = version.fetch(function, *call)
-    if not (fetch and again and binding.takes(again[0], again[1]) and seal.holds()):
+    if not (fetch and again and binding.takes(again[0], again[1]) and seal.checker()()):
         return None
     if any(a is not b for a, b in zip(again[0], tensors, strict=True)):
         return None

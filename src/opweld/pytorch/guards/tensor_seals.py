@@ -74,8 +74,8 @@ def _positions() -> _Positions | None:
             return None
         for change in _CHANGES:
             _seal_at(seal := Seal(), x := sample(), found)
-            is_whole = seal.holds()
+            is_whole = (holds := seal.checker())()
             change(x)
-            if seal.holds() or not is_whole:
+            if holds() or not is_whole:
                 return None
     return found

@@ -13,6 +13,7 @@ from opweld.errors import InvalidArgument
 from opweld.ir.graph import reject
 from opweld.options import Options
 from opweld.pytorch.guards.seal import Seal
+from opweld.pytorch.private import step_hook_tables
 from opweld.pytorch.steps.contents import Contents
 from opweld.pytorch.steps.optimizers import find_rule, state_or_like, tensor_kind
 from opweld.pytorch.survey import Survey
@@ -67,19 +68,18 @@ class Settings:
         self.is_rehearsal = False
         # The weight of one micro-batch's gradients in an update.
         self.share = 1.0
-        self._watch: Seal | None = None
+        self.has_hooks = False
+        # Whether what `_read` and `refresh` last looked at is as it was.
+        self._values_hold = self._state_holds = _never
         self._owners: Any = None
         self._flags: Hashable = None
         self._steps: Any = None
-        self._state_watch: Seal | None = None
-        self._trainable: list[bool] = []
         self.key: Hashable = None
         self.epoch = 0
-        self.read()
+        self._read()
 
     def _choose_rule(self) -> None:
         self._rule = self._fixed_rule or find_rule(self.optimizer)
-        self._step = type(self.optimizer).step
         self.is_fused = self._rule is not Unchanged
         # SparseAdam's step count is a Python integer.
         self.counts_in_python = self._rule is SparseAdam
@@ -108,27 +108,18 @@ class Settings:
         return overflowed or self.is_rehearsal
 
     def follow(self) -> bool:
-        """As `read`, and it looks at the optimizer's state too. If True, `key` is new."""
-        trainable = [x.tensor.requires_grad for x in self.members] if self.regularizers else []
-        has_changed = self.read() or trainable != self._trainable
-        if has_changed or self._state_watch is None or not self._state_watch.holds():
-            self._trainable = trainable
-            self.refresh()
-            return True
-        return False
+        """Looks at the optimizer and its state. If True, `key` is new."""
+        if (self._values_hold() or not self._read()) and self._state_holds():
+            return False
+        self.refresh()
+        return True
 
     def refresh(self) -> None:
-        self.key, self._state_watch = self._find_key(), self._seal_state()
+        self.key, self._state_holds = self._find_key(), self._seal_state().checker()
         self.epoch += 1
 
-    def read(self) -> bool:
+    def _read(self) -> bool:
         """Brings the values up to date. True if more than values has changed."""
-        if (
-            self._watch is not None
-            and self._watch.holds()
-            and type(self.optimizer).step is self._step
-        ):
-            return False
         if (patch := vars(self.optimizer).get("step"), type(self.optimizer).step) != self._steps:
             self._steps = patch, type(self.optimizer).step
             self._choose_rule()
@@ -153,13 +144,21 @@ class Settings:
         watch = Seal()
         for container in (vars(self.optimizer), groups, *groups, *lists, *attributes):
             watch.contents(container)
+        watch.kind(self.optimizer)
+        watch.result(getattr, type(self.optimizer), "step")
+        for hooks in (tables := step_hook_tables(self.optimizer)):
+            watch.size(hooks)
+        self.has_hooks = any(tables)
         # A hyperparameter that is a tensor changes in place, so it is read at every step.
-        self._watch = None if any(isinstance(x, Tensor) for x in numbers) else watch
+        has_tensors = any(isinstance(x, Tensor) for x in numbers)
+        self._values_hold = _never if has_tensors else watch.checker()
         return before != (self._owners, self._flags)
 
     def _seal_state(self) -> Seal:
         """It breaks if another state tensor takes the place of one that kernels write."""
         seal = Seal()
+        for member in self.members if self.regularizers else ():
+            seal.attribute(member.tensor, "requires_grad")
         if self.is_fused:
             seal.contents(self.optimizer.state)
         for state in self.optimizer.state.values() if self.is_fused else ():
@@ -218,6 +217,9 @@ class Settings:
                 needed = "an optimizer that lists each parameter once"
                 reject("training_model", needed, f"{member.name} twice")
         return members
+
+
+_never: Callable[[], int] = bool
 
 
 def _fixed_attributes(regularizer: Regularizer) -> tuple[Any, ...]:

@@ -158,8 +158,7 @@ class TrainingModel(IteratingModel):
 
     def _attempt(self, calls: Sequence[Call]) -> list[Any]:
         settings = self._settings
-        has_hooks = any(private.step_hooks(settings.optimizer))
-        in_parts = self._always_in_parts or has_hooks or not settings.is_fused
+        in_parts = self._always_in_parts or settings.has_hooks or not settings.is_fused
         if in_parts != self._in_parts:
             self._in_parts = in_parts
             self._unbind()

@@ -1,0 +1,93 @@
+"""Tells autograd that tensors have been overwritten, with one native loop over their counters.
+
+A counter's place is measured, and then tried. With a PyTorch that fails the trial, PyTorch counts.
+"""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from opweld.backends.cpu.calling import short_function
+from opweld.backends.cpu.jit import helper_code
+from opweld.pytorch import private
+from opweld.pytorch.guards.seal import WORD
+
+# A counter follows its object's class and counts of references.
+_COUNT_AT = 2 * WORD
+_WORDS_SEARCHED = 8
+
+
+def version_raiser(tensors: Sequence[Tensor]) -> Callable[[], object]:
+    """As `increment_version`, for as long as the tensors are sealed."""
+    if (position := _position()) is None:
+        return functools.partial(increment_version, tensors)
+    return _raiser([x for x in tensors if not x.is_inference()], position)
+
+
+def _raiser(tensors: Sequence[Tensor], position: int) -> Callable[[], object]:
+    owners = list(map(_owner_of_counter, tensors))
+    table = array("q", [*(_words(x)[position] + _COUNT_AT for x in owners), 0])
+    address = helper_code(_RAISING).address("raise")
+    return short_function(address, table.buffer_info()[0], keeps=(table, owners))
+
+
+def _owner_of_counter(x: Tensor) -> Tensor:
+    """It keeps the tensor's counter alive, and not its data."""
+    with private.NoTorchFunction(), torch.inference_mode(False):
+        owner = x.detach()
+        owner.data = x.new_empty(0)
+    return owner
+
+
+def _words(x: Tensor) -> list[int]:
+    return list((ctypes.c_int64 * _WORDS_SEARCHED).from_address(private.records_of(x)[0]))
+
+
+@functools.cache
+def _position() -> int | None:
+    """The word of a tensor's record that points to its counter."""
+    with torch.inference_mode(False):
+        x, other = (torch.zeros(2, device="cpu") for _ in range(2))
+        x.add_(1).add_(1).add_(1)
+        owner = _owner_of_counter(x)
+        pairs = zip(_words(x), _words(owner), _words(other), strict=True)
+        shared = [at for at, (own, same, unrelated) in enumerate(pairs) if own == same != unrelated]
+        if len(shared) != 1 or (address := _words(x)[shared[0]]) % WORD or address < 1 << 16:
+            return None
+        if ctypes.c_int32.from_address(address + _COUNT_AT).value != x._version:
+            return None
+        _raiser([x], shared[0])()
+        return shared[0] if x._version == 4 else None
+
+
+_RAISING = """
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+
+define i32 @raise(ptr %table) {
+entry:
+  br label %fetch
+fetch:
+  %early = phi ptr [%table, %entry], [%later, %fetch]
+  %line = load ptr, ptr %early
+  call void @llvm.prefetch.p0(ptr %line, i32 1, i32 3, i32 1)
+  %later = getelementptr ptr, ptr %early, i64 1
+  %is_fetched = icmp eq ptr %line, null
+  br i1 %is_fetched, label %each, label %fetch
+each:
+  %row = phi ptr [%table, %fetch], [%next, %add]
+  %counter = load ptr, ptr %row
+  %is_over = icmp eq ptr %counter, null
+  br i1 %is_over, label %done, label %add
+add:
+  atomicrmw add ptr %counter, i32 1 monotonic
+  %next = getelementptr ptr, ptr %row, i64 1
+  br label %each
+done:
+  ret i32 0
+}
+"""
