@@ -75,7 +75,7 @@ def timed_waves(watch: Stopwatch, driver: Driver, request: Sequence[Any], cores:
     target = driver.require_cpu().target
     larger = replace(target, machine=replace(target.machine, cores=cores))
     compilation = compile_job(driver.job, CpuBackend(larger))
-    with compiler_settings():
+    with compiler_settings(), watch.lapping():
         planner = Planner(driver.job, compilation, target)
         code = CpuExecutable(planner.plan(), target)
     code.run(*request)

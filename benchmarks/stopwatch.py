@@ -33,57 +33,71 @@ define void @stamp() {
 }
 """
 
+# It adds the cycles of a phase to a total.
+_TIMED = """
+declare i64 @llvm.readcyclecounter()
+
+define void @timed(ptr %frame) {{
+  %start = call i64 @llvm.readcyclecounter()
+  call void inttoptr (i64 {phase} to ptr)(ptr %frame)
+  %end = call i64 @llvm.readcyclecounter()
+  %cycles = sub i64 %end, %start
+  atomicrmw add ptr inttoptr (i64 {total} to ptr), i64 %cycles monotonic
+  ret void
+}}
+"""
+
 
 class Stopwatch:
-    """Times all native code that is loaded once it is `installed`.
-
-    Between kernels it reads the cycle counter in native code. A call back to Python would take
-    longer than most that it is to measure.
-    """
+    """Reads the cycle counter in native code. A call back to Python would take longer than most
+    that it is to measure."""
 
     def __init__(self) -> None:
-        self._seconds, self._laps, self._is_lapping = 0.0, list[float](), False
         self._code, self._stamps = helper_code(_STAMPING), np.zeros(1 << 16, np.int64)
         self._rewind = long_function(self._code.address("rewind"))
+        self._stamp = long_function(self._code.address("stamp"))
+        self._total, self._laps = ctypes.c_int64(), list[float]()
+        self._rewind(self._stamps.ctypes.data)
+        start, _, _, _, end = (
+            time.perf_counter(),
+            self._stamp(0),
+            time.sleep(0.5),
+            self._stamp(0),
+            time.perf_counter(),
+        )
+        self._seconds_per_cycle = (end - start) / (self._stamps[1] - self._stamps[0])
 
     def installed(self) -> contextlib.AbstractContextManager[Any]:
+        """Code that is loaded inside can be timed by `outside`."""
+        return mock.patch.object(executable, "long_function", self._timed)
+
+    def lapping(self) -> contextlib.AbstractContextManager[Any]:
+        """Code that is loaded inside can be timed by `laps`."""
         return mock.patch.object(
-            executable, "long_function", lambda x: functools.partial(self._run, long_function(x))
+            executable, "long_function", lambda x: functools.partial(self._lap, self._timed(x))
         )
 
     def outside(self, run: Callable[[], object]) -> tuple[float, float]:
         """The seconds of a run, and those of them that are not in native code."""
-        self._seconds, start = 0.0, time.perf_counter()
+        self._total.value, start = 0, time.perf_counter()
         run()
         whole = time.perf_counter() - start
-        return whole, whole - self._seconds
+        return whole, whole - self._total.value * self._seconds_per_cycle
 
     def laps(self, run: Callable[[], object]) -> list[float]:
         """The seconds of each kernel, and then of the native code between them."""
-        self._seconds, self._laps, self._is_lapping = 0.0, [], True
+        self._total.value, self._laps = 0, []
         run()
-        self._is_lapping = False
-        return [*self._laps, self._seconds - sum(self._laps)]
+        return [*self._laps, self._total.value * self._seconds_per_cycle - sum(self._laps)]
 
-    def _run(self, native: Callable[[int], None], address: int) -> None:
-        if self._is_lapping:
-            return self._run_in_laps(native, address)
-        start = time.perf_counter()
-        native(address)
-        self._seconds += time.perf_counter() - start
+    def _timed(self, phase: int) -> Callable[[int], object]:
+        text = _TIMED.format(phase=phase, total=ctypes.addressof(self._total))
+        return long_function(helper_code(text).address("timed"))
 
-    def _run_in_laps(self, native: Callable[[int], None], address: int) -> None:
+    def _lap(self, native: Callable[[int], object], address: int) -> None:
         observer = ctypes.c_int64.from_address(address + 8 * frame.OBSERVER)
         observer.value, self._stamps[:] = self._code.address("stamp"), 0
         self._rewind(self._stamps.ctypes.data)
-        stamp = ctypes.CFUNCTYPE(None)(observer.value)
-        start, _, _, _, end = (
-            time.perf_counter(),
-            stamp(),
-            native(address),
-            stamp(),
-            time.perf_counter(),
-        )
+        native(address)
         observer.value, cycles = 0, np.diff(np.trim_zeros(self._stamps))
-        self._laps += list(cycles[1::2] * (end - start) / cycles.sum())
-        self._seconds += end - start
+        self._laps += list(cycles[::2] * self._seconds_per_cycle)
