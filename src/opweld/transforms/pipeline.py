@@ -25,6 +25,7 @@ from opweld.transforms.precision.pairing import pair_products
 from opweld.transforms.radial.tables import tabulate_branches
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
+from opweld.transforms.winograd import winograd_choices
 
 
 def optimize(graph: Graph, log: RewriteLog, *, tables: bool = False) -> Graph:
@@ -40,13 +41,14 @@ def optimize(graph: Graph, log: RewriteLog, *, tables: bool = False) -> Graph:
 
 
 def size_choices(graph: Graph) -> list[Size]:
-    """Sizes whose signs decide whether products are moved across gathers and scatters.
+    """Sizes whose signs decide whether products are moved across gathers and scatters, and whether
+    convolutions take Winograd's transform.
 
     That changes the order of a sum, so code for symbolic sizes is used only while they keep the
     signs that they had when it was compiled.
     """
-    graph = to_prim(graph)
-    found = fan_out_choices(flatten_rows(graph)), sparse_choices(sort_partitions(graph))
+    convolutions, graph = winograd_choices(graph), to_prim(graph)
+    found = convolutions, fan_out_choices(flatten_rows(graph)), sparse_choices(sort_partitions(graph))
     return list(dict.fromkeys(itertools.chain(*found, regrouping_choices(graph))))
 
 

@@ -117,7 +117,7 @@ class Sliding(Op):
             if len(runs) == self.rank:
                 pairs = [axis for at in range(1, len(places)) for axis in (at, at + self.rank)]
                 return transpose(block(runs), [0, *pairs, -1])
-            return _interleave(
+            return interleave(
                 [joined([*runs, r]) for r in axes[len(runs)].runs], 2 * len(runs) + 2
             )
 
@@ -183,7 +183,7 @@ def _margins(axis: Phases, positions: Size) -> tuple[Size, Size]:
     return front, back
 
 
-def _interleave(pieces: Sequence[Value], axis: int) -> Value:
+def interleave(pieces: Sequence[Value], axis: int) -> Value:
     """`concat`, with the axes from `axis` on as one, so that memory keeps their order."""
     first = pieces[0].shape
     rows = [reshape(x, (*first[:axis], sizes.product(x.shape[axis:]))) for x in pieces]

@@ -31,6 +31,7 @@ from opweld.transforms.autodiff.custom_gradient import Incoming
 from opweld.transforms.decomposition import to_prim
 from opweld.transforms.precision.mixing import mixed_values
 from opweld.transforms.rewriting import replay
+from opweld.transforms.winograd import allow_winograd
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,8 @@ class Capture:
         mixed = mixed_values(values, options.precision, options.amp_level)
         has_backward = any(x.differentiable for x in (*self.outputs, *self.changes.values()))
         trained = [x.stored for x in self.inputs if has_backward and x.requires_grad]
-        new = iter(mixed if self.device.startswith("cuda") else fuse_attention(mixed, trained))
+        is_on_gpu = self.device.startswith("cuda")
+        new = iter(mixed if is_on_gpu else allow_winograd(fuse_attention(mixed, trained)))
         self.outputs = [replace(x, value=next(new)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(new)) for i, x in self.changes.items()}
         for update in self.updates:

@@ -18,7 +18,7 @@ from opweld.ops.control.ordering import After
 from opweld.ops.control.row_major import RowMajor
 from opweld.ops.control.within import Within
 from opweld.ops.indexing import grouped_scatter  # noqa: F401 (nor this one)
-from opweld.ops.nn import written_attention  # noqa: F401 (nor this)
+from opweld.ops.nn import winograd, written_attention  # noqa: F401 (nor these)
 from opweld.ops.primitives.checks import Check
 from opweld.ops.primitives.indexing import ScatterReduce, SetRows, Take
 from opweld.ops.primitives.pointwise import TABLE, Cast, Pointwise
