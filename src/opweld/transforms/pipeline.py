@@ -48,7 +48,11 @@ def size_choices(graph: Graph) -> list[Size]:
     signs that they had when it was compiled.
     """
     convolutions, graph = winograd_choices(graph), to_prim(graph)
-    found = convolutions, fan_out_choices(flatten_rows(graph)), sparse_choices(sort_partitions(graph))
+    found = (
+        convolutions,
+        fan_out_choices(flatten_rows(graph)),
+        sparse_choices(sort_partitions(graph)),
+    )
     return list(dict.fromkeys(itertools.chain(*found, regrouping_choices(graph))))
 
 

@@ -47,7 +47,9 @@ def allow_winograd(outputs: Sequence[Value]) -> tuple[Value, ...]:
 
 def winograd_choices(graph: Graph) -> list[Size]:
     """The sizes whose signs decide which convolutions take it."""
-    return [x for node in graph.nodes if type(node.op) is WinogradConvolution for x in _choices(node)]
+    return [
+        x for node in graph.nodes if type(node.op) is WinogradConvolution for x in _choices(node)
+    ]
 
 
 def _allowed(node: Node) -> WinogradConvolution:
@@ -81,7 +83,9 @@ def _normalized_gradients(graph: Graph) -> dict[Value, _Axes]:
         if isinstance(node.op, NormalizeGradient):
             found[node.outputs[0]] = frozenset(node.op.axes)
         elif node.inputs and all(x in found for x in node.inputs):
-            each = (frozenset(b for a, b in _same_axes(node, x) if a in found[x]) for x in node.inputs)
+            each = (
+                frozenset(b for a, b in _same_axes(node, x) if a in found[x]) for x in node.inputs
+            )
             found[node.outputs[0]] = frozenset.intersection(*each)
     return found
 

@@ -4,6 +4,8 @@ import numpy as np
 
 from op_table import Row, floats
 from opweld import ops
+from opweld.ops.nn.sliding import slide
+from opweld.ops.nn.winograd import WinogradConvolution
 from opweld.ops.primitives.windows import Pad, Window
 
 DOUBLE = ("float64",)
@@ -58,6 +60,12 @@ ROWS = [
             + b[:, None, None]
         ),
         order=2,
+    ),
+    Row(
+        "conv_before_a_norm",
+        WinogradConvolution(*slide("conv", (5, 4), (3, 3), 1, 1, 1, 1).geometry, 1, "output"),
+        (floats(2, 5, 4, 2), floats(3, 3, 2, 3)),
+        dtypes=DOUBLE,
     ),
     Row(
         "conv_depthwise_same",

@@ -47,7 +47,7 @@ class _Loaded(NamedTuple):
     phase: Phase
     native: _OfFrame | None
     measure: _OfFrame
-    regions: list[tuple[int, int, _OfFrame]]
+    regions: Sequence[tuple[int, int, _OfFrame]]
 
 
 class Frame:

@@ -117,9 +117,7 @@ class Sliding(Op):
             if len(runs) == self.rank:
                 pairs = [axis for at in range(1, len(places)) for axis in (at, at + self.rank)]
                 return transpose(block(runs), [0, *pairs, -1])
-            return interleave(
-                [joined([*runs, r]) for r in axes[len(runs)].runs], 2 * len(runs) + 2
-            )
+            return interleave([joined([*runs, r]) for r in axes[len(runs)].runs], 2 * len(runs) + 2)
 
         x = joined([])
         whole = (x.shape[at] * x.shape[at + 1] for at in range(1, x.ndim - 1, 2))

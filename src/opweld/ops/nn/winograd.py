@@ -36,8 +36,9 @@ from opweld.ops.primitives.views import (
 from opweld.ops.primitives.windows import surround
 
 TAPS = 3
-# So many terms in each product repay the sums around it, for a first axis and for a second.
-_FEWEST_TERMS = 96, 192
+# So many terms in each product repay the sums around it, for a first axis and for a second. A
+# weight's gradient has sums of two large operands.
+_FEWEST_TERMS = {"output": (96, 128), "input": (96, 128), "weight": (96, 192)}
 # So many positions in a batch repay the sums of the weights, and so many elements the further nests.
 _FEWEST_POSITIONS, _FEWEST_ELEMENTS = 512, 2**16
 # An odd axis ends in half a pair, which a short one would not repay.
@@ -58,7 +59,7 @@ class WinogradConvolution(Convolution):
         width, found = min(map(sizes.estimate, widths)), []
         room = count - max(_FEWEST_POSITIONS, _FEWEST_ELEMENTS // width)
         terms = width * sizes.estimate(sizes.product(self.kernel))
-        for axis, fewest in zip(_axes(self), _FEWEST_TERMS, strict=False):
+        for axis, fewest in zip(_axes(self), _FEWEST_TERMS[self.result], strict=False):
             if (terms := terms // TAPS) >= fewest:
                 found.append(sizes.minimum(room, self.positions[axis] - _SHORTEST))
         return found
@@ -75,7 +76,7 @@ class WinogradConvolution(Convolution):
         x = surround(first, (0, *op.before, 0), (0, *ends, 0))
         if op.result == "weight":
             # The forward's own sums of `x` are twice its size, so they are not kept for this.
-            x = after(x, first_element(second, range(second.ndim)))
+            x = after(x, first_element(second, range(1, second.ndim)))
         none = (0,) * op.rank
         return _along(replace(op, image=x.shape[1:-1], before=none, after=none), x, second, axes)
 
