@@ -38,9 +38,9 @@ from opweld.ir.loops import Call, Kernel, ReadSize, waves_of
 from opweld.runtime.compiler_settings import compiler_settings
 from opweld.runtime.driver import Driver, compile_job, runs_replaced_by
 
-CORES, RUNS = (16, 64), 7
+CORES, RUNS = (16, 64), 15
 # Enough for the calls to take their shortcut, and for Python to have tuned its code.
-WARM_STEPS = 16
+WARM_STEPS = 24
 # An assumption, for waking a team of threads that spin and waiting for its last one.
 START_SECONDS = 5e-6
 

@@ -37,8 +37,8 @@ from opweld.process.interrupts import uninterrupted
 
 _Callback = ctypes.CFUNCTYPE(None)
 _OfFrame = Callable[[int], object]
-# A result's place in the list, its position among the outputs, its word, shape and dtype, and whether it is worth huge pages.
-_Result = tuple[int, int, int, tuple[int, ...], dtypes.DType, bool]
+# A result's place in the list, its position among the outputs, its word, shape, dtype and bytes.
+_Result = tuple[int, int, int, tuple[int, ...], dtypes.DType, int]
 
 
 class _Loaded(NamedTuple):
@@ -161,27 +161,29 @@ class CpuExecutable:
             words[frame.THREAD_NUMBER] = threads.number
             for word, value in zip(self._key_words, key, strict=True):
                 words[word] = value
-        words[self._inputs] = array("q", addresses)
+        words[self._inputs] = addresses if type(addresses) is array else array("q", addresses)
         arena = None
         try:
             for phase, native, measure, regions in phases:
                 if is_new := is_new or bool(phase.read_sizes):
                     measure(own.address)
-                    own.results[phase] = self._lay_out(phase, words)
+                    if phase.kept or phase.results:
+                        own.results[phase] = self._lay_out(phase, words)
                 for word, count, place in regions:
                     arena = arena or self._find_arena()
                     if (start := arena.take(words[count])) != words[word] or is_new:
                         words[word] = start
                         place(own.address)
-                for at, position, word, shape, dtype, is_huge in own.results[phase]:
+                for at, position, word, shape, dtype, count in own.results.get(phase, ()):
                     results[at], words[word] = allocate(position, shape, dtype)
-                    if is_huge:
-                        prefer_huge_pages(words[word], math.prod(shape) * dtype.itemsize)
+                    if count >= 2 * HUGE_PAGE:
+                        prefer_huge_pages(words[word], count)
                 if native:
                     if observe:
                         _run_observed(native, own, map(observe, phase.kernels))
                     elif pace:
                         pace.run(native, own.address)
+                        own.pace = None if pace.is_settled else pace
                     else:
                         native(own.address)
                     if number := words[frame.FAILED]:
@@ -218,8 +220,8 @@ class CpuExecutable:
         results = []
         for position, word, name, extents in phase.results:
             shape, dtype = tuple(map(words.__getitem__, extents)), dtypes.BY_NAME[name]
-            is_huge = math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE
-            results.append((self._places[position], position, word, shape, dtype, is_huge))
+            count = math.prod(shape) * dtype.itemsize
+            results.append((self._places[position], position, word, shape, dtype, count))
         return results
 
 

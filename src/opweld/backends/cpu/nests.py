@@ -175,6 +175,9 @@ def _plan(nest: Nest, machine: Machine) -> tuple[list[Level], Sequence[Load]]:
     copies = WOVEN if is_chain else 1
     if outer and instructions(nest.exprs) <= 10 and vectors in range(2, _FEW_VECTORS + 1):
         copies = _even(vectors, WOVEN)
+    if nest.stores[0].combine and last.loop.count == 3 and not folds:
+        # A load waits long for a masked store, and forces come to one atom many times in a row.
+        return [*outer, Level(last.loop, 1, 3)], ()
     if nest.ordered or nest.stores[0].combine:
         return [*outer, Level(last.loop, lanes, 1 if nest.ordered else copies)], ()
 

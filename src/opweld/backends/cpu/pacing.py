@@ -16,10 +16,10 @@ FIRST, PAUSE = 16, 256
 
 
 class Pace:
-    """`is_alone` says how the next run goes."""
+    """`is_alone` says how the next run goes. Once it `is_settled`, no run need be timed."""
 
     def __init__(self) -> None:
-        self.is_alone, self._waiting = False, FIRST
+        self.is_alone, self.is_settled, self._waiting = False, False, FIRST
         self._seconds: list[float] = []
 
     def run(self, native: Callable[[int], object], frame: int) -> None:
@@ -40,6 +40,7 @@ class Pace:
             if self.is_alone or usual < LONGEST:
                 self.is_alone = not self.is_alone
             else:
+                self.is_settled = usual > 8 * LONGEST
                 self._pause(16)
         elif len(self._seconds) == 2 * TIMED:
             if other >= usual:

@@ -69,10 +69,10 @@ class Settings:
         # The weight of one micro-batch's gradients in an update.
         self.share = 1.0
         self.has_hooks = False
-        # Whether what `_read` and `refresh` last looked at is as it was.
-        self._values_hold = self._state_holds = _never
+        # Whether the groups' entries, the rest of the optimizer, and its state are as last seen.
+        self._groups_hold = self._rest_holds = self._state_holds = _never
         self._owners: Any = None
-        self._flags: Hashable = None
+        self._flags: tuple[Hashable, Hashable] = None, None
         self._steps: Any = None
         self.key: Hashable = None
         self.epoch = 0
@@ -109,7 +109,8 @@ class Settings:
 
     def follow(self) -> bool:
         """Looks at the optimizer and its state. If True, `key` is new."""
-        if (self._values_hold() or not self._read()) and self._state_holds():
+        is_alike = self._rest_holds() and (self._groups_hold() or self._read_groups())
+        if (is_alike or not self._read()) and self._state_holds():
             return False
         self.refresh()
         return True
@@ -120,17 +121,13 @@ class Settings:
 
     def _read(self) -> bool:
         """Brings the values up to date. True if more than values has changed."""
+        self._rest_holds = _never
         if (patch := vars(self.optimizer).get("step"), type(self.optimizer).step) != self._steps:
             self._steps = patch, type(self.optimizer).step
             self._choose_rule()
         groups, counters = self.optimizer.param_groups, self._keep_counters()
-        readings = [self._rule.read(group) for group in groups]
-        numbers = [number for _, values in readings for number in values]
-        for regularizer in self.regularizers:
-            regularizer.validate()
-            numbers += strengths_of(regularizer).values()
+        self._read_groups()
         fixed = Contents([_fixed_attributes(x) for x in self.regularizers])
-        self.rules, self.values = [rule for rule, _ in readings], list(map(float, numbers))
 
         owners = [list(map(id, x)) for x in (*(group["params"] for group in groups), counters)]
         owners.append([id(self.optimizer.state)])
@@ -139,20 +136,40 @@ class Settings:
         before = self._owners, self._flags
         self._owners, self._flags = owners, (tuple(self.rules), fixed.key)
         self._kept_alive = counters, self.optimizer.state, fixed
-        lists = (x for group in groups for x in group.values() if isinstance(x, list))
         attributes = (*map(vars, self.regularizers), *fixed.containers)
         watch = Seal()
-        for container in (vars(self.optimizer), groups, *groups, *lists, *attributes):
+        for container in (vars(self.optimizer), groups, *attributes):
             watch.contents(container)
+        for group in groups:
+            watch.contents(group["params"])
+            for name in ("params", LOSS_SCALE, STEP_COUNT):
+                watch.entry(group, name)
         watch.kind(self.optimizer)
         watch.result(getattr, type(self.optimizer), "step")
         for hooks in (tables := step_hook_tables(self.optimizer)):
             watch.size(hooks)
         self.has_hooks = any(tables)
-        # A hyperparameter that is a tensor changes in place, so it is read at every step.
-        has_tensors = any(isinstance(x, Tensor) for x in numbers)
-        self._values_hold = _never if has_tensors else watch.checker()
+        self._rest_holds = watch.checker()
         return before != (self._owners, self._flags)
+
+    def _read_groups(self) -> bool:
+        """All that a scheduler's step needs. True if the rules are those of the `key`."""
+        groups, self._groups_hold = self.optimizer.param_groups, _never
+        readings = [self._rule.read(group) for group in groups]
+        numbers = [number for _, values in readings for number in values]
+        for regularizer in self.regularizers:
+            regularizer.validate()
+            numbers += strengths_of(regularizer).values()
+        self.rules, self.values = [rule for rule, _ in readings], list(map(float, numbers))
+        # A hyperparameter that is a tensor changes in place, so it is read at every step.
+        if not any(isinstance(x, Tensor) for x in numbers):
+            watch = Seal()
+            for group in groups:
+                lists = (x for name, x in group.items() if isinstance(x, list) and name != "params")
+                for container in (group, *lists):
+                    watch.contents(container)
+            self._groups_hold = watch.checker()
+        return tuple(self.rules) == self._flags[0]
 
     def _seal_state(self) -> Seal:
         """It breaks if another state tensor takes the place of one that kernels write."""
