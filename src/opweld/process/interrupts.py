@@ -1,7 +1,7 @@
 """Keeps Ctrl-C out of work that must be done whole or not at all."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 def uninterrupted(yields_to_second: bool = False) -> Iterator[list[Any]]:
     """Holds back a Ctrl-C until the block ends. Gives a list that is empty until one comes."""
     held: list[Any] = []
-    handler = signal.getsignal(signal.SIGINT)
+    # The functions of `signal` try each handler as an enum, which takes longer than a small step.
+    handler = _signal.getsignal(_signal.SIGINT)
     # Python runs signal handlers in the main thread only.
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield held
@@ -22,10 +23,10 @@ def uninterrupted(yields_to_second: bool = False) -> Iterator[list[Any]]:
             handler(*details)
         held.append(details)
 
-    signal.signal(signal.SIGINT, hold)
+    _signal.signal(_signal.SIGINT, hold)
     try:
         yield held
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(_signal.SIGINT, handler)
         if held:
             handler(*held[0])

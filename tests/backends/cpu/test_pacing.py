@@ -27,6 +27,7 @@ def share_alone(monkeypatch):
             pace.run(native, 0)
         return sum(ways) / count
 
+    run.pace = pace
     return run
 
 
@@ -42,6 +43,13 @@ def test_trials_that_lose_much_are_rare(share_alone):
 
 def test_a_long_run_is_never_tried_alone(share_alone):
     assert share_alone(10_000, 400, 500) == 0
+
+
+def test_a_far_longer_run_stops_being_timed(share_alone):
+    share_alone(30, 400, 500)
+    assert not share_alone.pace.is_settled
+    share_alone(5000, 4000, 5000)
+    assert share_alone.pace.is_settled and not share_alone.pace.is_alone
 
 
 def test_work_that_grows_gets_the_threads_back_at_once(share_alone):

@@ -1,5 +1,6 @@
 """Once calls take the shortcut, every change to the model must still be seen."""
 
+import contextlib
 import copy
 import ctypes
 
@@ -8,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from scripts import assert_plays_like_eager, numbers
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import opweld
 from opweld.pytorch.calls import shortcut
 from opweld.pytorch.calls.stand_ins import compiled_behind
 from opweld.pytorch.calls.versions import Version
-from opweld.pytorch.guards import tensor_seals
+from opweld.pytorch.guards import tensor_seals, version_counters
 from opweld.pytorch.guards.seal import Seal
 
 STRICT = opweld.Options(strict=True)
@@ -59,6 +62,11 @@ MODEL_CHANGES = {
 }
 STEP_CHANGES = {
     "rate": lambda _, optimizer: optimizer.param_groups[0].update(lr=0.3),
+    "rule": lambda _, optimizer: optimizer.param_groups[0].update(nesterov=True),
+    "fewer weights": lambda _, optimizer: optimizer.param_groups[0]["params"].pop(),
+    "other weights": lambda model, optimizer: optimizer.param_groups[0].update(
+        params=list(model[0].parameters())
+    ),
     "state": lambda model, optimizer: optimizer.state[model[0].weight].update(
         momentum_buffer=torch.ones(4, 4)
     ),
@@ -130,6 +138,87 @@ def test_new_sizes_take_the_shortcut_and_other_arguments_do_not(monkeypatch):
     with pytest.raises((RuntimeError, opweld.Error)):
         predict(torch.randn(5, 3))
     assert taken(predict) == before > 0
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:opweld")
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: torch.autocast("cpu"),
+        lambda: default_dtype(torch.float64),
+        lambda: FlopCounterMode(display=False),
+        forward_ad.dual_level,
+        torch.enable_grad,
+        torch.profiler.profile,
+    ],
+)
+def test_a_call_under_other_settings_of_the_thread_goes_the_long_way(setting):
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+
+    def function(x):
+        return model(x) + torch.ones(4, dtype=torch.int64) / 3
+
+    run = opweld.compile(function)
+    with torch.no_grad():
+        for _ in range(CALLS):
+            run(x)
+        before = taken(run)
+        with setting():
+            found, expected = run(x), function(x)
+        assert found.requires_grad == expected.requires_grad and taken(run) == before > 0
+        torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
+        run(x)
+    assert taken(run) == before + 1
+
+
+def test_another_dtype_of_autocast_is_seen_on_the_shortcut():
+    predict, x = opweld.inference_model(nn.Linear(4, 4), options=STRICT), torch.randn(3, 4)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert {predict(x).dtype for _ in range(CALLS)} == {dtype}
+        assert taken(predict)
+
+
+def test_a_default_device_keeps_the_shortcut():
+    predict, x = opweld.inference_model(nn.Linear(4, 4), options=STRICT), torch.randn(3, 4)
+    for _ in range(CALLS):
+        with torch.device("cpu"):
+            predict(x)
+    assert taken(predict) > 1
+
+
+def test_a_backward_from_before_a_step_on_the_shortcut_is_refused():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    step = opweld.training_model(model, loss_fn=F.mse_loss, options=STRICT)
+    for _ in range(CALLS):
+        step(x, x)
+    loss, version = model.weight.square().sum(), model.weight._version
+    step(x, x)
+    assert taken(step) and model.weight._version == version + 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("is_found", [True, False])
+def test_versions_rise_with_and_without_the_counters_place(is_found, monkeypatch):
+    assert version_counters._position() is not None
+    if not is_found:
+        monkeypatch.setattr(version_counters, "_position", lambda: None)
+    with torch.inference_mode():
+        uncounted = torch.zeros(2)
+    whole, other = torch.zeros(4), nn.Parameter(torch.zeros(2))
+    raise_versions = version_counters.version_raiser([whole[:2], uncounted, other, whole[2:]])
+    raise_versions()
+    assert (whole._version, other._version) == (2, 1)
 
 
 def test_a_bad_index_on_the_shortcut_changes_nothing():

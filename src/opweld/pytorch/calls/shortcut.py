@@ -1,8 +1,8 @@
 """The way of a call whose model is as it was: one seal stands for all checks but the arguments'."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +28,14 @@ MISSED: Any = object()
 # cost more than it saved, so the next has to wait twice as long.
 PATIENCE, _WORTH = 4, 32
 _MEASURING = profiler_is_on, current_stand_in.get, is_rehearsal.get
+
+
+class _Sizes(NamedTuple):
+    """A test for arguments of some exact sizes, the symbols' values then, and the bytes of each."""
+
+    fit: Callable[..., bool]
+    values: tuple[int, ...]
+    spans: Iterable[int]
 
 
 class Shortcut:
@@ -58,22 +66,24 @@ class Shortcut:
         self._addresses = self._listed(addresses[len(arguments) :])
         self._raise_versions = version_raiser([tensors[at] for at in runnable.writes])
         self._code, self._allocate = runnable.launcher.driver.executable, runnable.launcher.allocate
-        self._spans = None if self._varying else list(map(byte_span, arguments))
+        self._usual: _Sizes | None = None
         self._overlaps = OverlapCheck(tensors, len(arguments), list(runnable.writes))
         self._overlaps(addresses)
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call in the same `mode`, while the shortcut `holds`."""
         found, runnable = self._fetch(function, args, kwargs), self._runnable
-        if not found or not self._fits(*(tensors := found[0])):
+        if not found:
             return MISSED
-        values = self._symbol_values(tensors, found[1]) if self._sized or found[1] else ()
+        tensors, integers, usual = found[0], found[1], self._usual
+        if usual and not integers and usual.fit(*tensors):
+            _, values, spans = usual
+        elif self._fits(*tensors) and (new := self._symbol_values(tensors, integers)) is not None:
+            values, spans = new, map(byte_span, tensors)
+        else:
+            return MISSED
         addresses = list(map(self._address_of, tensors))
-        if runnable.writes and self._overlaps.meets(
-            addresses, self._spans or map(byte_span, tensors)
-        ):
-            return MISSED
-        if values is None or not runnable.begin():
+        if runnable.writes and self._overlaps.meets(addresses, spans) or not runnable.begin():
             return MISSED
         self.calls += 1
         if not runnable.has_effects:
@@ -103,13 +113,16 @@ class Shortcut:
             if not tensors[at].is_contiguous():
                 return None
         sizes = [size for at in self._sized for size in tensors[at].shape] + integers
-        if sizes != self._sizes:
-            self._sizes, self.is_best = sizes, False
+        if is_new := sizes != self._sizes:
+            self._sizes, self.is_best, self._usual = sizes, False, None
         elif not self.is_best:
             return None  # The sizes stay, and a version may have been made for just these.
+        values = self._values_for(tuple(sizes)) if sizes else ()
         if integers:
             self.binding.version.latest_numbers = integers, []
-        return self._values_for(tuple(sizes))
+        elif not is_new and values is not None:
+            self._usual = _Sizes(tensor_guard(tensors), values, list(map(byte_span, tensors)))
+        return values
 
 
 class Shortcuts:

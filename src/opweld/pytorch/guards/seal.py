@@ -36,17 +36,12 @@ class Seal:
         self._rows = array("q")
         self._lines: set[int] = set()
         self._kept: list[Any] = []
-        self._whole: set[int] = set()
+        self._facts: set[tuple[str, int, int]] = set()
 
     def checker(self) -> Callable[[], int]:
         """A built-in function that tells whether all that was noted so far still holds."""
         table = array("q", [*sorted(self._lines), 0]) + self._rows + array("q", [0])
         return short_function(_address("check"), table.buffer_info()[0], keeps=(table, self._kept))
-
-    def include(self, other: "Seal") -> None:
-        self._rows += other._rows
-        self._lines |= other._lines
-        self._kept.append(other._kept)
 
     def kind(self, x: Any) -> None:
         self._kept += x, type(x)
@@ -75,9 +70,9 @@ class Seal:
 
     def contents(self, container: Any) -> None:
         """Which objects a dict, a list, a tuple or a set holds. A dict's order counts too."""
-        if id(container) in self._whole:
+        if (fact := ("contents", id(container), 0)) in self._facts:
             return
-        self._whole.add(id(container))
+        self._facts.add(fact)
         self.size(container)
         if isinstance(container, dict) and container:
             self._kept.append(items := list(itertools.chain(*dict.items(container))))
@@ -113,6 +108,9 @@ class Seal:
     def _add(
         self, function: str, x: Any, other: Any, expected: int, further: Sequence[int] = ()
     ) -> None:
+        if (fact := (function, id(x), id(other))) in self._facts:
+            return
+        self._facts.add(fact)
         self._kept += x, other
         self._rows.extend((_address(function), id(x), id(other), expected, len(further), *further))
         self.fetch(id(x), 3 * WORD)
