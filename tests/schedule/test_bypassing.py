@@ -69,3 +69,14 @@ def test_a_kernel_reads_its_own_result_from_a_tile(monkeypatch):
     _, loops = run(monkeypatch, CASES["read back"], inputs(2501), 1 << 20)
     (line,) = (x for x in loops.splitlines() if "out0[" in x)
     assert "past the caches" in line
+
+
+def test_a_result_that_no_kernel_reads_needs_less_data_to_go_past(monkeypatch):
+    arrays = inputs(2048)
+    level3_bytes = 5 * arrays[0].nbytes
+
+    def read_later(x, y):
+        return (z := x + y), ops.sum(z / ops.sum(z), 1)
+
+    assert "past the caches" in run(monkeypatch, CASES["sum"], arrays, level3_bytes)[1]
+    assert "past the caches" not in run(monkeypatch, read_later, arrays, level3_bytes)[1]

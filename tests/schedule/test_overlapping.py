@@ -42,3 +42,21 @@ def test_products_within_a_span_set_no_pace():
     x, run = torch.randn(1, 16, 2048, 64), opweld.inference_model(attend, options=STRICT)
     assert_same(run(x), attend(x), 1e-3)
     assert "for step in" not in run.graph("loops")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_product_fetches_the_long_rows_that_come_next(dynamic, monkeypatch):
+    host = host_target()
+    machine = dataclasses.replace(host.machine, level2_bytes=1 << 20)
+    target = dataclasses.replace(host, machine=machine)
+    monkeypatch.setattr("opweld.runtime.backends.host_target", lambda: target)
+
+    def heads(x, weights):
+        return (x.softmax(-1) @ weights).softmax(-2)
+
+    inputs = torch.randn(65, 48, 128), torch.randn(65, 128, 64)
+    options = opweld.Options(strict=True, dynamic=dynamic)
+    run = opweld.inference_model(heads, options=options)
+    assert_same(run(*inputs), heads(*inputs), 1e-3)
+    wanted = set(re.findall(r"prefetch \d+ from (\w+)\[", run.graph("loops")))
+    assert wanted == {"in0", "in1", "out0"}

@@ -35,8 +35,9 @@ def with_named_offsets(kernel: Kernel) -> tuple[Kernel, dict[sizes.Atom, Size]]:
             dataclasses.replace(x, index=change(x.target).index, value=change(x.value))
             for x in nest.stores
         )
+        hints, ranges = map(change, nest.prefetches), ((change(x), n) for x, n in nest.ranges)
         return dataclasses.replace(
-            nest, stores=tuple(stores), prefetches=tuple(map(change, nest.prefetches))
+            nest, stores=tuple(stores), prefetches=tuple(hints), ranges=tuple(ranges)
         )
 
     nests = tuple(map(renamed, kernel.nests))

@@ -115,6 +115,7 @@ class _Writer:
             yield f"  {self._access(store.target)}{hint} {sign} {self._expr(store.value)}"
         pace = f" for {self._loops([nest.meanwhile])}" if nest.meanwhile else ""
         yield from (f"  prefetch {self._access(load)}{pace}" for load in nest.prefetches)
+        yield from (f"  prefetch {n} from {self._access(load)}" for load, n in nest.ranges)
 
     def _expr(self, expr: Expr, *, is_operand: bool = False) -> str:
         if expr in self._bound:

@@ -53,7 +53,8 @@ class Nest:
     With `lanes`, the points of the last loop are independent, so they may share a vector. With
     `ordered`, a point may read what an earlier one stored, and the outer loops run in order.
     `prefetches` are hints, which may point past the end of their buffers. They go with each point,
-    or with each point of `meanwhile`, which is spread evenly over the nest's time.
+    or with each point of `meanwhile`, which is spread evenly over the nest's time. Each of
+    `ranges` is a hint for so many elements on end, which is spread over the terms of its products.
     """
 
     loops: tuple[Loop, ...]
@@ -62,6 +63,7 @@ class Nest:
     ordered: bool = False
     prefetches: tuple[Load, ...] = ()
     meanwhile: Loop | None = None
+    ranges: tuple[tuple[Load, int], ...] = ()
 
     @cached
     def exprs(self) -> list[Expr]:

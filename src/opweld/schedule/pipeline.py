@@ -96,12 +96,13 @@ def _steps(
     shared = {b for b, count in Counter(b for each in touched for b in each).items() if count > 1}
     # A check that nothing reads still runs.
     read = {buffer for unit in fusion.units for buffer in unit.reads}
-    exported = shared | results | {b for each in touched for b in each if b not in read}
+    unread = {b for each in touched for b in each if b not in read}
+    exported = shared | results | unread
     steps: list[Step] = []
     for group in groups:
         group.units.sort(key=fusion.position.__getitem__)
         if isinstance(first := group.units[0], Stage):
-            steps.append(build_kernel(group, exported, fusion.pricing))
+            steps.append(build_kernel(group, exported, unread, fusion.pricing))
         elif isinstance(first, Call) and isinstance(op := first.node.op, Steps):
             shared_inputs = range(op.states + len(op.walks), len(first.reads))
             step = schedule(op.step, {}, shared_inputs, machine, None, as_one_task=True)

@@ -63,6 +63,8 @@ class Evaluator:
         self.written: Container[Buffer] = ()
         # For each loop of register tiles that pass by a matmul's panel, the position and the count.
         self.passing: dict[int, tuple[Size, Size]] = {}
+        # What the present register tile is to prefetch: for each range, its place and its length.
+        self.ranges: list[tuple[Buffer, Size, int]] = []
         # Whether the nest's lanes are at most one panel.
         self.is_narrow = False
         # How many lanes are active, where that is known now.

@@ -9,6 +9,7 @@ from opweld.backends.cpu.expressions import Evaluator, lane_of
 from opweld.backends.cpu.prefetching import (
     prefetch_next_rows,
     prefetch_panel,
+    prefetch_ranges,
     prefetch_rows,
 )
 from opweld.backends.cpu.stepping import fitting_lanes, is_regular, step_through
@@ -84,7 +85,7 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
     machine = evaluator.environment.target.machine
 
     def enter(
-        scope: Scope, loops: Sequence[Loop], bodies: list[Expr], totals: list[Register]
+        scope: Scope, loops: Sequence[Loop], bodies: list[Expr], totals: list[Register], done: Size
     ) -> list[Register]:
         if not loops:
             run_folds(evaluator, bodies)
@@ -100,7 +101,9 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
         copies = _terms_at_once(loops[0], len(folds), machine) if is_product else 1
 
         def visit(inner: Scope, points: list[Size], totals: list[Register]) -> list[Register]:
+            here = done * loops[0].estimate() + points[0] - loops[0].start
             if is_product:
+                prefetch_ranges(evaluator, inner, folds[0], here, len(points))
                 term = Rewriter({loops[0].variable: points[0]}).expr(bodies[0])
                 prefetch_panel(evaluator, inner, folds[0], term)
                 prefetch_next_rows(evaluator, inner, folds, points[0], len(points))
@@ -109,7 +112,7 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
                     prefetch_rows(evaluator, inner, loops[0], point, bodies)
                 change = Rewriter({loops[0].variable: point})
                 rest = [loop.rebuild(change.size) for loop in loops[1:]]
-                totals = enter(inner, rest, [change.expr(body) for body in bodies], totals)
+                totals = enter(inner, rest, [change.expr(body) for body in bodies], totals, here)
             return totals
 
         return step_through(evaluator, scope, loops[0], visit, totals, copies=copies)
@@ -126,7 +129,7 @@ def _sequential(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[R
         lane = lane_of(fold.leaves)
         width = sizes.estimate(lane.extent) if lane else 1
         initial.append(evaluator.f.splat(evaluator.value(fold.initial), width))
-    return enter(scope, folds[0].loops, [fold.body for fold in folds], initial)
+    return enter(scope, folds[0].loops, [fold.body for fold in folds], initial, 0)
 
 
 def _interleaved(evaluator: Evaluator, scope: Scope, folds: list[Fold]) -> list[Register]:

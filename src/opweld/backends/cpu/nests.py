@@ -17,6 +17,7 @@ from opweld.backends.cpu.folds import WOVEN, evaluate_all, run_folds
 from opweld.backends.cpu.prefetching import (
     prefetch_meanwhile,
     prefetch_rows,
+    ranges_of_tile,
     stream_level,
     tail_accesses,
 )
@@ -65,6 +66,7 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
     def enter(scope: Scope, depth: int, tile: list[dict[Atom, Size]]) -> None:
         if depth == len(levels):
             prefetch_meanwhile(evaluator, scope, nest, progress.values())
+            evaluator.ranges = ranges_of_tile(nest, progress.values())
             finish(scope, [Rewriter(point) for point in tile])
             return
         level = levels[depth]
@@ -72,7 +74,7 @@ def emit_nest(environment: Environment, scope: Scope, nest: Nest) -> None:
         def visit(inner: Scope, points: list[Size], _: list[Register]) -> list[Register]:
             variable = level.loop.variable
             is_passing = any(outer.lanes > 1 for outer in levels[:depth])
-            if is_passing or nest.meanwhile:
+            if is_passing or nest.meanwhile or nest.ranges:
                 step, done = level.lanes * level.copies, points[0] - loop.start
                 progress[depth] = done // step, sizes.ceil_divide(loop.count, step)
             if is_passing:

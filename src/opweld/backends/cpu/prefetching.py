@@ -52,15 +52,42 @@ def prefetch_meanwhile(
     """One register tile's share of the nest's hints. `progress` has each loop's position and count."""
     if (loop := nest.meanwhile) is None:
         return
-    places, counts = zip(*progress, strict=True)
-    tile, tiles = sizes.flatten(places, counts), max(1, sizes.estimate(sizes.product(counts)))
-    tile = sizes.substitute(tile, {x: 0 for x in sizes.leaves(tile) if isinstance(x, Lane)})
+    tile, tiles = _tile_number(progress)
     pace = -(-_FRACTIONS * loop.estimate() // tiles)
     first = evaluator.counter(evaluator.index(tile * pace // _FRACTIONS), loop.variable.extent)
     for at in range(min(-(-pace // _FRACTIONS), _MOST_STEPS)):
         change = Rewriter({loop.variable: loop.start + first + at})
         for hint in nest.prefetches:
             evaluator.prefetch(scope, hint.buffer, change.size(hint.address))
+
+
+def ranges_of_tile(
+    nest: Nest, progress: Collection[tuple[Size, Size]]
+) -> list[tuple[Buffer, Size, int]]:
+    """One register tile's part of each of the nest's `ranges`."""
+    if not nest.ranges:
+        return []
+    tile, tiles = _tile_number(progress)
+    shares = ((x, -(-count // tiles)) for x, count in nest.ranges)
+    return [(x.buffer, x.address + tile * share, share) for x, share in shares]
+
+
+def prefetch_ranges(
+    evaluator: Evaluator, scope: Scope, product: Fold, done: Size, step: int
+) -> None:
+    """Asks for the part of the tile's ranges that goes with `step` terms, after `done` others."""
+    terms = max(1, math.prod(loop.estimate() for loop in product.loops))
+    for buffer, start, count in evaluator.ranges:
+        pace = -(-count // terms)
+        for at in range(0, pace * step, LINE_BYTES // buffer.dtype.itemsize):
+            evaluator.prefetch(scope, buffer, start + pace * done + at)
+
+
+def _tile_number(progress: Collection[tuple[Size, Size]]) -> tuple[Size, int]:
+    """That of the present register tile, and how many there are likely to be."""
+    places, counts = zip(*progress, strict=True)
+    tile, tiles = sizes.flatten(places, counts), max(1, sizes.estimate(sizes.product(counts)))
+    return sizes.substitute(tile, {x: 0 for x in sizes.leaves(tile) if isinstance(x, Lane)}), tiles
 
 
 def stream_level(nest: Nest, hint: Load, machine: Machine) -> int:

@@ -18,6 +18,7 @@ from opweld.ir.dtypes import INT64
 from opweld.ir.loops import Kernel, Nest, Store
 from opweld.ir.scalar import Buffer, Const, Expr, Fold, Index, Load, Loop, Rewriter, apply
 from opweld.ir.sizes import Size, Variable
+from opweld.schedule.cost import is_large
 from opweld.schedule.fuse.groups import Group
 from opweld.schedule.fuse.profit import Pricing
 from opweld.schedule.fuse.rows import Cut, whole
@@ -26,6 +27,7 @@ from opweld.schedule.memory import private_memory
 from opweld.schedule.reshaping import Values, join
 from opweld.schedule.stages import Span, Stage, places
 from opweld.schedule.tile.bypassing import bypass_caches, results_to_bypass
+from opweld.schedule.tile.lookahead import fetch_long_rows
 from opweld.schedule.tile.merging import merge_nests
 from opweld.schedule.tile.overlapping import fetch_during_products
 from opweld.schedule.tile.rereading import prefetch_during_sums
@@ -39,8 +41,11 @@ from opweld.schedule.tile.tiling import Tiling, choose_tiling, in_strips
 _SWEEP_HEIGHT = 64
 
 
-def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -> Kernel:
-    """`exported` are the buffers that something outside the group reads or writes."""
+def build_kernel(
+    group: Group, exported: Collection[Buffer], unread: Collection[Buffer], pricing: Pricing
+) -> Kernel:
+    """`exported` are the buffers that something outside the group reads or writes. Only the program's
+    caller reads those that are `unread`."""
     # Scatters can share a loop once all their bases are in place.
     bases = {stage.buffer for stage in group.stages if stage.combine}
     stages = sorted(
@@ -68,13 +73,16 @@ def build_kernel(group: Group, exported: Collection[Buffer], pricing: Pricing) -
             nests.append(_cleared(_nest(stage, cut, tiling, shrunk, None, machine), tiling))
         nests.append(_nest(stage, cut, tiling, shrunk, spans.get(stage), machine))
     nests = merge_nests(nests, {*exported, *carried} if carried else exported, machine)
-    widths = stream_widths(nests, stages, cut, machine)
+    far = stream_widths(nests, stages, cut, machine)
+    widths = {buffer: width for buffer, width in far.items() if is_large(buffer, machine)}
     work = sum(map(pricing.cycles, stages))
-    bypassed = results_to_bypass(nests, exported, widths, tiling, work, machine)
+    bypassed = results_to_bypass(nests, exported, unread, widths, tiling, work, machine)
     nests, kept_tiles = bypass_caches(nests, bypassed, widths, tiling)
     streams = {buffer: width for buffer, width in widths.items() if buffer not in bypassed}
     overlapped = None if machine.is_gpu else fetch_during_products(nests, streams, tiling, machine)
     nests = overlapped or prefetch_later_tile(nests, streams, cut, tiling, machine)
+    cached = {buffer: width for buffer, width in far.items() if buffer not in bypassed}
+    nests = fetch_long_rows(nests, cached, tiling, machine)
     nests = prefetch_during_sums(nests, tiling, machine)
 
     small = {*kept_tiles, *(local for local, _ in shrunk.values())}

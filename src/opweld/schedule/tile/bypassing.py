@@ -16,8 +16,9 @@ from opweld.schedule.cost import LINE_BYTES, instructions, is_large
 from opweld.schedule.machine import Machine
 from opweld.schedule.tile.tiling import Tiling
 
-# The share of the last cache that one kernel's data can count on.
-_CACHE_SHARE = 0.75
+# The share of the last cache that one kernel's data can count on. It is less for a result that no
+# kernel reads: its memory is new, so no line of it is in the cache from the call before.
+_CACHE_SHARE, _UNREAD_SHARE = 0.75, 0.5
 # With this many instructions between its stores, a nest does not wait for them.
 _SPACING = 12
 # In a run of this many lines, a part of one at the end does no harm.
@@ -27,6 +28,7 @@ _MANY_LINES = 16
 def results_to_bypass(
     nests: Sequence[Nest],
     exported: Collection[Buffer],
+    unread: Collection[Buffer],
     widths: Mapping[Buffer, Size],
     tiling: Tiling,
     work: float,
@@ -37,8 +39,9 @@ def results_to_bypass(
     first_reads = {x.buffer: at for at, nest in reversed([*enumerate(nests)]) for x in nest.loads}
     large = {x for x in (*writes, *first_reads) if is_large(x, machine)}
     moved = sum(x.likely_bytes for x in large)
-    if machine.is_gpu or moved <= _CACHE_SHARE * machine.level3_bytes:
+    if machine.is_gpu or moved <= _UNREAD_SHARE * machine.level3_bytes:
         return set()
+    wanted = exported if moved > _CACHE_SHARE * machine.level3_bytes else unread
     # Long arithmetic hides a prefetch of the results, but not a burst of these stores.
     may_burst = work < 2 * moved / machine.bandwidths[-1]
 
@@ -51,7 +54,7 @@ def results_to_bypass(
         buffer
         for at, nest in enumerate(nests)
         for store in nest.stores
-        if (buffer := store.buffer) in large and buffer in exported and writes[buffer] == 1
+        if (buffer := store.buffer) in large and buffer in wanted and writes[buffer] == 1
         if buffer not in first_reads or first_reads[buffer] > at and can_keep_tile(nest, buffer)
         if _fills_lines(nest, store) and (may_burst or _is_busy(nest))
     }

@@ -20,8 +20,8 @@ from opweld.schedule.tile.tiling import Tiling
 
 # A row is asked for in up to this many steps, since the cache waits for only a few lines at a time.
 _MOST_STEPS = 4
-# The hardware foresees most of a longer row.
-_MOST_LINES = 16
+# A longer row would hold a register tile up, and is left to `lookahead`.
+MOST_LINES = 16
 
 
 class Row(NamedTuple):
@@ -41,7 +41,7 @@ def fetch_during_products(
     nests: Sequence[Nest], streams: Mapping[Buffer, Size], tiling: Tiling, machine: Machine
 ) -> list[Nest] | None:
     """`streams` has the length of each one's rows. None if products would take less time than they."""
-    times, height = [_terms(nest) for nest in nests], tiling.height
+    times, height = [product_cycles(nest, machine) for nest in nests], tiling.height
     if not any(times) or tiling.strip or not isinstance(height, int):
         return None
     # The pace is set now, from the likely lengths of the loops. Those of a span or a short tile mislead.
@@ -56,11 +56,10 @@ def fetch_during_products(
     rows = [
         x
         for x in dict.fromkeys(rows)
-        if len(x.starts) <= _MOST_LINES and tiling.is_small(x.first.buffer, x.width, machine)
+        if len(x.starts) <= MOST_LINES and tiling.is_small(x.first.buffer, x.width, machine)
     ]
-    cycles = sum(times) / machine.lanes(FLOAT32) / machine.multiply_adds
     lines = tiling.rows.estimate() * sum(len(x.starts) for x in rows)
-    if not rows or cycles < lines * LINE_BYTES / machine.bandwidths[-1]:
+    if not rows or sum(times) < lines * LINE_BYTES / machine.bandwidths[-1]:
         return None
 
     parts = min(_MOST_STEPS, max(len(x.starts) for x in rows))
@@ -74,17 +73,18 @@ def fetch_during_products(
             hints.append(Load(x.first.buffer, (start + offset,)))
     result = list(nests)
     for at, nest in enumerate(nests):
-        first, end = (parts * height * sum(times[:n]) // sum(times) for n in (at, at + 1))
+        first, end = (int(parts * height * sum(times[:n]) / sum(times)) for n in (at, at + 1))
         if first < end:
             share = Loop(step, first, end - first)
             result[at] = dataclasses.replace(nest, prefetches=tuple(hints), meanwhile=share)
     return result
 
 
-def _terms(nest: Nest) -> int:
-    """The multiplications of its products."""
+def product_cycles(nest: Nest, machine: Machine) -> float:
+    """The least time of its products."""
     products = (x for x in nest.exprs if isinstance(x, Fold) and x.kind == "dot" and nest.lanes)
-    return sum(math.prod(loop.estimate() for loop in (*nest.loops, *x.loops)) for x in products)
+    terms = sum(math.prod(loop.estimate() for loop in (*nest.loops, *x.loops)) for x in products)
+    return terms / machine.lanes(FLOAT32) / machine.multiply_adds
 
 
 def _has_loaded_length(nest: Nest) -> bool:

@@ -11,7 +11,7 @@ from opweld.ir import sizes
 from opweld.ir.loops import Nest
 from opweld.ir.scalar import Buffer, Fold, Load
 from opweld.ir.sizes import Size
-from opweld.schedule.cost import instructions, is_large
+from opweld.schedule.cost import instructions, is_far
 from opweld.schedule.fuse.rows import Cut
 from opweld.schedule.machine import Machine
 from opweld.schedule.stages import Stage
@@ -57,7 +57,7 @@ def prefetch_later_tile(
 def stream_widths(
     nests: Sequence[Nest], stages: Sequence[Stage], cut: Cut, machine: Machine
 ) -> dict[Buffer, Size]:
-    """The large inputs and results that the kernel goes through row by row, with a row's length."""
+    """The far inputs and results that the kernel goes through row by row, with a row's length."""
     written = {stage.buffer for stage in stages}
     results = {store.buffer for nest in nests for store in nest.stores}
     accesses = [(x, stage) for stage in stages for x in stage.loads if x.buffer not in written]
@@ -65,6 +65,6 @@ def stream_widths(
     streams = {}
     for access, stage in accesses:
         width = sizes.exact_quotient(sizes.product(access.buffer.shape), cut.extent)
-        if width and is_large(access.buffer, machine) and access.address // width == cut.row(stage):
+        if width and is_far(access.buffer, machine) and access.address // width == cut.row(stage):
             streams[access.buffer] = width
     return streams
