@@ -21,7 +21,8 @@ from opweld.ops.primitives.products import Matmul
 @pytest.fixture
 def at_any_size(monkeypatch):
     monkeypatch.setattr(winograd, "_FEWEST_TERMS", dict.fromkeys(winograd._FEWEST_TERMS, (1, 1)))
-    for name in ("_FEWEST_POSITIONS", "_FEWEST_ELEMENTS", "_SHORTEST", "SHORTEST_MATRIX_AXIS"):
+    monkeypatch.setattr(winograd, "_FEWEST", (1, 1))
+    for name in ("_SHORTEST", "SHORTEST_MATRIX_AXIS"):
         monkeypatch.setattr(winograd, name, 1)
     monkeypatch.setenv("OPWELD_CACHE_MB", "0")
 
@@ -188,6 +189,37 @@ def test_a_backward_in_the_compiled_code_takes_it_too(at_any_size):
     reference(x).backward()
     assert_same(*([p.grad for p in each.parameters()] for each in (model, reference)))
     assert allowed(train) == 6
+
+
+FROZEN = opweld.Options(freeze=True, strict=True)
+
+
+def frozen_network():
+    layers = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))
+    model = nn.Sequential(*(x for layer in layers for x in (layer, nn.BatchNorm2d(32), nn.ReLU())))
+    return model.eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_frozen_layers_after_the_first_take_it(memory_format):
+    model, x = frozen_network().to(memory_format=memory_format), torch.randn(2, 32, 17, 16)
+    x[0, 5, 8, 0] = torch.inf
+    predict = opweld.inference_model(model, options=FROZEN)
+    torch.testing.assert_close(predict(x), model(x), equal_nan=True)
+    assert allowed(predict) == 2
+    assert [x.name for x in predict.report().rewrites] == ["fold_batch_norm"] * 3
+    (unfrozen := opweld.inference_model(model, options=STRICT))(x)
+    assert not allowed(unfrozen)
+
+
+def test_a_frozen_masked_convolution_stays_exactly_causal():
+    model, x = frozen_network(), torch.randn(2, 32, 16, 16)
+    for layer in model[::3]:
+        layer.weight[:, :, 2] = 0
+    predict = opweld.inference_model(model, options=FROZEN)
+    before = predict(x)
+    x[:, :, 9:] *= 1000
+    assert torch.equal(predict(x)[:, :, :9], before[:, :, :9])
 
 
 def test_half_precision_keeps_the_plain_sum(at_any_size):

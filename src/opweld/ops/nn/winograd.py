@@ -13,7 +13,7 @@ ties stay exact. Longer forms save more, and keep neither.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from opweld.ir import sizes
 from opweld.ir.graph import Value
@@ -40,7 +40,9 @@ TAPS = 3
 # weight's gradient has sums of two large operands.
 _FEWEST_TERMS = {"output": (96, 128), "input": (96, 128), "weight": (96, 192)}
 # So many positions in a batch repay the sums of the weights, and so many elements the further nests.
-_FEWEST_POSITIONS, _FEWEST_ELEMENTS = 512, 2**16
+_FEWEST = 512, 2**16
+# The sums of a frozen weight are made once, and then only have to be read.
+_FEWEST_IF_FROZEN = 32, 2**14
 # An odd axis ends in half a pair, which a short one would not repay.
 _SHORTEST = 4
 
@@ -48,6 +50,8 @@ _SHORTEST = 4
 @dataclass(frozen=True)
 class WinogradConvolution(Convolution):
     """A convolution whose terms may cancel, so that an infinity may become NaN."""
+
+    is_frozen: bool = False
 
     def choices(self, first: Value, second: Value) -> list[Size]:
         """For each axis that may take the transform, a size that must not be negative for that."""
@@ -57,7 +61,8 @@ class WinogradConvolution(Convolution):
         if not all(isinstance(n, int) and n >= SHORTEST_MATRIX_AXIS for n in widths):
             return []
         width, found = min(map(sizes.estimate, widths)), []
-        room = count - max(_FEWEST_POSITIONS, _FEWEST_ELEMENTS // width)
+        positions, elements = _FEWEST_IF_FROZEN if self.is_frozen else _FEWEST
+        room = count - max(positions, elements // width)
         terms = width * sizes.estimate(sizes.product(self.kernel))
         for axis, fewest in zip(_axes(self), _FEWEST_TERMS[self.result], strict=False):
             if (terms := terms // TAPS) >= fewest:
@@ -65,7 +70,7 @@ class WinogradConvolution(Convolution):
         return found
 
     def decompose(self, first: Value, second: Value) -> Value:
-        op = Convolution(**self.attributes)
+        op = Convolution(**{x.name: getattr(self, x.name) for x in fields(Convolution)})
         pairs = zip(_axes(self), self.choices(first, second), strict=False)
         if not (axes := [axis for axis, room in pairs if sizes.estimate(room) >= 0]):
             return op(first, second)

@@ -1,5 +1,6 @@
 """A model's forward as a graph of our ops, with all that a call needs around that graph."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from opweld.pytorch.capture.custom_functions import require_unchanged_until_back
 from opweld.pytorch.capture.fallback import Carried, unpack
 from opweld.pytorch.capture.importer import import_graph
 from opweld.pytorch.capture.leftovers import OBJECT, OUTPUT
+from opweld.pytorch.capture.operands import Operand
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.capture.traced_sizes import TracedSizes
 from opweld.pytorch.capture.zero_gradients import with_zero_gradients
@@ -140,7 +142,7 @@ class Capture:
             _refuse_kept_gradients([x.value for x in (*self.outputs, *self.changes.values())])
         on_gpu = {at: x for at, x in enumerate(self._results) if getattr(x, "is_cuda", False)}
         self.device = placement.common_device([*(x.real for x in operands), *on_gpu.values()])
-        self._rewrite(options)
+        self._rewrite(options, operands)
         self.passed = None if passed is None else self.outputs[-1].value
 
         self._values = {id(x): y.value for x, y in zip(self._results, self.outputs, strict=False)}
@@ -180,7 +182,7 @@ class Capture:
         for at, value in zip(chosen, found, strict=True):
             self.outputs[at] = replace(self.outputs[at], value=value)
 
-    def _rewrite(self, options: Options) -> None:
+    def _rewrite(self, options: Options, operands: Sequence[Operand]) -> None:
         """Runs the passes that must come before differentiation."""
         values = [x.value for x in (*self.outputs, *self.changes.values())]
         values += (grad for update in self.updates for grad in update.grads)
@@ -190,8 +192,14 @@ class Capture:
         mixed = mixed_values(values, options.precision, options.amp_level)
         has_backward = any(x.differentiable for x in (*self.outputs, *self.changes.values()))
         trained = [x.stored for x in self.inputs if has_backward and x.requires_grad]
-        is_on_gpu = self.device.startswith("cuda")
-        new = iter(mixed if is_on_gpu else allow_winograd(fuse_attention(mixed, trained)))
+        if not self.device.startswith("cuda"):
+            frozen = {
+                self.inputs[at].value: functools.partial(_has_all_taps, operands[at].real)
+                for at in self.state
+                if options.freeze and at not in self.changes and self.inputs[at].layout.packed
+            }
+            mixed = allow_winograd(fuse_attention(mixed, trained), frozen)
+        new = iter(mixed)
         self.outputs = [replace(x, value=next(new)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(new)) for i, x in self.changes.items()}
         for update in self.updates:
@@ -260,6 +268,11 @@ def with_seed(graph: Graph, seed: Value) -> Graph:
     """The graph with `seed` as its last input, if it draws random numbers."""
     used = any(seed in node.inputs for node in graph.nodes)
     return Graph((*graph.inputs, seed), graph.outputs) if used else graph
+
+
+def _has_all_taps(weight: Tensor) -> bool:
+    """A masked convolution has taps that are zero for all channels."""
+    return bool(weight.detach().any(0).any(0).all())
 
 
 def _refuse_kept_gradients(values: Sequence[Value]) -> None:
