@@ -19,7 +19,7 @@ from opweld.ops.nn.sliding import (
     slide,
 )
 from opweld.ops.primitives.pointwise import Operand, as_value, cast, result_dtype
-from opweld.ops.primitives.products import Matmul
+from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.views import as_rows, expand_dims, reshape, swap_axes, transpose
 
@@ -149,7 +149,11 @@ class Convolution(Sliding):
             return reshape(transpose(x, [-1, *range(x.ndim - 1)]), shape)
 
         rows = left.shape[: -1 - terms]
-        product = Matmul(self.memory_share)(matrices(left, len(rows)), matrices(right, terms))
+        # A pixel's channels would else come in short pieces, each from another far place.
+        is_narrow = sizes.known_at_most(right.shape[-2] + 1, SHORTEST_MATRIX_AXIS)
+        rows_first = is_narrow and self.groups != 1 and self.result != "weight"
+        multiply = Matmul(self.memory_share, rows_first)
+        product = multiply(matrices(left, len(rows)), matrices(right, terms))
         product = reshape(product, (self.groups, *rows, *right.shape[terms:-1]))
         return transpose(product, [*range(1, product.ndim), 0])
 

@@ -41,9 +41,13 @@ def is_wide(size: Size) -> bool:
 
 @dataclass(frozen=True)
 class Matmul(Op):
-    """[..., m, k] times [..., k, n], with equal batch axes."""
+    """[..., m, k] times [..., k, n], with equal batch axes.
+
+    `rows_first` is a hint for a result in which a row's columns of all the matrices lie together.
+    """
 
     memory_share: float | None = None
+    rows_first: bool = False
     name = "matmul"
     form = Form.STORED
 

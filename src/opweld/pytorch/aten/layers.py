@@ -11,11 +11,12 @@ from opweld.ir.graph import Value
 from opweld.ir.sizes import Size
 from opweld.ops.nn import norms
 from opweld.ops.nn.attention import attention
+from opweld.ops.nn.normalization import Normalize
 from opweld.ops.primitives.pointwise import cast, stop_gradient, where, widen
 from opweld.ops.primitives.products import matmul
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.sources import full
-from opweld.ops.primitives.views import expand_dims, reshape, transpose
+from opweld.ops.primitives.views import Reshape, expand_dims, reshape, transpose
 from opweld.pytorch.aten.pointwise import scaled
 from opweld.pytorch.aten.table import Decline, Site, lowers
 
@@ -144,7 +145,26 @@ def _batch_norm_by_running(*args: Any, site: Site) -> list[Any]:
 @lowers("_native_batch_norm_legit.no_stats")
 def _batch_norm_without_running(*args: Any, site: Site) -> list[Any]:
     x, weight, bias, training, momentum, eps = args
+    if training and (samples := _samples_of(x)) is not None:
+        each = samples.shape[:2] + (1,) * (x.ndim - 2)
+        affine = (reshape(y, each) for y in (weight, bias) if y is not None)
+        axes, has = tuple(range(2, x.ndim)), (weight is not None, bias is not None)
+        normalize = Normalize("instance_norm", axes, float(_known(eps)), *has)
+        result = norms.NormResult(*normalize(samples, *affine))
+        return [reshape(result.output, x.shape), *_saved(site, result)]
     return _batch_norm(x, weight, bias, None, None, training, momentum, eps, site=site)
+
+
+def _samples_of(x: Value) -> Value | None:
+    """PyTorch's instance norm is a batch norm of one sample, which has the channels of all.
+
+    In that shape, the channels could not stay innermost in memory.
+    """
+    source = x.operands[0] if isinstance(x.op, Reshape) else x
+    if source is x or source.ndim < 3:
+        return None
+    count, channels, *image = source.shape
+    return source if x.shape == (1, count * channels, *image) else None
 
 
 @lowers("scaled_dot_product_attention")

@@ -75,6 +75,9 @@ def fold_stages(
     stage = _normalize(stage, reduced)
     assert isinstance(stage.value, Fold)
     fold = stage.value
+    if nodes[-1].op.attributes.get("rows_first") and not _has_close_rows(stage, fold):
+        *batch, row, column = range(len(buffer.shape))
+        buffer.layout = row, *batch, column
     shared = agreed.edge_chunks.get(fold.loops[0].count) if len(fold.loops) == 1 else None
     chunk, right = None, nodes[-1].inputs[-1]
     is_streamed = fold.kind == "dot" and len(fold.loops) == 1 and isinstance(right.op, Within)
@@ -99,6 +102,13 @@ def fold_stages(
         *copies, packed = packer.pack(stage)
         return [*copies, *in_blocks(packed, packer.machine)]
     return [packed for stage in stages for packed in packer.pack(stage)]
+
+
+def _has_close_rows(stage: Stage, product: Fold) -> bool:
+    """Whether a product's rows could fill the lanes, as the pixels of a channels-first image can."""
+    lefts = (x for x in product.body.children[:1] if isinstance(x, Load))
+    steps = (step_length(x.address, row) for x in lefts for row in stage.variables[-2:-1])
+    return any(step <= LONGEST_STEP for step in steps)
 
 
 def _is_strided_window(fold: Fold, positions: Loop, taps: Loop) -> bool:

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from opweld.ir import sizes
 from opweld.ir.loops import Nest, Store
 from opweld.ir.scalar import Buffer, Expr, Fold, Load, Rewriter
+from opweld.ir.sizes import Atom, Size
 from opweld.schedule.cost import instructions, is_far
 from opweld.schedule.machine import Machine
 
@@ -35,7 +38,9 @@ def merge_nests(
             x.children and is_far(x.buffer, machine) for x in nest.loads
         )
         for at in sorted(at for at in related if at >= first)[:_WINDOW]:
-            if both := _merge(merged[at], nest, 0 if gathers else tail):
+            is_tail = not machine.is_gpu and _is_light_tail(merged[at], nest, machine)
+            alike = _in_loops_of(merged[at], nest) if is_tail else nest
+            if both := _merge(merged[at], alike, 0 if gathers else tail):
                 merged[at] = both
                 break
         else:
@@ -53,6 +58,41 @@ def merge_nests(
             kept.append(nest if stores == nest.stores else Nest(nest.loops, stores, nest.lanes))
             live |= _reads(kept[-1])
     return kept[::-1]
+
+
+def _is_light_tail(first: Nest, second: Nest, machine: Machine) -> bool:
+    """A register tile would take far rows in short pieces, and wait for each."""
+    sources = _reads(second) - _writes(first)
+    is_tail = _has_folds(first) and not _has_folds(second) and sources != _reads(second)
+    return is_tail and not any(is_far(buffer, machine) for buffer in sources)
+
+
+def _in_loops_of(first: Nest, second: Nest) -> Nest:
+    """A convolution keeps the rows of an image apart, which the pointwise nest after it has joined.
+
+    Split again, that nest can take each result from its register.
+    """
+    if len(first.loops) <= len(second.loops):
+        return second
+    rest, values = list(first.loops), dict[Atom, Size]()
+    for loop in second.loops:
+        run = rest[:1]
+        while (count := sizes.product(x.count for x in run)) != loop.count and run != rest:
+            run = rest[: len(run) + 1]
+        if count != loop.count or not run:
+            return second
+        steps = [x.variable.size - x.start for x in run]
+        values[loop.variable] = loop.start + sizes.flatten(steps, [x.count for x in run])
+        rest = rest[len(run) :]
+    change, (store,) = Rewriter(values), second.stores
+    split = replace(
+        store, index=tuple(map(change.size, store.index)), value=change.expr(store.value)
+    )
+    return second if rest else Nest(first.loops, (split,), second.lanes)
+
+
+def _has_folds(nest: Nest) -> bool:
+    return any(isinstance(expr, Fold) and expr.loops for expr in nest.exprs)
 
 
 def _merge(first: Nest, second: Nest, largest_tail: int) -> Nest | None:
