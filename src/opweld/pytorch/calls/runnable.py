@@ -110,6 +110,10 @@ class Runnable:
         """False if a run cannot use the sealed tensors any longer."""
         return True
 
+    def concludes(self) -> bool:
+        """Whether `conclude` has anything to do in later runs of this `generation`."""
+        return False
+
     def conclude(self, results: list[Tensor]) -> None:
         """Takes from a run's results what is not for the model's caller."""
 

@@ -67,32 +67,29 @@ class Shortcut:
         self._raise_versions = version_raiser([tensors[at] for at in runnable.writes])
         self._code, self._allocate = runnable.launcher.driver.executable, runnable.launcher.allocate
         self._usual: _Sizes | None = None
+        self._concludes, self._gives_first = runnable.concludes(), runnable.capture.gives_first
         self._overlaps = OverlapCheck(tensors, len(arguments), list(runnable.writes))
         self._overlaps(addresses)
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a call in the same `mode`, while the shortcut `holds`."""
-        found, runnable = self._fetch(function, args, kwargs), self._runnable
+        """For a call in the same `mode`, while the shortcut `holds`.
+
+        It is one function since after a large step, each further one has to come from memory.
+        """
+        found, runnable, usual = self._fetch(function, args, kwargs), self._runnable, self._usual
         if not found:
             return MISSED
-        tensors, integers, usual = found[0], found[1], self._usual
+        tensors, integers, objects = found
         if usual and not integers and usual.fit(*tensors):
             _, values, spans = usual
         elif self._fits(*tensors) and (new := self._symbol_values(tensors, integers)) is not None:
             values, spans = new, map(byte_span, tensors)
         else:
             return MISSED
-        addresses = list(map(self._address_of, tensors))
-        if runnable.writes and self._overlaps.meets(addresses, spans) or not runnable.begin():
+        given = list(map(self._address_of, tensors))
+        if runnable.writes and self._overlaps.meets(given, spans) or not runnable.begin():
             return MISSED
         self.calls += 1
-        if not runnable.has_effects:
-            return self._launch(found, addresses, values)
-        with uninterrupted():
-            return self._launch(found, addresses, values)
-
-    def _launch(self, found: Any, given: list[int], values: tuple[int, ...]) -> Any:
-        runnable = self._runnable
         addresses = self._listed(given) + self._addresses
         try:
             if runnable.random:
@@ -104,9 +101,12 @@ class Shortcut:
             raise
         except Exception as error:
             raise RunFailed(error) from error
-        runnable.conclude(results)
-        inputs = found[0] + self._lasting if runnable.capture.has_views else ()
-        return runnable.capture.finish(results, inputs, found[2])
+        if self._concludes:
+            runnable.conclude(results)
+        if self._gives_first:
+            return results[0]
+        inputs = tensors + self._lasting if runnable.capture.has_views else ()
+        return runnable.capture.finish(results, inputs, objects)
 
     def _symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
         for at in self._varying:
@@ -123,6 +123,12 @@ class Shortcut:
         elif not is_new and values is not None:
             self._usual = _Sizes(tensor_guard(tensors), values, list(map(byte_span, tensors)))
         return values
+
+
+class _ShortcutWithEffects(Shortcut):
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with uninterrupted():
+            return super().run(function, args, kwargs)
 
 
 class Shortcuts:
@@ -191,4 +197,5 @@ def _make(binding: Binding, found: Found, function: Any, call: Call) -> Shortcut
     if any(a is not b for a, b in zip(again[0], tensors, strict=True)):
         return None
     lasting = [*binding.given(tensors)[count:], *added]
-    return Shortcut(binding, seal, fetch, tensors[:count], lasting)
+    kind = _ShortcutWithEffects if runnable.has_effects else Shortcut
+    return kind(binding, seal, fetch, tensors[:count], lasting)

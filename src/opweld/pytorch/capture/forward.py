@@ -25,7 +25,7 @@ from opweld.pytorch.capture.operands import Operand
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.capture.traced_sizes import TracedSizes
 from opweld.pytorch.capture.zero_gradients import with_zero_gradients
-from opweld.pytorch.dtypes import from_torch, is_supported
+from opweld.pytorch.dtypes import from_torch, is_supported, to_torch
 from opweld.pytorch.layouts import Layout, axis_order
 from opweld.transforms.attention import fuse_attention
 from opweld.transforms.autodiff.checkpoints import drop_checkpoint
@@ -163,11 +163,11 @@ class Capture:
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
         is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
-        # The dtype of a result that is one new tensor, and needs no more done than to return it.
+        # Whether the result is the first output, and needs no more done than to return it.
         is_plain = is_new_tensor and not (
             self._sparse or self.has_effects or self._read_late or self._fetched
         )
-        self._plain_dtype = self._kinds[0] if is_plain else None
+        self.gives_first = is_plain and self._kinds[0] == to_torch(self.outputs[0].value.dtype)
         self._results, self._values = [], {}
 
     def _keep_dropped_operands(self, recording: Recording) -> None:
@@ -235,8 +235,8 @@ class Capture:
         effects: bool = True,
     ) -> Any:
         """What the model returns, after its side effects. `objects` are those that it refers to."""
-        if self._plain_dtype is not None:
-            return unpack(outputs[0], self._plain_dtype)
+        if self.gives_first:
+            return outputs[0]
         results: list[Any] = [None] * len(self._kinds)
         for at, output in zip(self._made, outputs, strict=False):
             output, dtype = output.cpu() if at in self._fetched else output, self._kinds[at]

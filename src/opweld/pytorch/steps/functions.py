@@ -83,6 +83,9 @@ class UpdatingRunnable(Runnable):
             update.load_numbers()
         return True
 
+    def concludes(self) -> bool:
+        return any(update.has_commits for update in self._updates)
+
     def conclude(self, results: list[Tensor]) -> None:
         for update in self._updates:
             update.commit()

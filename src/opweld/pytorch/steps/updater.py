@@ -189,9 +189,13 @@ class BoundUpdater:
             state = settings.optimizer.state.get(settings.members[at].tensor, {})
             self._numbers[self._first_history + at] = state.get("step", 0)
 
+    @property
+    def has_commits(self) -> bool:
+        return bool(self._missing or self._counted)
+
     def commit(self) -> None:
         """New state reaches the optimizer only once a step has succeeded."""
-        if (self._missing or self._counted) and not self._settings.step_was_skipped():
+        if self.has_commits and not self._settings.step_was_skipped():
             state = self._settings.optimizer.state
             for at in self._counted:
                 taken = int(self._numbers[self._first_history + at]) + 1

@@ -102,6 +102,9 @@ class StepRunnable(Runnable):
         self._update.load_numbers()
         return True
 
+    def concludes(self) -> bool:
+        return self._update.has_commits or self.updater.penalty is not None
+
     def conclude(self, results: list[Tensor]) -> None:
         self._update.commit()
         self._settings.penalty = None if self.updater.penalty is None else results.pop()
