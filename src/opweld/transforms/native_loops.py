@@ -6,7 +6,7 @@ from dataclasses import replace
 from opweld.ir import sizes
 from opweld.ir.graph import DataSize, Form, Graph, Node, Type, Value, as_tuple
 from opweld.ops.control.nested import Nesting
-from opweld.ops.control.steps import Repeating, Steps
+from opweld.ops.control.steps import FEWEST_ROWS, Repeating, Steps
 from opweld.ops.primitives.sources import Constant, Full
 from opweld.ops.primitives.views import Concat, Slice, expand_dims, narrow
 from opweld.transforms.rewriting import rewrite_nodes, specialise
@@ -17,11 +17,11 @@ _MANY_ROWS = 64
 Prepare = Callable[[Graph], Graph]
 
 
-def compile_loops(graph: Graph, prepare: Prepare, most_bytes: int) -> Graph:
+def compile_loops(graph: Graph, prepare: Prepare, cache_bytes: int) -> Graph:
     """A recurrent layer becomes one kernel, in which a thread keeps its rows to the end.
 
-    With few rows and over `most_bytes` of weights it is a loop like any other, whose threads share
-    each step. Either way the bits are the same.
+    With few rows, and weights that outgrow a core's `cache_bytes`, it is a loop like any other, whose
+    threads share each step. Either way the bits are the same.
     """
 
     def rule(node: Node) -> list[Value]:
@@ -29,7 +29,7 @@ def compile_loops(graph: Graph, prepare: Prepare, most_bytes: int) -> Graph:
             return [_delayed(node)]
         wanted, found = next(used), None
         if isinstance(node.op, Repeating):
-            found = _as_steps(node, wanted, prepare, most_bytes)
+            found = _as_steps(node, wanted, prepare, cache_bytes)
         found = found or _as_nested(node, wanted, prepare) or {}
         return [found.get(at, y) for at, y in enumerate(node.outputs)]
 
@@ -44,14 +44,20 @@ def compile_loops(graph: Graph, prepare: Prepare, most_bytes: int) -> Graph:
 
 
 def _as_steps(
-    node: Node, used: Container[int], prepare: Prepare, most_bytes: int
+    node: Node, used: Container[int], prepare: Prepare, cache_bytes: int
 ) -> dict[int, Value] | None:
     op, results = node.op, node.outputs
     assert isinstance(op, Repeating)
     (step, rows), shared = op.step(), node.inputs[op.states + op.sequences :]
     kept = [at for at in range(len(results)) if at < op.states or at in used]
     weights = sum(sizes.estimate(sizes.product(x.shape)) * x.dtype.itemsize for x in shared)
-    if weights > most_bytes and sizes.estimate(results[0].shape[1]) < _MANY_ROWS:
+    count = sizes.estimate(results[0].shape[1])
+    if (
+        weights > 4 * cache_bytes
+        and count < _MANY_ROWS
+        or weights >= cache_bytes
+        and count <= FEWEST_ROWS
+    ):
         return None
     # All steps use a weight, so laying it out pays as it does for many rows.
     many = sizes.Symbol("step rows", _MANY_ROWS, 1)

@@ -33,7 +33,7 @@ class CpuBackend:
         def prepare_body(body: Graph) -> Graph:
             return self.prepare_loops(pipeline.optimize(to_prim(body), RewriteLog()), job)
 
-        graph = compile_loops(graph, prepare_body, 4 * self.machine.level2_bytes)
+        graph = compile_loops(graph, prepare_body, self.machine.level2_bytes)
         return pipeline.prepare_loops(graph, costs, job.scratch_limit, self.machine.bfloat16_dot)
 
     def load(self, job: Job, compilation: Compilation) -> CpuExecutable:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from opweld.ir.graph import Form, Graph, Op, Type
 from opweld.ir.sizes import Size, Symbol
 
+# A thread takes at least this many rows. Fewer leave a register tile short of accumulators.
+FEWEST_ROWS = 4
+
 
 class Repeating(Op):
     """An op that gives the outputs of each step, stacked. Its inputs are those of `Steps`."""

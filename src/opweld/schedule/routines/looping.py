@@ -7,12 +7,12 @@ from opweld.ir import sizes
 from opweld.ir.loops import Call, Kernel, Nest, Program, Store
 from opweld.ir.scalar import Buffer, Expr, Load, Rewriter
 from opweld.ir.sizes import Atom, Size
-from opweld.ops.control.steps import Steps
+from opweld.ops.control.steps import FEWEST_ROWS, Steps
 from opweld.schedule.machine import THREADS, Machine
 from opweld.schedule.routines.parts import fill, flat, kernel, loop
 
-# Fewer rows leave a register tile short of accumulators, and more no longer fit the cache.
-_FEWEST_ROWS, _MOST_ROWS = 4, 48
+# More rows no longer fit the cache.
+_MOST_ROWS = 48
 # For a buffer of the step, the buffer that holds it and its offset there.
 Places = Mapping[Buffer, tuple[Buffer, Size]]
 
@@ -23,8 +23,7 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
     assert isinstance(op, Steps)
     states = call.writes[: op.states]
     length, rows = op.types[0].shape[0] - 1, op.types[0].shape[1]
-    height = min(max(-(-sizes.estimate(rows) // machine.cores), _FEWEST_ROWS), _MOST_ROWS)
-    height = max(1, min(height, rows)) if isinstance(rows, int) else height
+    height = _height(rows, machine.cores)
     (blocks, block), (steps, time) = (
         loop("block", sizes.ceil_divide(rows, height)),
         loop("step", length),
@@ -66,6 +65,15 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
         if isinstance(x, Kernel)
     ]
     return [*setup, _first_states(call, states), looped]
+
+
+def _height(rows: Size, cores: int) -> int:
+    """The rows of a task. Where they can, all cores get as many whole tasks."""
+    most = min(max(-(-sizes.estimate(rows) // cores), FEWEST_ROWS), _MOST_ROWS)
+    if not isinstance(rows, int):
+        return most
+    even = (n for n in range(most, max(most // 2, FEWEST_ROWS), -1) if rows % (n * cores) == 0)
+    return max(1, min(next(even, most), rows))
 
 
 def _first_states(call: Call, stacks: Sequence[Buffer]) -> Kernel:
