@@ -222,8 +222,9 @@ def test_a_frozen_masked_convolution_stays_exactly_causal():
     assert torch.equal(predict(x)[:, :, :9], before[:, :, :9])
 
 
-def test_half_precision_keeps_the_plain_sum(at_any_size):
-    options = opweld.Options(precision="bfloat16", strict=True)
+@pytest.mark.parametrize("option", [{"precision": "bfloat16"}, {"scratch_limit": 1 << 20}])
+def test_half_precision_and_a_limit_on_memory_keep_the_plain_sum(option, at_any_size):
+    options = opweld.Options(strict=True, **option)
     step = opweld.training_model(Network(4), options=options)
     step(torch.randn(3, 3, 5, 6))
     assert not allowed(step)

@@ -198,7 +198,9 @@ class Capture:
                 for at in self.state
                 if options.freeze and at not in self.changes and self.inputs[at].layout.packed
             }
-            mixed = allow_winograd(fuse_attention(mixed, trained), frozen)
+            mixed = fuse_attention(mixed, trained)
+            # The transform's sums take up to four times the memory of an image.
+            mixed = allow_winograd(mixed, frozen) if options.scratch_limit is None else mixed
         new = iter(mixed)
         self.outputs = [replace(x, value=next(new)) for x in self.outputs]
         self.changes = {i: replace(x, value=next(new)) for i, x in self.changes.items()}

@@ -82,7 +82,8 @@ def _in_loops_of(first: Nest, second: Nest) -> Nest:
         if count != loop.count or not run:
             return second
         steps = [x.variable.size - x.start for x in run]
-        values[loop.variable] = loop.start + sizes.flatten(steps, [x.count for x in run])
+        start = sizes.substitute(loop.start, values)
+        values[loop.variable] = start + sizes.flatten(steps, [x.count for x in run])
         rest = rest[len(run) :]
     change, (store,) = Rewriter(values), second.stores
     split = replace(
