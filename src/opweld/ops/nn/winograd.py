@@ -43,6 +43,8 @@ _FEWEST_TERMS = {"output": (96, 128), "input": (96, 128), "weight": (96, 192)}
 _FEWEST = 512, 2**16
 # The sums of a frozen weight are made once, and then only have to be read.
 _FEWEST_IF_FROZEN = 32, 2**14
+# The sums of an image of this many elements stay in the second cache, and half the terms repay them.
+_SMALL_IMAGE = 2**14
 # An odd axis ends in half a pair, which a short one would not repay.
 _SHORTEST = 4
 
@@ -65,8 +67,12 @@ class WinogradConvolution(Convolution):
         room = count - max(positions, elements // width)
         terms = width * sizes.estimate(sizes.product(self.kernel))
         for axis, fewest in zip(_axes(self), _FEWEST_TERMS[self.result], strict=False):
-            if (terms := terms // TAPS) >= fewest:
-                found.append(sizes.minimum(room, self.positions[axis] - _SHORTEST))
+            terms //= TAPS
+            if found and self.result != "weight" and fewest > terms >= fewest // 2:
+                room = sizes.minimum(room, _SMALL_IMAGE // width - sizes.product(self.positions))
+            elif terms < fewest:
+                break
+            found.append(sizes.minimum(room, self.positions[axis] - _SHORTEST))
         return found
 
     def decompose(self, first: Value, second: Value) -> Value:

@@ -192,6 +192,8 @@ def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:
     outputs = sizes.product(v.extent for v in stage.variables)
     weight = outputs // (4 * (extents[0] + extents[-1]))
     least = sizes.minimum(sizes.maximum(16 * weight, 64 * (weight - 6)), 1024)
+    # A long one is a power of two, which divides a batch of images evenly and as other chunks do.
+    least = sizes.minimum(least, sizes.maximum(256, 512 * (least // 512)))
     return shared or _chunk_length(fold.loops, sizes.maximum(least, _ample_chunk(fold)))
 
 
