@@ -76,7 +76,9 @@ def wide_case(channels, x):
     return op, (x, weight)
 
 
-@pytest.mark.parametrize(("channels", "share"), [(16, 1), (32, 4 / 6), (64, 16 / 36), (96, 4 / 6), (128, 16 / 36)])
+@pytest.mark.parametrize(
+    ("channels", "share"), [(16, 1), (32, 4 / 6), (64, 16 / 36), (96, 4 / 6), (128, 16 / 36)]
+)
 def test_it_takes_fewer_products_with_a_like_error(channels, share):
     x = np.maximum(np.random.default_rng(1).standard_normal((8, 16, 16, channels), "float32"), 0)
     op, arrays = wide_case(channels, x)

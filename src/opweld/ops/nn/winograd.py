@@ -62,7 +62,7 @@ class WinogradConvolution(Convolution):
         count, widths = sizes.product(shapes["output"][:-1]), shapes["weight"][-2:]
         if not all(isinstance(n, int) and n >= SHORTEST_MATRIX_AXIS for n in widths):
             return []
-        width, found = min(map(sizes.estimate, widths)), []
+        width, found = min(map(sizes.estimate, widths)), list[Size]()
         positions, elements = _FEWEST_IF_FROZEN if self.is_frozen else _FEWEST
         room = count - max(positions, elements // width)
         terms = width * sizes.estimate(sizes.product(self.kernel))

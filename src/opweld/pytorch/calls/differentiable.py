@@ -215,3 +215,7 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
         return None, None, None, *context.runnable.backward(context, grads)
+
+
+# A `backward()` between the pieces of a function comes here while Dynamo is looking on.
+private.hide_from_dynamo(_Call.backward)

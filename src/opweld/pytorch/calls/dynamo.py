@@ -16,7 +16,7 @@ from opweld.pytorch import private
 from opweld.pytorch.calls.layer import Layer
 from opweld.pytorch.calls.output_views import example, split_off_views
 from opweld.pytorch.calls.tiers import Departure, running_pieces
-from opweld.pytorch.capture.operands import Variation
+from opweld.pytorch.capture.operands import LEAST_SYMBOL, Variation
 from opweld.pytorch.capture.recording import Request
 from opweld.pytorch.guards.places import argument_path
 from opweld.pytorch.survey import Call, Survey
@@ -91,6 +91,8 @@ class Piece:
         others = [i for i, x in enumerate(inputs) if i not in self._tensors and x.users]
         sizes = {i: axes[name] for i in others if (name := str(example(inputs[i]))) in axes}
         self._numbers = [position for position in others if position not in sizes]
+        # A 0 or a 1 would get a version of its own, which only a size needs.
+        self._shifts = shifts = {i: LEAST_SYMBOL for i in self._numbers if _is_listed(inputs[i])}
         head, self._tail = split_off_views(module)
         run, tensors, numbers, count = head.forward, self._tensors, self._numbers, len(inputs)
 
@@ -98,6 +100,7 @@ class Piece:
             args = dict(zip(tensors, given, strict=False))
             args.update({i: given[number].shape[axis] for i, (number, axis) in sizes.items()})
             args.update(zip(numbers, given[len(tensors) :], strict=True))
+            args.update({i: args[i] - shift for i, shift in shifts.items()})
             return run(*map(args.get, range(count)))
 
         shapes = enumerate(example(inputs[position]).shape for position in self._tensors)
@@ -132,7 +135,8 @@ class Piece:
     def _arguments(self, args: Sequence[Any]) -> list[Any]:
         fixed = () if self._layer.floats_vary else self._floats
         tensors = (np.float64(args[i].item()) if i in fixed else args[i] for i in self._tensors)
-        return [*tensors, *(args[i] for i in self._numbers)]
+        shifts = self._shifts
+        return [*tensors, *(args[i] + shifts[i] if i in shifts else args[i] for i in self._numbers)]
 
 
 class _FloatsMatter(Exception):
@@ -158,6 +162,12 @@ class _Layer(Layer):
             self.floats_vary = False
             raise _FloatsMatter
         return super()._leave(departure, call, *details)
+
+
+def _is_listed(node: Node) -> bool:
+    """Whether it is an integer that only becomes an element, as in `torch.tensor(sample(...))`."""
+    are_lists = all(user.target in private.TENSOR_OF_LIST for user in node.users)
+    return are_lists and isinstance(example(node), torch.SymInt)
 
 
 def _holds_python_float(node: Node) -> bool:

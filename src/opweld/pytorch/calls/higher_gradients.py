@@ -12,6 +12,7 @@ from opweld.ir.graph import Graph, Type, Value
 from opweld.ir.sizes import Symbol, estimate
 from opweld.ir.source import current_source
 from opweld.options import Options
+from opweld.pytorch import private
 from opweld.pytorch.aten.scalars import Symbols, depends_on_data
 from opweld.pytorch.calls.launch import Launcher
 from opweld.transforms.autodiff.backpropagation import backpropagate
@@ -163,3 +164,6 @@ def _alias(x: Tensor) -> Tensor:
 
 def _version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
+
+
+private.hide_from_dynamo(_Call.backward)
