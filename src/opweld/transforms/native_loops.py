@@ -52,12 +52,8 @@ def _as_steps(
     kept = [at for at in range(len(results)) if at < op.states or at in used]
     weights = sum(sizes.estimate(sizes.product(x.shape)) * x.dtype.itemsize for x in shared)
     count = sizes.estimate(results[0].shape[1])
-    if (
-        weights > 4 * cache_bytes
-        and count < _MANY_ROWS
-        or weights >= cache_bytes
-        and count <= FEWEST_ROWS
-    ):
+    crowds_one_core = count <= FEWEST_ROWS and weights >= cache_bytes
+    if crowds_one_core or count < _MANY_ROWS and weights > 4 * cache_bytes:
         return None
     # All steps use a weight, so laying it out pays as it does for many rows.
     many = sizes.Symbol("step rows", _MANY_ROWS, 1)

@@ -27,7 +27,7 @@ def single_runs(monkeypatch):
     """Has an entry for each run that Python has started by itself."""
     torch.manual_seed(0)
     runs, run = [], CpuExecutable.run
-    monkeypatch.setattr(CpuExecutable, "run", lambda *x: runs.append(1) or run(*x))
+    monkeypatch.setattr(CpuExecutable, "run", lambda *x, **y: runs.append(1) or run(*x, **y))
     return runs
 
 

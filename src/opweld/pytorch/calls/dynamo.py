@@ -92,7 +92,7 @@ class Piece:
         sizes = {i: axes[name] for i in others if (name := str(example(inputs[i]))) in axes}
         self._numbers = [position for position in others if position not in sizes]
         # A 0 or a 1 would get a version of its own, which only a size needs.
-        self._shifts = shifts = {i: LEAST_SYMBOL for i in self._numbers if _is_listed(inputs[i])}
+        self._shifted = shifted = {i for i in self._numbers if _is_listed(inputs[i])}
         head, self._tail = split_off_views(module)
         run, tensors, numbers, count = head.forward, self._tensors, self._numbers, len(inputs)
 
@@ -100,7 +100,7 @@ class Piece:
             args = dict(zip(tensors, given, strict=False))
             args.update({i: given[number].shape[axis] for i, (number, axis) in sizes.items()})
             args.update(zip(numbers, given[len(tensors) :], strict=True))
-            args.update({i: args[i] - shift for i, shift in shifts.items()})
+            args.update({i: args[i] - LEAST_SYMBOL for i in shifted})
             return run(*map(args.get, range(count)))
 
         shapes = enumerate(example(inputs[position]).shape for position in self._tensors)
@@ -135,8 +135,8 @@ class Piece:
     def _arguments(self, args: Sequence[Any]) -> list[Any]:
         fixed = () if self._layer.floats_vary else self._floats
         tensors = (np.float64(args[i].item()) if i in fixed else args[i] for i in self._tensors)
-        shifts = self._shifts
-        return [*tensors, *(args[i] + shifts[i] if i in shifts else args[i] for i in self._numbers)]
+        numbers = (args[i] + LEAST_SYMBOL if i in self._shifted else args[i] for i in self._numbers)
+        return [*tensors, *numbers]
 
 
 class _FloatsMatter(Exception):

@@ -1,5 +1,6 @@
 """One compiled version of a model, and how a call runs it."""
 
+import functools
 from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from typing import Any
 
@@ -147,13 +148,16 @@ class Runnable:
                 addresses[position] = address_of(copies[-1])
         except Exception as error:
             raise RunFailed(error) from error
-        return self.run_at(addresses, sizes, list(map(tensors.__getitem__, self.writes)), seed)
+        written = list(map(tensors.__getitem__, self.writes))
+        raise_versions = functools.partial(increment_version, written)
+        return self.run_at(self.launcher.run, addresses, sizes, raise_versions, seed)
 
     def run_at(
         self,
+        run: Callable[[Sequence[int], tuple[int, ...]], list[Tensor]],
         addresses: MutableSequence[int],
         sizes: tuple[int, ...],
-        written: Sequence[Tensor],
+        raise_versions: Callable[[], object],
         seed: Tensor | None = None,
     ) -> list[Tensor]:
         """Runs the compiled code on tensors that have passed every check."""
@@ -161,11 +165,10 @@ class Runnable:
             if self.random:
                 seed = draw_seed() if seed is None else seed
                 addresses.append(self.launcher.address_of(seed))
-            results = self.launcher.run(addresses, sizes)
-            if written:
-                increment_version(written)
+            results = run(addresses, sizes)
+            raise_versions()
         except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
-            increment_version(written)
+            raise_versions()
             raise
         except Exception as error:
             raise RunFailed(error) from error

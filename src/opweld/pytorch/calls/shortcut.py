@@ -8,10 +8,8 @@ from torch import Tensor
 
 from opweld.process.interrupts import uninterrupted
 from opweld.pytorch.calls.binding import MAX_BINDINGS
-from opweld.pytorch.calls.launch import draw_seed
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.profiling import is_rehearsal
-from opweld.pytorch.calls.runnable import RunFailed
 from opweld.pytorch.calls.versions import Binding, Found
 from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.guards.tensor_seals import seal_tensor
@@ -65,17 +63,17 @@ class Shortcut:
         addresses = list(map(self._address_of, tensors))
         self._addresses = self._listed(addresses[len(arguments) :])
         self._raise_versions = version_raiser([tensors[at] for at in runnable.writes])
-        self._code, self._allocate = runnable.launcher.driver.executable, runnable.launcher.allocate
+        launcher = runnable.launcher
+        self._run_code = functools.partial(
+            launcher.driver.executable.run, allocate=launcher.allocate
+        )
         self._usual: _Sizes | None = None
         self._concludes, self._gives_first = runnable.concludes(), runnable.capture.gives_first
         self._overlaps = OverlapCheck(tensors, len(arguments), list(runnable.writes))
         self._overlaps(addresses)
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a call in the same `mode`, while the shortcut `holds`.
-
-        It is one function since after a large step, each further one has to come from memory.
-        """
+        """For a call in the same `mode`, while the shortcut `holds`."""
         found, runnable, usual = self._fetch(function, args, kwargs), self._runnable, self._usual
         if not found:
             return MISSED
@@ -91,16 +89,7 @@ class Shortcut:
             return MISSED
         self.calls += 1
         addresses = self._listed(given) + self._addresses
-        try:
-            if runnable.random:
-                addresses.append(self._address_of(_seed := draw_seed()))
-            results = self._code.run(addresses, values, self._allocate)
-            self._raise_versions()
-        except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
-            self._raise_versions()
-            raise
-        except Exception as error:
-            raise RunFailed(error) from error
+        results = runnable.run_at(self._run_code, addresses, values, self._raise_versions)
         if self._concludes:
             runnable.conclude(results)
         if self._gives_first:

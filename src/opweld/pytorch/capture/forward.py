@@ -163,10 +163,10 @@ class Capture:
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
         is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
-        # Whether the result is the first output, and needs no more done than to return it.
         is_plain = is_new_tensor and not (
             self._sparse or self.has_effects or self._read_late or self._fetched
         )
+        # Whether the result is the first output, and needs no more done than to return it.
         self.gives_first = is_plain and self._kinds[0] == to_torch(self.outputs[0].value.dtype)
         self._results, self._values = [], {}
 
