@@ -53,7 +53,7 @@ class Mailbox:
         """Also clears the status."""
         for position, (start, count) in self._spans.items():
             ctypes.memmove(self._sent + start, addresses[position], count)
-        if self._spans or self._failures:
+        if len(self._outgoing):
             self._device.copy(self._memory.data_ptr(), self._sent, len(self._outgoing))
 
     def receive(self, addresses: Sequence[int] = (), written: Collection[int] = ()) -> None:
