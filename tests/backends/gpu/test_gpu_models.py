@@ -16,6 +16,7 @@ from opweld.pytorch import placement
 from opweld.pytorch.calls.stand_ins import compiled_behind
 
 pytest_plugins = ["gpu_fixtures"]
+pytestmark = pytest.mark.filterwarnings("error:opweld")
 STRICT = opweld.Options(strict=True)
 assert_close = functools.partial(torch.testing.assert_close, check_device=False)
 
@@ -225,6 +226,8 @@ def test_mixed_devices_get_a_clear_error():
 def test_mixed_devices_and_host_scalars_on_cuda(cuda):
     x = torch.randn(4, 3, device="cuda")
     with pytest.raises(opweld.Error, match="one device"):
+        opweld.inference_model(nn.Linear(3, 2), options=STRICT)(x)
+    with pytest.raises(RuntimeError, match="same device"):
         opweld.inference_model(nn.Linear(3, 2))(x)
     with pytest.raises(opweld.Error, match="on the CPU"):
         opweld.build(opweld.trace(lambda x: -x, opweld.Spec((4, 3), "float32")))(x)

@@ -20,11 +20,12 @@ from opweld.pytorch.private import current_value, pytree, tree_leaves
 
 Body = Callable[..., Any]
 
+# A marker is a scalar on the CPU, which may join tensors of any device.
 _library = torch.library.Library("opweld", "FRAGMENT")
 for _schema, _shapes in {
-    "begin(Tensor nothing, bool repeats) -> Tensor": lambda x, _: x.new_empty(0),
-    "end(Tensor begin, Tensor[] results) -> Tensor": lambda x, _: x.new_empty(0),
-    "end_checkpoint(Tensor begin) -> Tensor": lambda x: x.new_empty(0),
+    "begin(Tensor nothing, bool repeats) -> Tensor": lambda x, _: x.new_empty(()),
+    "end(Tensor begin, Tensor[] results) -> Tensor": lambda x, _: x.new_empty(()),
+    "end_checkpoint(Tensor begin) -> Tensor": lambda x: x.new_empty(()),
     "cond(Tensor predicate, Tensor[] ends, Tensor[] like) -> Tensor[]": (
         lambda _, __, like: list(map(torch.empty_like, like))
     ),
@@ -90,7 +91,7 @@ class ControlFlow:
         self, test: Body, step: Body, carried: Sequence[Any], fixed: Sequence[Any], **_: Any
     ) -> tuple[Any, ...]:
         initial = list(map(_as_tensor, carried))
-        slots = [_slot(x.shape, x.dtype) for x in initial]
+        slots = [_slot(x.shape, x) for x in initial]
 
         def on_slots(body: Body) -> Body:
             return lambda: running_watcher().call(body, *_like(carried, slots), *fixed)
@@ -112,8 +113,8 @@ class ControlFlow:
         lengths, count = [x.shape[0] for x in sequences], len(initial)
         if any(length != lengths[0] for length in lengths):
             refuse(f"scan needs sequences of one length, got {lengths}")
-        slots = [_slot(x.shape, x.dtype) for x in initial]
-        slots += [_slot(x.shape[1:], x.dtype) for x in sequences]
+        slots = [_slot(x.shape, x) for x in initial]
+        slots += [_slot(x.shape[1:], x) for x in sequences]
         stepped = self._region(step, (*slots, *additional_inputs), repeats=True)
         states, stacked = stepped.tensors[:count], stepped.tensors[count:]
         self._require_alike("scan needs a body whose carries", states, initial)
@@ -121,7 +122,7 @@ class ControlFlow:
         return stepped.rebuild(_detached_if_idle(results, [*initial, *sequences], stepped, slots))
 
     def _region(self, body: Body, operands: Sequence[Any], repeats: bool = False) -> "_Traced":
-        begin = _markers.begin(torch.empty(0), repeats)
+        begin = _markers.begin(torch.empty(()), repeats)
         self._scopes.append(scope := _Scope())
         # A loss that is marked inside does not exist outside.
         token = marked_losses.set([])
@@ -163,7 +164,7 @@ class _Traced:
 
 @contextlib.contextmanager
 def checkpoint_region() -> Iterator[None]:
-    begin = _markers.begin(torch.empty(0), False)
+    begin = _markers.begin(torch.empty(()), False)
     yield
     _markers.end_checkpoint(begin)
 
@@ -179,9 +180,9 @@ def checkpoint(function: Body, *args: Any, use_reentrant: bool | None = None, **
         return running_watcher().call(function, *args, **kwargs)
 
 
-def _slot(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _slot(shape: Sequence[int], like: Tensor) -> Tensor:
     """Stands for what a loop hands to its body."""
-    slot = incoming(torch.empty(shape, dtype=dtype))
+    slot = incoming(torch.empty(shape, dtype=like.dtype, device=like.device))
     # A value that starts with no gradient may have one after the first step.
     slot.requires_grad = slot.is_floating_point() and torch.is_grad_enabled()
     return slot
