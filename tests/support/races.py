@@ -12,8 +12,8 @@ from triton.runtime.interpreter import interpreter_builder as builder
 
 
 @contextlib.contextmanager
-def watched(status, *tensors):
-    """Fails if the launch inside leaves `tensors`, or if a result could depend on timing."""
+def watched(status, *spans):
+    """Fails if the launch inside leaves the ranges of addresses, or if a result could depend on timing."""
     accesses, barriers = [np.zeros((0, 5), np.int64)], []
     load, store = builder.create_masked_load, builder.create_masked_store
 
@@ -34,14 +34,14 @@ def watched(status, *tensors):
         yield
     table = np.concatenate(accesses)
     table = table[~_inside(table[:, 0], [status])]
-    assert _inside(table[:, 0], tensors).all(), "an access is out of bounds"
+    assert _inside(table[:, 0], spans).all(), "an access is out of bounds"
     _check_conflicts(table[np.isin(table[:, 0], table[table[:, 3] == 1, 0])])
 
 
-def _inside(addresses, tensors):
+def _inside(addresses, spans):
     found = np.zeros(len(addresses), bool)
-    for x in tensors:
-        found |= (addresses >= x.data_ptr()) & (addresses < x.data_ptr() + x.nbytes)
+    for span in spans:
+        found |= (addresses >= span.start) & (addresses < span.stop)
     return found
 
 

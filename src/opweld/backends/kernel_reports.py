@@ -31,7 +31,11 @@ class KernelReport:
     @property
     def label(self) -> str:
         """What other tools call the kernel."""
-        return "_".join([f"opweld::{self.name}", *(list(self._counts())[:3] or ["copy"])])
+        return f"opweld::{self.name}_{self.gist}"
+
+    @property
+    def gist(self) -> str:
+        return "_".join(list(self._counts())[:3]) or "copy"
 
     def _counts(self) -> Counter[str]:
         ops = sorted(self.ops, key=lambda op: op not in _MAIN_OPS)

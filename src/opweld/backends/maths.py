@@ -89,7 +89,10 @@ _FORMATS = {
 
 
 def expand(expr: Expr) -> Expr:
-    """A rule for `Rewriter`: the polynomial for a function that has one."""
+    """A rule for `Rewriter`: the polynomial for a function that has one.
+
+    A `ratio` in it is a division that may be off by two units in the last place.
+    """
     if isinstance(expr, Apply) and (function := _FUNCTIONS.get(expr.dtype, {}).get(expr.function)):
         return function(*expr.operands)
     return expr
@@ -194,7 +197,7 @@ def _logistic(x: Expr) -> Expr:
     n, biased = _doublings(held, -1, form.bias - 1)
     doubled = [2 * (-1) ** degree * factor for degree, factor in enumerate(_SHORT_EXP)]
     p = _polynomial(_do("fma", n, math.log(2), held), doubled)
-    return _do("divide", 1, _do("fma", p, _two_to(biased, FLOAT32), 1))
+    return _do("ratio", 1, _do("fma", p, _two_to(biased, FLOAT32), 1))
 
 
 def _wide_logistic(x: Expr) -> Expr:
@@ -243,7 +246,7 @@ def _saturating(
     def function(x: Expr) -> Expr:
         square = _do("multiply", x, x)
         ratio = _do(
-            "divide", _do("multiply", x, _polynomial(square, top)), _polynomial(square, bottom)
+            "ratio", _do("multiply", x, _polynomial(square, top)), _polynomial(square, bottom)
         )
         unclamped = _do("where", _do("less", square, end * end), ratio, x)
         return _do("maximum", _do("minimum", unclamped, limit), -limit)

@@ -15,7 +15,7 @@ from opweld.ir.scalar import Apply, Buffer, Expr, Fold, Load, walk
 from opweld.ir.sizes import Atom
 from opweld.schedule.machine import Machine
 
-LINE_BYTES = 64
+LINE_BYTES, _SECTOR_BYTES = 64, 32
 # The vector instructions in each function. Every other counts as one.
 _INSTRUCTIONS = {"divide": 4, "sqrt": 5, "quotient": 40, "fmod": 80, "cast": 2}
 _INSTRUCTIONS |= dict.fromkeys(("exp", "erf"), 20) | dict.fromkeys(
@@ -252,6 +252,8 @@ def block_cycles(
         cycles *= 1 + math.log2(min(height, rows)) / 4
     # No cache is a program's own, so each fetches what all share, and spills what it cannot hold.
     cycles += tiles * (machine.latency_cycles + demand.shared / machine.bandwidths[0])
+    # However short a piece is, a whole sector of a line comes with it.
+    cycles += (height < rows) * demand.pieces / height * _SECTOR_BYTES / machine.bandwidths[-1]
     return cycles + traffic(reused, demand.live * share, machine)
 
 

@@ -33,11 +33,9 @@ class Machine:
     chunks: int = 64
     # Then a task is one tile, routines stay whole, and the points of a scatter never conflict.
     is_gpu: bool = False
-    # A GPU's program waits so long for its first load. A block of fewer points leaves threads idle,
-    # and so does a product of fewer rows.
+    # A GPU's program waits so long for its first load. A block of fewer points leaves threads idle.
     latency_cycles: int = 0
     fewest_points: int = 1
-    fewest_product_rows: int = 1
 
     @property
     def grain(self) -> int:

@@ -17,21 +17,26 @@ _MANY_ROWS = 64
 Prepare = Callable[[Graph], Graph]
 
 
-def compile_loops(graph: Graph, prepare: Prepare, cache_bytes: int) -> Graph:
+def compile_loops(graph: Graph, prepare: Prepare, cache_bytes: int | None) -> Graph:
     """A recurrent layer becomes one kernel, in which a thread keeps its rows to the end.
 
     With few rows, and weights that outgrow a core's `cache_bytes`, it is a loop like any other, whose
-    threads share each step. Either way the bits are the same.
+    threads share each step. Either way the bits are the same. A GPU gives None, since it has only the
+    first way.
     """
 
     def rule(node: Node) -> list[Value]:
         if node.op == Concat(0):
             return [_delayed(node)]
         wanted, found = next(used), None
-        if isinstance(node.op, Repeating):
-            found = _as_steps(node, wanted, prepare, cache_bytes)
-        found = found or _as_nested(node, wanted, prepare) or {}
-        return [found.get(at, y) for at, y in enumerate(node.outputs)]
+        if isinstance(node.op, Repeating) and cache_bytes is None:
+            found = _as_steps(node, wanted, prepare, 1)
+        elif isinstance(node.op, Repeating) and not _needs_all_threads(node, cache_bytes or 0):
+            # All steps use a weight, so laying it out pays as it does for many rows.
+            found = _as_steps(node, wanted, prepare, _MANY_ROWS)
+        if not found and cache_bytes is not None:
+            found = _as_nested(node, wanted, prepare)
+        return [(found or {}).get(at, y) for at, y in enumerate(node.outputs)]
 
     chosen = [node for node in graph.nodes if isinstance(node.op, Nesting)]
     if not chosen:
@@ -43,20 +48,26 @@ def compile_loops(graph: Graph, prepare: Prepare, cache_bytes: int) -> Graph:
     return rewrite_nodes(graph, {*chosen, *joins}, rule)
 
 
+def _needs_all_threads(node: Node, cache_bytes: int) -> bool:
+    op = node.op
+    assert isinstance(op, Repeating)
+    shared, count = (
+        node.inputs[op.states + op.sequences :],
+        sizes.estimate(node.outputs[0].shape[1]),
+    )
+    weights = sum(sizes.estimate(sizes.product(x.shape)) * x.dtype.itemsize for x in shared)
+    crowds_one_core = count <= FEWEST_ROWS and weights >= cache_bytes
+    return crowds_one_core or count < _MANY_ROWS and weights > 4 * cache_bytes
+
+
 def _as_steps(
-    node: Node, used: Container[int], prepare: Prepare, cache_bytes: int
+    node: Node, used: Container[int], prepare: Prepare, likely_rows: int
 ) -> dict[int, Value] | None:
     op, results = node.op, node.outputs
     assert isinstance(op, Repeating)
     (step, rows), shared = op.step(), node.inputs[op.states + op.sequences :]
     kept = [at for at in range(len(results)) if at < op.states or at in used]
-    weights = sum(sizes.estimate(sizes.product(x.shape)) * x.dtype.itemsize for x in shared)
-    count = sizes.estimate(results[0].shape[1])
-    crowds_one_core = count <= FEWEST_ROWS and weights >= cache_bytes
-    if crowds_one_core or count < _MANY_ROWS and weights > 4 * cache_bytes:
-        return None
-    # All steps use a weight, so laying it out pays as it does for many rows.
-    many = sizes.Symbol("step rows", _MANY_ROWS, 1)
+    many = sizes.Symbol("step rows", likely_rows, 1)
     step = Graph(step.inputs, tuple(step.outputs[at] for at in kept))
     step = prepare(specialise(step, {rows: many.size}))
     whole = Form.HOST, Form.ROUTINE, Form.CONTROL

@@ -17,7 +17,7 @@ from opweld.backends.gpu.devices import Cuda, Interpreter
 from opweld.runtime.backends import INTERPRETER
 
 pytest_plugins = ["gpu_fixtures"]
-FLOATS, STREAM = opweld.Spec((4, 4), "float32"), 77
+FLOATS, STREAM = opweld.Spec((160, 160), "float32"), 77
 
 
 def three_products(x):
@@ -38,19 +38,19 @@ def test_a_kernel_is_launched_by_address_through_the_driver(interpreter, monkeyp
     assert card.load([source]) == [launch]
     (loading,) = library.cuModuleLoadData.call_args_list
     assert loading.args[1].startswith(b"\x7fELF")
-    tensors = [torch.zeros(4) for _ in source.pointers]
-    launch(STREAM, 5, tensors, [1, 2**40])
+    given = [2**47, 2**46, 2**45, 1, 2**40]
+    launch(STREAM, 5, given)
     config, _, parameters, _ = library.cuLaunchKernelEx.call_args.args
     assert struct.unpack_from("6I", config) == (5, 1, 1, 32 * source.warps, 1, 1)
     assert struct.unpack_from("Q", config, 32) == (STREAM,)
     (kernel,) = toolchain.compile_for([source], 90)
     count = len(re.findall(r"^\s*\.param \.u64", kernel.asm["ptx"], re.MULTILINE))
     words = [ctypes.c_int64.from_address(x).value for x in parameters[:count]]
-    assert words[:5] == [*(x.data_ptr() for x in tensors), 1, 2**40] and not any(words[5:])
+    assert words[:5] == given and not any(words[5:])
 
     library.cuLaunchKernelEx.return_value = 701
     with pytest.raises(RuntimeError, match="status 701"):
-        launch(STREAM, 5, tensors, [1, 2])
+        launch(STREAM, 5, given)
 
 
 def test_a_copy_hands_the_driver_whole_addresses_and_the_current_stream(monkeypatch):
@@ -85,7 +85,7 @@ def test_streams_keep_their_order_and_the_memory_that_they_use(monkeypatch):
 
 def test_a_thread_runs_plainly_before_it_records(interpreter):
     driver = driver_on(interpreter, opweld.trace(three_products, FLOATS))
-    x, counts = torch.zeros(4, 4), []
+    x, counts = torch.zeros(FLOATS.shape), []
 
     def call_twice():
         for _ in range(2):
@@ -99,7 +99,7 @@ def test_a_thread_runs_plainly_before_it_records(interpreter):
 
 
 def test_a_capture_of_the_users_takes_only_calls_that_need_no_host(interpreter, monkeypatch):
-    x, index = torch.zeros(4, 4), torch.zeros(2, dtype=torch.int64)
+    x, index = torch.zeros(FLOATS.shape), torch.zeros(2, dtype=torch.int64)
     plain, unused, checked = (
         opweld.build(opweld.trace(*parts), device=INTERPRETER)
         for parts in (

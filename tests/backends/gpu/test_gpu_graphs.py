@@ -12,10 +12,9 @@ import torch
 import opweld
 from opweld import ops
 from opweld.backends.gpu import cuda_driver, cuda_graphs, lanes, replay
-from opweld.backends.gpu.actions import Action
+from opweld.backends.gpu.actions import Action, Calling
 from opweld.backends.gpu.devices import Cuda, Interpreter
 from opweld.backends.gpu.kernels import Launch
-from opweld.backends.gpu.runner import Runner
 from opweld.ir.dtypes import FLOAT32
 from opweld.ir.scalar import Buffer
 from opweld.runtime.backends import device_name, open_device
@@ -44,7 +43,7 @@ def card(monkeypatch):
         "ExternalStream": new_stream,
         "stream": lambda stream: mock.patch.object(seen, "stream", stream),
         "graph_pool_handle": lambda: (0, 7),
-        **{name: mock.Mock() for name in ("synchronize", "MemPool", "Event")},
+        **{name: mock.Mock() for name in ("synchronize", "MemPool")},
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
@@ -107,7 +106,7 @@ def test_lanes_keep_the_order_of_actions_that_depend_on_each_other(seed):
     for _ in range(60):
         failures = (None,) * (draw.random() < 0.1)
         step = Launch(None, 1, (), (), (), failures) if draw.random() < 0.8 else None
-        actions.append(Action(step, tuple(draw.sample(buffers, 2)), (draw.choice(buffers),), 1))
+        actions.append(Action(step, tuple(draw.sample(buffers, 2)), (draw.choice(buffers),)))
     (turns,) = lanes.plan_turns(actions, lambda buffer: 16)
     assert len({turn.lane for turn in turns}) == lanes.LANES
     before = []
@@ -207,11 +206,11 @@ def test_a_capture_that_is_rejected_leaves_the_card_usable_on_cuda(cuda, monkeyp
         plain(*arguments)
         torch.cuda.current_stream().synchronize()  # which a capture does not permit
 
-    plain, layers, stream = Runner.perform, Layers(cuda), torch.cuda.current_stream()
-    monkeypatch.setattr(Runner, "perform", perform)
+    plain, layers, stream = Calling.perform, Layers(cuda), torch.cuda.current_stream()
+    monkeypatch.setattr(Calling, "perform", perform)
     with pytest.warns(RuntimeWarning, match="one by one"):
         layers(5, 5, 5)
-    monkeypatch.setattr(Runner, "perform", plain)
+    monkeypatch.setattr(Calling, "perform", plain)
     assert torch.cuda.current_stream() == stream and not layers.recorded
     (others := Layers(cuda))(5, 5, 5)
     assert others.recorded == [5]

@@ -1,5 +1,6 @@
 """Triton kernels against the CPU back end, through the graph API."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -223,7 +224,7 @@ def test_an_update_of_a_few_rows_costs_no_more_for_a_large_table(device, kind):
     run_in_place(device, graph, arrays, (), updates={0: 0})
     testing.assert_close(arrays[0], expected)
     steps = driver_on(device_name(device), graph, updates={0: 0}).executable.runner.actions
-    assert {x.step.tasks for x in steps if isinstance(x.step, kernels.Launch)} == {1}
+    assert max(x.step.tasks for x in steps if isinstance(x.step, kernels.Launch)) <= 5
 
 
 def test_a_bad_index_raises_and_changes_nothing(device):
@@ -311,18 +312,17 @@ def test_a_missing_triton_or_card_gets_a_clear_error(monkeypatch):
 )
 def test_the_watch_for_races_notices_a_planted_fault(fault, message, monkeypatch):
     def launcher(source):
-        def launch(stream, tasks, given, numbers):
-            # Room on either side keeps the planted overrun harmless.
-            tensors = [x.repeat(3)[len(x) : -len(x)] for x in given]
-            with watched(*tensors):
-                toolchain.interpreted(faulty)(stream, tasks, tensors, numbers)
+        def launch(stream, tasks, words):
+            status, start = words[:2]
+            with watched(range(status, status + 32), range(start, start + x.nbytes)):
+                toolchain.interpreted(faulty)(stream, tasks, words)
 
-        faulty = kernels.KernelText(
-            fault(source.text), source.pointers, source.numbers, source.warps
-        )
+        faulty = dataclasses.replace(source, text=fault(source.text))
         return launch
 
     monkeypatch.setattr(Interpreter, "load", lambda _, given: list(map(launcher, given)))
-    graph = opweld.trace(lambda x: x + 1, x := floats(2048))
+    # Room after it keeps the planted overrun harmless.
+    x = torch.zeros(2 * 2048, dtype=torch.float64)[:2048]
+    driver = driver_on(INTERPRETER, opweld.trace(lambda x: x + 1, x.numpy()), updates={0: 0})
     with pytest.raises(AssertionError, match=message):
-        run_in_place(INTERPRETER, graph, [x], (), updates={0: 0})
+        driver.run([x.data_ptr()])

@@ -12,6 +12,7 @@ from torch._higher_order_ops import scan
 
 import opweld
 from opweld import regularizers
+from opweld.backends.gpu import library_ops
 from opweld.pytorch import placement
 from opweld.pytorch.calls.stand_ins import compiled_behind
 
@@ -76,9 +77,7 @@ def test_an_mlp_on_edges_trains_through_its_forces(on_device):
     filters = nn.Sequential(nn.Linear(3, 32), nn.SiLU(), nn.Linear(32, 24))
     model = Calls(energy_and_forces, filters, nn.Embedding(5, 24))
     inputs = torch.randn(20, 3), torch.randint(5, (20,)), *torch.randint(20, (2, 150))
-    step = assert_like_cpu(on_device, model, inputs, SGD)
-    launches = (getattr(x.step, "source", None) for x in driver_of(step).executable.runner.actions)
-    assert any("tl.dot" in source.text for source in launches if source)
+    assert_like_cpu(on_device, model, inputs, SGD)
 
 
 def test_gradient_accumulation(on_device):
@@ -86,8 +85,12 @@ def test_gradient_accumulation(on_device):
     assert_like_cpu(on_device, model, inputs, SGD, 2, opweld.Options(gradient_accumulation=2))
 
 
-def test_a_replayed_step_follows_its_inputs_and_survives_a_bad_index(on_device):
-    model = scored(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3)), F.cross_entropy)
+def test_a_replayed_step_follows_its_inputs_and_survives_a_bad_index(on_device, monkeypatch):
+    monkeypatch.setattr(library_ops, "_SMALL_PRODUCT", 0)  # or it has too few kernels for a graph
+    model = scored(
+        nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3)),
+        F.cross_entropy,
+    )
     twin = copy.deepcopy(model)
     optimizers = [ADAMW(x.parameters()) for x in (on_device(model), twin)]
     step, losses, expected = opweld.training_model(model, optimizers[0]), [], []
@@ -123,10 +126,9 @@ def test_backward_through_a_compiled_layer_and_a_fallback(on_device):
     inputs, compiled = (torch.rand(4, 3), torch.rand(2, 3).T), opweld.compile(function)
     assert_close(results(compiled, *map(on_device, inputs)), results(function, *inputs))
     assert compiled.report().fallbacks
-    assert ("matmul",) in [kernel.ops for kernel in compiled.report().kernels]
 
 
-def test_a_compiled_layer_leaves_convolution_and_attention_to_the_library(on_device):
+def test_a_compiled_layer_keeps_convolution_and_attention_whole(on_device):
     def function(first, second, x):
         y = second(first(x).relu()).flatten(2)[:, None]
         return F.scaled_dot_product_attention(y, y, y)
@@ -184,6 +186,28 @@ def test_recurrent_cells_and_batch_norms_need_no_fallback(on_device):
         opweld.inference_model(model.parts[0], options=STRICT)(on_device(x), on_device(x[:1]))
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_one_loop_serves_a_recurrent_layer_at_every_length(on_device, kind):
+    def results(layer, x):
+        return (y := layer(x)[0]), torch.autograd.grad(y.sin().sum(), list(layer.parameters()))
+
+    layer = kind(3, 5, bidirectional=kind is nn.GRU)
+    options = opweld.Options(strict=True, dynamic=True)
+    compiled = opweld.compile(on_device(copy.deepcopy(layer)), options=options)
+    for length in 10, 13:
+        expected = results(layer, x := torch.randn(length, 2, 3))
+        assert_close(results(compiled, on_device(x)), expected, rtol=1e-4, atol=1e-5)
+    report = compiled.report()
+    assert report.compilations == 1 and not report.fallbacks
+    assert any("steps" in kernel.ops for kernel in report.kernels)
+
+
+def test_a_wide_recurrent_layer_is_left_to_cudnn_on_cuda(cuda):
+    layer, x = nn.LSTM(4, 512).cuda(), torch.randn(20, 2, 4, device=cuda)
+    with pytest.warns(RuntimeWarning, match="cuDNN is faster"):
+        assert_close(opweld.compile(layer)(x), layer(x))
+
+
 def test_the_layer_norm_op(on_device):
     x, weight = (on_device(torch.randn(shape)).requires_grad_() for shape in ((5, 12), (12,)))
     found, expected = torch.ops.opweld.layer_norm(x, weight)[0], F.layer_norm(x, (12,), weight)
@@ -193,8 +217,8 @@ def test_the_layer_norm_op(on_device):
 
 
 def test_a_step_runs_under_the_profiler_autocast_and_inference_mode(on_device):
-    layers = on_device(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
-    predict, x = opweld.inference_model(layers), on_device(torch.randn(2, 4))
+    layers = on_device(nn.Sequential(*(nn.Linear(160, 160) for _ in range(3))))
+    predict, x = opweld.inference_model(layers), on_device(torch.randn(160, 160))
     expected = layers(x).detach()
     with torch.inference_mode():
         found = [predict(x.clone()) for _ in range(3)]
@@ -203,7 +227,7 @@ def test_a_step_runs_under_the_profiler_autocast_and_inference_mode(on_device):
     assert_close(found, [expected] * 4)
     assert driver_of(predict).executable.replay.recordings
 
-    product = opweld.trace(lambda a: a @ a, opweld.Spec((4, 4), "float32"))
+    product = opweld.trace(lambda a: a @ a, opweld.Spec((160, 160), "float32"))
     weight = layers[0].weight.detach()
     run = opweld.build(product, device=placement.common_device([x]))
     with torch.autocast(x.device.type, torch.bfloat16):
@@ -237,7 +261,7 @@ def test_mixed_devices_and_host_scalars_on_cuda(cuda):
 
 def test_the_current_stream_is_used_on_cuda(cuda):
     layer = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3))).cuda()
-    predict, x = opweld.inference_model(layer), torch.zeros(8, 64, device="cuda")
+    predict, x = opweld.inference_model(layer), torch.zeros(800, 64, device="cuda")
     busy = torch.randn(4096, 4096, device="cuda")
     for value in range(4):
         torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""Small products on edges as `tl.dot`, and the blocks that the cost model chooses."""
+"""Products, small and on edges, and the blocks that the cost model chooses."""
 
 import dataclasses
 
@@ -10,17 +10,12 @@ from op_table import floats, integers
 
 import opweld
 from opweld import ops, testing
-from opweld.backends.gpu import toolchain
 from opweld.backends.gpu.backend import MACHINE, GpuBackend
-from opweld.backends.gpu.devices import Interpreter
 from opweld.backends.gpu.kernels import Launch
-from opweld.backends.gpu.products import IEEE, TF32
 from opweld.runtime.backends import INTERPRETER
 from opweld.testing.checks import builder_for
 
 pytest_plugins = ["gpu_fixtures"]
-# What a card of any generation gives a program without being asked for more.
-SHARED_BYTES = 48 * 1024
 
 
 def single(*shape):
@@ -45,10 +40,6 @@ def steps_of(function, *inputs):
     return launches, [x.step.node.op.name for x in actions if not isinstance(x.step, Launch)]
 
 
-def in_library(run):
-    return sum(x.name.startswith("library") and "matmul" in x.ops for x in run.report().kernels)
-
-
 def gathered_product(x, index, weight):
     return ops.tanh(ops.take(x, index)) @ weight
 
@@ -67,7 +58,6 @@ def test_an_mlp_on_edges_and_its_gradients_match_the_reference(device, shape):
     for graph, given in (forward, arrays), (opweld.vjp(forward), [*arrays, seed]):
         run = builder_for(device)(graph)
         testing.assert_close(run(*given), opweld.interpret(graph)(*given))
-        assert graph is not forward or not in_library(run.__self__)
 
 
 def test_one_version_serves_any_number_of_edges(device):
@@ -77,7 +67,6 @@ def test_one_version_serves_any_number_of_edges(device):
     for edges in 100, 1, 0, 257:
         given = x, integers(edges, high=9), weight
         testing.assert_close(run(*given), opweld.interpret(graph)(*given))
-    assert not in_library(run.__self__)
 
 
 def test_padding_spreads_no_nan_and_hides_none(device):
@@ -103,61 +92,31 @@ def test_rows_that_are_merged_or_stored_transposed_are_multiplied(device):
     graph = opweld.trace(function, *arrays)
     run = builder_for(device)(graph)
     testing.assert_close(run(*arrays), opweld.interpret(graph)(*arrays))
-    assert not in_library(run.__self__)
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_an_mlp_is_one_kernel_that_uses_tensor_cores_only_with_tf32(interpreter, capability):
-    launches, calls = steps_of(filtered, *inputs_of_filtered(50_000, 50, 64, 64))
-    (launch,) = (x for x in launches if "tl.dot" in x.source.text)
-    assert launch.source.text.count(IEEE) == 2 and not launch.spills and "matmul" not in calls
-    exact, rounded = toolchain.compile_for([launch.source, launch.source.with_tf32()], capability)
-    assert "mma" not in exact.asm["ptx"] and "tf32" not in exact.asm["ptx"]
-    assert "mma" in rounded.asm["ptx"] and ".tf32" in rounded.asm["ptx"]
-    assert max(exact.metadata.shared, rounded.metadata.shared) <= SHARED_BYTES
 
 
 @pytest.mark.parametrize(
-    ("weight", "dtype"),
-    [((128, 128), "float32"), ((16, 256), "float32"), ((32, 4), "float32"), ((32, 32), "float64")],
+    ("left", "right", "is_ours"),
+    [
+        ((32, 128), (128, 128), True),
+        (("n", 32, 5), ("n", 5, 3), True),
+        ((1000, 64), (64, 64), False),
+        (("n", 4), (4, 4), False),
+        (("n", 64, 64), ("n", 64, 64), False),
+    ],
+    ids=str,
 )
-def test_other_products_go_to_the_library(weight, dtype):
-    x, w = opweld.Spec((900, weight[0]), dtype), opweld.Spec(weight, dtype)
-    assert "matmul" in steps_of(gathered_product, x, opweld.Spec((1000,), "int64"), w)[1]
+def test_only_products_that_are_sure_to_be_small_are_loops_of_ours(left, right, is_ours):
+    specs = (opweld.Spec(shape, "float32") for shape in (left, right))
+    assert steps_of(lambda a, b: a @ b, *specs)[1] == ([] if is_ours else ["matmul"])
 
 
-def test_a_product_that_is_not_on_edges_goes_to_the_library():
-    assert steps_of(lambda x, w: x @ w, single(1000, 32), single(32, 32))[1] == ["matmul"]
-
-
-def test_each_call_follows_the_users_precision(interpreter, monkeypatch, precision):
-    def load(device, sources):
-        def noting(source, launch):
-            return lambda *arguments: (texts.append(source.text), launch(*arguments))
-
-        return list(map(noting, sources, plain(device, sources)))
-
-    plain, texts = Interpreter.load, []
-    monkeypatch.setattr(Interpreter, "load", load)
-    arrays = inputs_of_filtered(40, 16, 16, 16)
-    run = opweld.build(opweld.trace(filtered, *arrays), device=interpreter)
-    tensors = list(map(torch.from_numpy, arrays))
-    for setting in "highest", "highest", "high", "high", "highest":
+def test_each_call_follows_the_users_precision_on_cuda(cuda, precision):
+    x, one = torch.full((4096, 256), 1 + 2**-20, device=cuda), torch.eye(256, device=cuda)
+    run = opweld.compile(lambda x, w: x @ w @ w @ w)
+    rounded = 1 if torch.cuda.get_device_capability() >= (8, 0) else x[0, 0]
+    for setting in ["highest"] * 3 + ["high"] * 3 + ["highest"]:
         precision(setting)
-        texts.clear()
-        run(*tensors)
-        launched = "".join(texts)
-        assert (IEEE in launched, TF32 in launched) == (setting == "highest", setting == "high")
-    assert next(iter(run._versions.values())).executable.replay.recordings == 2
-
-
-def test_a_product_keeps_every_bit_unless_tf32_is_allowed_on_cuda(cuda, precision):
-    x, index = np.full((900, 32), 1 + 2**-20, np.float32), np.arange(1000) % 900
-    arrays = x, index, np.eye(32, dtype=np.float32)
-    run = builder_for(cuda)(opweld.trace(lambda x, i, w: ops.take(x, i) @ w, *arrays))
-    assert (run(*arrays) == x[0, 0]).all() and not in_library(run.__self__)
-    precision("high")
-    assert (run(*arrays) == (1 if torch.cuda.get_device_capability() >= (8, 0) else x[0, 0])).all()
+        assert (run(x, one) == (x[0, 0] if setting == "highest" else rounded)).all()
 
 
 def programs_for(count):

@@ -62,7 +62,7 @@ def operate(f: Function, function: str, operands: Sequence[Register], dtype: DTy
 
 def _on_floats(f: Function, function: str, operands: Sequence[Register]) -> Register:
     a = operands[0]
-    if function == "divide":  # which LLVM turns into a product if it sees a power of two
+    if function in ("divide", "ratio"):  # which LLVM turns into a product if it sees a power of two
         return f.pin(f.binary("fdiv", *operands))
     if function in _FLOAT_BINARY:
         return f.binary(_FLOAT_BINARY[function], *_held(f, operands))

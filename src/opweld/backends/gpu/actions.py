@@ -1,70 +1,127 @@
-"""A program's steps as a GPU takes them, cut into legs where the host needs a size."""
+"""A program's steps as a GPU takes them: launches of our kernels, and calls of other code."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from opweld.backends.gpu.cuda_driver import Launcher
-from opweld.backends.gpu.kernels import Launch, write_kernel
-from opweld.ir.graph import Form
-from opweld.ir.loops import Call, Kernel, ReadSize, Step
-from opweld.ir.scalar import Buffer, Failure
+from opweld.backends.gpu.devices import torch_dtype
+from opweld.backends.gpu.frames import STATUS, Frame
+from opweld.backends.gpu.kernels import Launch
+from opweld.backends.gpu.library_calls import Site, run_routine
+from opweld.backends.gpu.library_ops import Library
+from opweld.backends.gpu.numbers import Numbers, Pick, picker
+from opweld.ir import sizes
+from opweld.ir.graph import Form, run_reference
+from opweld.ir.loops import Call
+from opweld.ir.scalar import Buffer
+from opweld.ir.sizes import Shape
+from opweld.ir.source import at_source
+
+# A call of the library takes as long as starting this many kernels, on the host and on the card.
+_LIBRARY_STARTS = 3
 
 
-@dataclass(eq=False)
 class Action:
-    """A step, with the number of its first check and the buffers that nothing after it reads."""
+    """`frees` are the results of calls that nothing after it reads."""
 
-    step: Launch | Call
-    reads: tuple[Buffer, ...]
-    writes: tuple[Buffer, ...]
-    first_check: int
-    frees: list[Buffer] = field(default_factory=list)
-    # By whether TF32 is allowed.
-    launchers: dict[bool, Launcher] = field(default_factory=dict)
+    starts = 1
+    needs_host = False
 
-    @cached_property
-    def needs_host(self) -> bool:
-        return isinstance(self.step, Call) and self.step.node.op.form is Form.HOST
+    def __init__(self, step: Launch | Call, reads: Sequence[Buffer], writes: Sequence[Buffer]):
+        self.step, self.reads, self.writes = step, reads, writes
+        self.frees: list[Buffer] = []
 
+    def look_up(self, numbers: Numbers) -> None:
+        """Asks for the sizes that it needs."""
+        raise NotImplementedError
 
-@dataclass(eq=False)
-class Leg:
-    """After its `actions`, the host waits for the device and reads `sizes`."""
-
-    actions: list[Action] = field(default_factory=list)
-    sizes: list[ReadSize] = field(default_factory=list)
-
-    @cached_property
-    def leftovers(self) -> list[Buffer]:
-        """What it writes, and does not free."""
-        freed = {buffer for action in self.actions for buffer in action.frees}
-        return list(dict.fromkeys(b for x in self.actions for b in x.writes if b not in freed))
+    def perform(self, frame: Frame, stream: int) -> None:
+        """A kernel is launched on `stream`, and the library works on the current one."""
+        raise NotImplementedError
 
 
-def plan_legs(
-    steps: Sequence[Step], lasting: Collection[Buffer], failures: list[Failure]
-) -> list[Leg]:
-    """The steps' checks are added to `failures`. The last leg reads no size."""
-    legs, earlier = [Leg()], len(failures)
-    last: dict[Buffer, Action] = {}
-    for step in steps:
-        if isinstance(step, ReadSize):
-            legs[-1].sizes.append(step)
-            continue
-        if legs[-1].sizes:
-            legs.append(Leg())
-        if isinstance(step, Kernel):
-            launch = write_kernel(step, len(failures) > earlier)
-            writes = (*(b for b in step.writes if b is not step.scratch), *launch.spills)
-            action = Action(launch, step.reads, writes, len(failures) + 1)
-            failures += launch.failures
+class Launching(Action):
+    step: Launch
+    launcher: Launcher
+
+    def __init__(self, step: Launch, reads: Sequence[Buffer], writes: Sequence[Buffer], check: int):
+        super().__init__(step, reads, writes)
+        self._first_check = check
+
+    def look_up(self, numbers: Numbers) -> None:
+        given = map(numbers.key, (self._first_check, *self.step.sizes))
+        self._tasks = numbers.key(self.step.tasks)
+        self._parameters = picker([STATUS, *self.step.buffers, *given])
+
+    def perform(self, frame: Frame, stream: int) -> None:
+        if tasks := frame.words[self._tasks]:
+            self.launcher(stream, tasks, self._parameters(frame.words))
+
+
+class _View(NamedTuple):
+    buffer: Buffer
+    shape: Pick
+    strides: Pick
+
+    def of(self, frame: Frame) -> Tensor:
+        buffer, shape, strides = self
+        words = frame.words
+        return frame.device.view(words[buffer], buffer.dtype, shape(words), strides(words))
+
+
+class Calling(Action):
+    """A result that has no memory yet keeps the memory that it comes in."""
+
+    step: Call
+    starts = _LIBRARY_STARTS
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, call.reads, call.writes)
+        self.needs_host = call.node.op.form is Form.HOST
+
+    def look_up(self, numbers: Numbers) -> None:
+        node = self.step.node
+        forms = [(x.shape, _row_major(x.shape)) for x in node.inputs]
+        if isinstance(op := node.op, Library):
+            forms = [
+                (to.shape, tuple(0 if shape[at] == 1 else strides[at] for at in order))
+                for (shape, strides), order, to in zip(forms, op.orders, op.operands, strict=True)
+            ]
+        forms += [(y.shape, _row_major(y.shape)) for y in node.outputs]
+        views = [
+            _View(buffer, *map(numbers.picker, form))
+            for buffer, form in zip((*self.reads, *self.writes), forms, strict=True)
+        ]
+        self._operands, self._results = views[: len(self.reads)], views[len(self.reads) :]
+
+    def perform(self, frame: Frame, stream: int) -> None:
+        node, device, words = self.step.node, frame.device, frame.words
+        operands = [x.of(frame) for x in self._operands]
+        shapes = [y.shape(words) for y in self._results]
+        if self.needs_host:
+            frame.mailbox.receive(words[STATUS])
+            with at_source(node.source):
+                arrays = run_reference(node, list(map(device.download, operands)), frame.known)
+            results: Sequence[Tensor] = list(map(device.upload, arrays))
+        elif all(0 in shape for shape in shapes):
+            results = [torch.empty(0)] * len(shapes)
         else:
-            action = Action(step, step.reads, step.writes, len(failures) + 1)
-        last.update(dict.fromkeys((*action.reads, *action.writes), action))
-        legs[-1].actions.append(action)
-    counts = {step.reads[0] for leg in legs for step in leg.sizes}
-    for buffer, action in last.items():
-        if buffer not in lasting and buffer not in counts:
-            action.frees.append(buffer)
-    return [*legs, Leg()] if legs[-1].sizes else legs
+            results = run_routine(node.op, Site(device, shapes), operands)
+        for view, shape, result in zip(self._results, shapes, results, strict=True):
+            buffer = view.buffer
+            if buffer in words:
+                if 0 not in shape:
+                    view.of(frame).view(result.shape).copy_(result)
+            elif 0 in shape:
+                frame.provide(buffer)
+            elif result.dtype is (dtype := torch_dtype(buffer.dtype)):
+                frame.hold(buffer, result.contiguous())
+            else:
+                frame.hold(buffer, result.to(dtype).contiguous())
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(sizes.product(shape[at + 1 :]) for at in range(len(shape)))

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from opweld.backends.contract import Compilation, Job
 from opweld.backends.gpu.devices import Device
 from opweld.backends.gpu.executable import GpuExecutable
-from opweld.backends.gpu.library_ops import hand_over_product, keep_whole
-from opweld.backends.gpu.products import SHORTEST_SIDE, edge_counts, is_fused
+from opweld.backends.gpu.library_ops import as_sum_of_products, hand_over_product, keep_whole
 from opweld.backends.gpu.scatters import parallelize_scatters
 from opweld.ir.graph import Graph
 from opweld.schedule.cost import GraphCosts
@@ -14,6 +13,9 @@ from opweld.schedule.machine import Machine
 from opweld.transforms.decomposition import decompose, to_prim
 from opweld.transforms.indexing.partitions import sort_partitions
 from opweld.transforms.indexing.sparse_products import move_onto_few_edges
+from opweld.transforms.log import RewriteLog
+from opweld.transforms.native_loops import compile_loops
+from opweld.transforms.pipeline import optimize
 from opweld.transforms.rewriting import rewrite
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
@@ -29,13 +31,17 @@ MACHINE = Machine(
     cores=512,
     multiply_adds=2,
     bandwidths=(32, 8, 3),
-    launch_cycles=4000,
+    launch_cycles=2000,
     chunks=512,
     is_gpu=True,
     latency_cycles=500,
     fewest_points=128,
-    fewest_product_rows=SHORTEST_SIDE,
 )
+
+
+def _prepare_step(step: Graph) -> Graph:
+    """One program runs a recurrent layer's step, products and all."""
+    return rewrite(simplify(optimize(to_prim(step), RewriteLog())), as_sum_of_products)
 
 
 @dataclass(frozen=True)
@@ -49,11 +55,11 @@ class GpuBackend:
         return rewrite(graph, keep_whole, decompose)
 
     def prepare_loops(self, graph: Graph, job: Job) -> Graph:
+        graph = compile_loops(graph, _prepare_step, None)
         # Simplifying may turn one op into a scatter or a product, so it also comes first.
         graph = simplify(split_totals(move_onto_few_edges(sort_partitions(to_prim(graph)))))
         graph = parallelize_scatters(graph, GraphCosts(MACHINE), job.updates)
-        edges = edge_counts(graph := simplify(graph))
-        return rewrite(graph, lambda x: None if is_fused(x, edges) else hand_over_product(x))
+        return rewrite(simplify(graph), hand_over_product)
 
     def load(self, job: Job, compilation: Compilation) -> GpuExecutable:
         return GpuExecutable(job, compilation, self.device)

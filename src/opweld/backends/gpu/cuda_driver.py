@@ -11,10 +11,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
-# From a stream's handle, the number of programs, the tensors and the numbers to a launch.
-Launcher = Callable[[int, int, Sequence[Tensor], Sequence[int]], None]
+# From a stream's handle, the number of programs, and the addresses and numbers to a launch.
+Launcher = Callable[[int, int, Sequence[int]], None]
 
 _WARP_THREADS = 32
 _MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -49,12 +47,11 @@ def load(binary: bytes, name: str, warps: int, shared_bytes: int, words: int) ->
     _call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
     _call("cuFuncSetAttribute", function, _MOST_SHARED_BYTES, shared_bytes)
     pack = struct.Struct(f"{_CONFIG}{words}q{8 * _SPARE_WORDS}x").pack_into
-    start, threads, address_of = _library().cuLaunchKernelEx, warps * _WARP_THREADS, Tensor.data_ptr
+    start, threads = _library().cuLaunchKernelEx, warps * _WARP_THREADS
 
-    def launch(stream: int, tasks: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
+    def launch(stream: int, tasks: int, given: Sequence[int]) -> None:
         memory, parameters = _parameters.parts
-        config = tasks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, 0
-        pack(memory, 0, *config, *map(address_of, tensors), *numbers)
+        pack(memory, 0, tasks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, 0, *given)
         if status := start(memory, function, parameters, None):
             raise _error("cuLaunchKernelEx", status)
 

@@ -67,12 +67,12 @@ class _Streams(Lanes):
 
 
 class Recorder:
-    """The graphs of one card."""
+    """The graphs of one card. `follow` is its device's."""
 
-    def __init__(self, place: torch.device) -> None:
+    def __init__(self, place: torch.device, follow: Callable[[Any], Any]) -> None:
         self._place, self._workspaces = place, torch.cuda.MemPool()
         self._origin, self._streams = self._new_stream(), defaultdict[int, Any](self._new_stream)
-        self._replaying, self._replayed = threading.Lock(), torch.cuda.Event()
+        self._replaying, self._follow, self._last_stream = threading.Lock(), follow, None
 
     def record(
         self, work: Callable[[Lanes], object], library_lanes: Collection[int]
@@ -92,19 +92,17 @@ class Recorder:
 
     def _replay_in_turn(self, graph: Any) -> None:
         with self._replaying:
-            stream = torch.cuda.current_stream(self._place)
-            self._replayed.wait(stream)
+            self._last_stream = self._follow(self._last_stream)
             graph.replay()
-            self._replayed.record(stream)
 
     def _claim_workspace(self, stream: Any) -> None:
         with self._replaying, torch.cuda.stream(stream):
-            self._replayed.wait(stream)
+            self._follow(self._last_stream)
             factor = torch.ones(2, 2, dtype=torch.float32, device=self._place)
             product = torch.empty_like(factor)
             with torch.cuda.use_mem_pool(self._workspaces, self._place.index):
                 torch.mm(factor, factor, out=product)
-            self._replayed.record(stream)
+            stream.synchronize()
 
     def _new_stream(self) -> Any:
         return torch.cuda.ExternalStream(cuda_driver.new_stream(), self._place)

@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,19 @@ from opweld.ir.dtypes import BY_NAME, DType
 from opweld.ir.graph import reject
 from opweld.ir.source import current_source
 
-
-def allows_tf32() -> bool:
-    """For products. This also follows `allow_tf32` and `set_float32_matmul_precision`."""
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+# No memory lies below this, and no tensor's alignment depends on it.
+_LOWEST_ADDRESS = 4096
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
+
+
+@functools.cache
+def our_dtype(dtype: torch.dtype) -> DType:
+    return BY_NAME[str(dtype).removeprefix("torch.")]
 
 
 def find_card(name: str) -> str:
@@ -45,8 +49,8 @@ def find_card(name: str) -> str:
 class Device:
     def __init__(self, place: str) -> None:
         self.place = torch.device(place)
-        # These own no memory, so each is good whenever a caller gives its address again.
-        self.borrow = functools.lru_cache(maxsize=2**14)(self._borrow)
+        self._memories: dict[DType, Tensor] = {}
+        self._loaded: dict[KernelText, Launcher] = {}
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
         return torch.empty(shape, dtype=torch_dtype(dtype), device=self.place)
@@ -58,7 +62,7 @@ class Device:
         return raw.view(torch_dtype(array.dtype)) if array.size else self.empty(0, array.dtype)
 
     def download(self, tensor: Tensor) -> np.ndarray:
-        dtype = BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+        dtype = our_dtype(tensor.dtype)
         if not tensor.numel():
             return np.empty(tensor.shape, dtype)
         raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -73,9 +77,27 @@ class Device:
             reject(role, f"an array on {self.place}", f"one on {tensor.device}")
         return tensor.resolve_neg()
 
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
+    def view(
+        self, address: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Tensor:
+        """A tensor that owns no memory, and can be written to in any mode."""
+        if (memory := self._memories.get(dtype)) is None:
+            memory = self._memories[dtype] = self._all_memory(dtype)
+        return memory.as_strided(shape, strides, (address - _LOWEST_ADDRESS) // dtype.itemsize)
+
+    def _all_memory(self, dtype: DType) -> Tensor:
+        """A view of this takes a tenth of the time that wrapping an address does."""
+        storage = torch._C._construct_storage_from_data_pointer(_LOWEST_ADDRESS, self.place, 2**57)
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=torch_dtype(dtype), device=self.place).set_(storage)
+
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
         """Inside, PyTorch's kernels run here, in the dtypes that they are given."""
+        is_ready = self._is_current() and not torch.is_autocast_enabled(self.place.type)
+        return _AS_IT_IS if is_ready else self._selecting()
+
+    @contextlib.contextmanager
+    def _selecting(self) -> Iterator[None]:
         kind = self.place.type
         casts = torch.is_autocast_enabled(kind)
         torch.set_autocast_enabled(kind, False)
@@ -85,18 +107,23 @@ class Device:
         finally:
             torch.set_autocast_enabled(kind, casts)
 
+    def _is_current(self) -> bool:
+        return True
+
     def _current(self) -> contextlib.AbstractContextManager[Any]:
-        raise NotImplementedError
-
-    def _borrow(self, address: int, count: int, dtype: DType) -> Tensor:
-        """A flat tensor, which can be written to in any mode."""
-        with torch.inference_mode(False):
-            return self._bytes_at(address, count * dtype.itemsize).view(torch_dtype(dtype))
-
-    def _bytes_at(self, address: int, count: int) -> Tensor:
-        raise NotImplementedError
+        return _AS_IT_IS
 
     def load(self, sources: Sequence[KernelText]) -> list[Launcher]:
+        if new := [x for x in sources if x not in self._loaded]:
+            self._loaded.update(zip(new, self._compile(new), strict=True))
+        return [self._loaded[x] for x in sources]
+
+    def launch(self, source: KernelText, tasks: int, *parameters: Tensor | int) -> None:
+        """Starts a kernel that a routine brings with it, on the current stream."""
+        words = [x.data_ptr() if isinstance(x, Tensor) else x for x in parameters]
+        self.load([source])[0](self.stream(), tasks, words)
+
+    def _compile(self, sources: Sequence[KernelText]) -> Iterable[Launcher]:
         raise NotImplementedError
 
     def stream(self) -> int:
@@ -134,31 +161,29 @@ class Device:
 class Cuda(Device):
     def __init__(self, place: str) -> None:
         super().__init__(place)
-        self._loaded: dict[KernelText, Launcher] = {}
+        self._card, self._threads = self.place.index, threading.local()
+
+    def _is_current(self) -> bool:
+        return hasattr(self._threads, "has_context") and torch._C._cuda_getDevice() == self._card
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        with torch.cuda.device(self.place.index):
-            cuda_driver.ensure_context(self.place.index)
+        with torch.cuda.device(self._card):
+            cuda_driver.ensure_context(self._card)
+            self._threads.has_context = True
             yield
 
-    def _bytes_at(self, address: int, count: int) -> Tensor:
-        interface = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
-        memory = SimpleNamespace(__cuda_array_interface__=interface)
-        return torch.as_tensor(memory, device=self.place)
-
-    def load(self, sources: Sequence[KernelText]) -> list[Launcher]:
+    def _compile(self, sources: Sequence[KernelText]) -> Iterator[Launcher]:
         major, minor = torch.cuda.get_device_capability(self.place)
-        new = [x for x in sources if x not in self._loaded]
-        for source, kernel in zip(new, toolchain.compile_for(new, 10 * major + minor), strict=True):
+        kernels = toolchain.compile_for(sources, 10 * major + minor)
+        for source, kernel in zip(sources, kernels, strict=True):
             made, words = kernel.metadata, len(source.pointers) + source.numbers
-            self._loaded[source] = cuda_driver.load(
+            yield cuda_driver.load(
                 kernel.asm["cubin"], made.name, made.num_warps, made.shared, words
             )
-        return [self._loaded[x] for x in sources]
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.place.index)
+        return torch._C._cuda_getCurrentRawStream(self._card)
 
     def is_recording(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -170,7 +195,7 @@ class Cuda(Device):
 
     @functools.cached_property
     def _recorder(self) -> Recorder:
-        return Recorder(self.place)
+        return Recorder(self.place, self.follow)
 
     def copy(self, target: int, source: int, count: int) -> None:
         cuda_driver.copy(target, source, count, self.stream())
@@ -198,14 +223,8 @@ class Interpreter(Device):
         tensor.view(-1).view(torch.uint8).fill_(0xFF)
         return tensor
 
-    def _current(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def _bytes_at(self, address: int, count: int) -> Tensor:
-        return torch.frombuffer((ctypes.c_char * count).from_address(address), dtype=torch.uint8)
-
-    def load(self, sources: Sequence[KernelText]) -> list[Launcher]:
-        return list(map(toolchain.interpreted, sources))
+    def _compile(self, sources: Sequence[KernelText]) -> Iterable[Launcher]:
+        return map(toolchain.interpreted, sources)
 
     def stream(self) -> int:
         return 0

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from opweld.backends.contract import Allocate, Compilation, HostAddress, Job, Observe
-from opweld.backends.gpu.devices import Device, allows_tf32
+from opweld.backends.gpu.devices import Device
 from opweld.backends.gpu.replay import Replay
 from opweld.backends.gpu.runner import Runner
+from opweld.backends.gpu.slots import can_gain
 from opweld.backends.kernel_reports import KernelReport, describe_kernel, is_collective
 from opweld.errors import Unsupported
 from opweld.ir.dtypes import DType
@@ -26,8 +27,8 @@ class GpuExecutable:
         self.host_nodes = tuple(x.node for x in steps if isinstance(x, Call) and _is_python(x))
         self.runner = Runner(compilation.program, compilation.results, device)
         waits = any(action.needs_host for action in self.runner.actions)
-        self.replay = None if waits else Replay(self.runner)
-        self._talks = waits or bool(self.runner.failures) or len(self.runner.legs) > 1
+        self.replay = Replay(self.runner) if not waits and can_gain(self.runner) else None
+        self._talks = waits or bool(self.runner.failures) or any(x.sizes for x in self.runner.legs)
         self._is_set_up, self._setting_up = False, threading.Lock()
 
     @property
@@ -44,16 +45,16 @@ class GpuExecutable:
     ) -> list[Any]:
         """`observe` is not called: torch.profiler sees a GPU's kernels by itself."""
         known: dict[Atom, int] = dict(zip(self.symbols, symbol_values, strict=True))
-        on_host = [at for at in self.runner.used if type(addresses[at]) is HostAddress]
+        on_host = tuple([at for at in self.runner.used if type(addresses[at]) is HostAddress])
         with self.device.selected():
-            is_first = not self._is_set_up or allows_tf32() not in self.runner.loaded
             is_recording = self.device.is_recording()
-            if is_recording and (on_host or self._talks or is_first):
+            if is_recording and (on_host or self._talks or not self._is_set_up):
                 _refuse_recording()
-            with self._setting_up:
-                if not self._is_set_up:
-                    self.runner.set_up(addresses, on_host, known)
-                    self._is_set_up = True
+            if not self._is_set_up:
+                with self._setting_up:
+                    if not self._is_set_up:
+                        self.runner.set_up(addresses, on_host, known)
+                        self._is_set_up = True
             run = self.replay.run if self.replay and not is_recording else self.runner.run
             return run(addresses, on_host, known, allocate or self._allocate)
 

@@ -35,10 +35,16 @@ def index_type(*extents: Size) -> DType:
 
 
 class Evaluator:
-    """`symbol` gives the value of a run-time size."""
+    """`symbol` gives the value of a run-time size. Each check adds itself to `failures`."""
 
-    def __init__(self, f: Function, memory: Memory, symbol: Callable[[Atom], Block]) -> None:
-        self.f, self.memory, self.symbol = f, memory, symbol
+    def __init__(
+        self,
+        f: Function,
+        memory: Memory,
+        symbol: Callable[[Atom], Block],
+        failures: dict[Failure, int],
+    ) -> None:
+        self.f, self.memory, self.symbol, self.failures = f, memory, symbol, failures
         self.positions: dict[Atom, Block] = {}
         # For a variable whose block may pass the end of its loop, the elements that do not.
         self.masks: dict[Atom, Block] = {}
@@ -47,7 +53,6 @@ class Evaluator:
         self.values: dict[Expr, Block] = {}
         # What earlier nests have stored, and still have in registers.
         self.held: dict[Buffer, tuple[Size, Block]] = {}
-        self.failures: dict[Failure, int] = {}
 
     def mask(self, leaves: Iterable[Atom]) -> Block | None:
         masks = sorted({self.masks[x] for x in leaves if x in self.masks}, key=_outermost_first)

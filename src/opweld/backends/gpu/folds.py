@@ -1,14 +1,26 @@
 """Evaluates folds. Each element of a block has an accumulator, and those are combined last."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from opweld.backends.gpu import products
 from opweld.backends.gpu.instructions import constant, operate, reduce
 from opweld.backends.gpu.stepping import Loops, plan, wanted_length
-from opweld.backends.gpu.writer import RANK, Block, common_shape
+from opweld.backends.gpu.writer import RANK, Block, Function, Scope, common_shape
 from opweld.ir import scalar
-from opweld.ir.scalar import Const, Expr, Fold, Loop
+from opweld.ir.loops import Kernel, Store
+from opweld.ir.scalar import Apply, Buffer, Const, Expr, Fold, Load, Loop
 from opweld.ir.sizes import Variable
+
+
+class RunningSum(NamedTuple):
+    """A fold's accumulators, which are still to be combined along `axes`."""
+
+    kind: str
+    parts: Block
+    axes: tuple[int, ...]
+
+    def result(self, f: Function) -> Block:
+        return reduce(f, self.kind, self.parts, self.axes)
 
 
 def outermost_folds(exprs: Iterable[Expr]) -> list[Fold]:
@@ -28,10 +40,7 @@ def room_for_folds(around: Sequence[Loop], exprs: Iterable[Expr]) -> tuple[int, 
     eager = [
         x.loops[-1] for x in folds if x.loops and (x.interleaved or x.loops[-1].typical is not None)
     ]
-    # A product's rows take the room of its columns, and more if they are longer.
-    columns = wanted_length(around[-1]) if around else 1
-    factors = ((products.block_of_terms(x) or 0) // columns for x in folds)
-    return max([1, *map(wanted_length, eager), *factors]), bool(folds)
+    return max([1, *map(wanted_length, eager)]), bool(folds)
 
 
 def _folds_along(variables: set[Variable], exprs: Iterable[Expr]) -> Iterator[Fold]:
@@ -48,12 +57,6 @@ def evaluate_all(loops: Loops, exprs: Sequence[Expr]) -> list[Block]:
     needs = {fold: set(scalar.walk(fold.children)) for fold in pending}
     while pending := [fold for fold in pending if fold not in values]:
         ready = [fold for fold in pending if needs[fold].isdisjoint(pending)]
-        if pair := products.factors(loops, ready[0]):
-            total = products.write_dot(loops, ready[0], *pair)
-            values[ready[0]] = operate(
-                loops.f, "add", loops.evaluator.value(ready[0].initial), total
-            )
-            continue
         first = _signature(loops, ready[0])
         group = [fold for fold in ready if _signature(loops, fold) == first]
         values.update(zip(group, _run(loops, list(map(_flattened, group))), strict=True))
@@ -77,37 +80,69 @@ def _flattened(fold: Fold) -> Fold:
 
 
 def _run(loops: Loops, folds: list[Fold]) -> list[Block]:
+    f, totals = loops.f, _accumulate(loops, folds)
+    return [
+        operate(f, scalar.COMBINERS[x.kind], loops.evaluator.value(x.initial), total.result(f))
+        for x, total in zip(folds, totals, strict=True)
+    ]
+
+
+def _accumulate(loops: Loops, folds: list[Fold]) -> list[RunningSum]:
     f, evaluator = loops.f, loops.evaluator
     leaves = frozenset().union(*(fold.leaves for fold in folds))
     scope = f.deepest(evaluator.blocks_of(leaves), evaluator.memory.scope)
     taken, bodies = loops.shape_of(leaves), [fold.body for fold in folds]
     room = room_for_folds(folds[0].loops, bodies)
-    levels = plan(folds[0].loops, folds[0].interleaved, taken, *room)
+    levels = plan(loops.largest, folds[0].loops, folds[0].interleaved, taken, *room)
     # Most segments end after one step, so accumulators for all its terms would only fill registers.
     is_ragged = any(loop.typical is not None for loop in folds[0].loops)
-    loops.has_segments |= is_ragged
     totals = []
     with loops.enter(scope, levels, taken) as inside:
         own = tuple(inside.axes.get(axis, 1) for axis in range(RANK)) if inside.axes else ()
         terms = evaluate_all(loops, list(map(inside.change.expr, bodies)))
         for fold, term in zip(folds, terms, strict=True):
-            neutral = constant(f, scalar.neutral(fold.kind, fold.dtype), fold.dtype)
             if mask := evaluator.mask(inside.variables):
-                term = operate(f, "where", mask, term, neutral)
+                term = operate(f, "where", mask, term, scalar.neutral(fold.kind, fold.dtype))
             term = f.spread(term, common_shape([term.shape, own]))
-            total = term = reduce(f, fold.kind, term, list(inside.axes) if is_ragged else ())
-            if inside.scope is not scope:
-                total = f.emit(scope, str(f.spread(neutral, term.shape)), term.dtype, term.shape)
-                so_far = f.emit(inside.scope, total.name, total.dtype, total.shape)
-                more = operate(f, scalar.COMBINERS[fold.kind], so_far, term)
-                inside.scope.lines.append(f"{total} = {more}")
-            totals.append(total)
-    return [
-        operate(
-            f,
-            scalar.COMBINERS[fold.kind],
-            evaluator.value(fold.initial),
-            reduce(f, fold.kind, total, () if is_ragged else list(inside.axes)),
-        )
-        for fold, total in zip(folds, totals, strict=True)
-    ]
+            term = reduce(f, fold.kind, term, list(inside.axes) if is_ragged else ())
+            total = _over_steps(f, fold.kind, term, scope, inside.scope)
+            totals.append(RunningSum(fold.kind, total, () if is_ragged else tuple(inside.axes)))
+    return totals
+
+
+def _over_steps(f: Function, kind: str, term: Block, outer: Scope, inner: Scope) -> Block:
+    """Combines what `term` is in each step of the loops between two scopes."""
+    if inner is outer:
+        return term
+    neutral = constant(f, scalar.neutral(kind, term.dtype), term.dtype)
+    total = f.emit(outer, str(f.spread(neutral, term.shape)), term.dtype, term.shape)
+    so_far = f.emit(inner, total.name, total.dtype, total.shape)
+    inner.lines.append(f"{total} = {operate(f, scalar.COMBINERS[kind], so_far, term)}")
+    return total
+
+
+def running_sums(kernel: Kernel) -> set[Buffer]:
+    """The partial sums of a chunk, which each tile adds to and nothing else in the kernel reads."""
+    found = {x.buffer: x for nest in kernel.nests for x in nest.stores if _is_resumed(x)}
+    exprs = (
+        x.value.body if isinstance(x.value, Fold) and found.get(x.buffer) is x else x.new_value
+        for nest in kernel.nests
+        for x in nest.stores
+    )
+    read = {x.buffer for x in scalar.walk(exprs) if isinstance(x, Load)}
+    return found.keys() - read - kernel.private.keys()
+
+
+def _is_resumed(store: Store) -> bool:
+    match store.value:
+        case Fold(initial=Apply("where", (_, first, target))) as fold if target is store.target:
+            return first is Const(scalar.neutral(fold.kind, fold.dtype), fold.dtype)
+    return False
+
+
+def keep_running(loops: Loops, fold: Expr) -> RunningSum:
+    """The accumulators of one of `running_sums` last through all tiles, so threads meet only once."""
+    assert isinstance(fold, Fold)
+    (total,) = _accumulate(loops, [_flattened(fold)])
+    scopes = loops.f.root, loops.evaluator.memory.scope
+    return total._replace(parts=_over_steps(loops.f, fold.kind, total.parts, *scopes))

@@ -1,36 +1,48 @@
-"""What one running call has: flat tensors, run-time sizes, and its line to the host."""
+"""What one running call has: addresses, run-time sizes, and its line to the host."""
 
-import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
 from opweld.backends.gpu.devices import Device
 from opweld.backends.gpu.mailbox import Mailbox
 from opweld.ir import sizes
-from opweld.ir.graph import Type
+from opweld.ir.dtypes import UINT8
 from opweld.ir.scalar import Buffer
-from opweld.ir.sizes import Atom, Shape, Size
+from opweld.ir.sizes import Atom, Size
+from opweld.schedule.memory import capacity
+
+# The key of the mailbox's address, which is that of the status words.
+STATUS = "status"
 
 
 @dataclass
 class Frame:
-    """Kernels get a copy of each input in `copied`, which has them by their positions."""
+    """`words` has each buffer's address, and the `Numbers` of the leg that is running.
+
+    `owners` keep the call's own memory alive. Kernels get a copy of each input in `copied`, which
+    has them by their positions.
+    """
 
     device: Device
-    tensors: dict[Buffer, Tensor]
+    words: dict[Any, int]
     known: dict[Atom, int]
     mailbox: Mailbox
-    tf32: bool
+    owners: dict[Hashable, Tensor] = field(default_factory=dict)
     copied: dict[int, Buffer] = field(default_factory=dict)
     evaluated: dict[Size, int] = field(default_factory=dict)
 
     def fork(self, known: Mapping[Atom, int]) -> "Frame":
-        """One that knows more sizes, and may take and drop tensors without changing this one."""
-        both = {**self.known, **known}
-        return replace(self, tensors=dict(self.tensors), known=both, evaluated=dict(self.evaluated))
+        """One that knows more sizes, and may take and drop memory without changing this one."""
+        return replace(
+            self,
+            words=dict(self.words),
+            known={**self.known, **known},
+            owners=dict(self.owners),
+            evaluated=dict(self.evaluated),
+        )
 
     def size(self, size: Size) -> int:
         if isinstance(size, int):
@@ -39,33 +51,19 @@ class Frame:
             found = self.evaluated[size] = sizes.evaluate(size, self.known)
         return found
 
-    def shape(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(map(self.size, shape))
+    def hold(self, key: Hashable, memory: Tensor) -> None:
+        self.owners[key], self.words[key] = memory, memory.data_ptr()
 
-    def count(self, buffer: Buffer) -> int:
-        return self.size(_elements(buffer.shape))
+    def provide(self, buffer: Buffer) -> None:
+        self.hold(buffer, self.device.empty(self.size(capacity(buffer)), UINT8))
 
-    def view(self, buffer: Buffer, type: Type) -> Tensor:
-        tensor, shape = self.tensors[buffer], self.shape(type.shape)
-        return (tensor[:0] if 0 in shape else tensor).view(shape)
-
-    def borrow(self, buffer: Buffer, address: int) -> Tensor:
-        if count := self.count(buffer):
-            return self.device.borrow(address, count, buffer.dtype)
-        return self.new(buffer)
+    def free(self, buffer: Buffer) -> None:
+        del self.owners[buffer], self.words[buffer]
 
     def copy_in(self, buffer: Buffer, address: int) -> None:
         if count := self.size(buffer.bytes):
-            self.device.copy(self.tensors[buffer].data_ptr(), address, count)
+            self.device.copy(self.words[buffer], address, count)
 
     def copy_out(self, buffer: Buffer, address: int) -> None:
         if count := self.size(buffer.bytes):
-            self.device.copy(address, self.tensors[buffer].data_ptr(), count)
-
-    def new(self, buffer: Buffer) -> Tensor:
-        """Even an empty buffer is read at 0, for an index that has failed its check."""
-        count = self.count(buffer) or math.prod(n or 1 for n in self.shape(buffer.shape))
-        return self.device.empty(count, buffer.dtype)
-
-
-_elements = functools.lru_cache(maxsize=2**12)(sizes.product)
+            self.device.copy(address, self.words[buffer], count)

@@ -26,6 +26,7 @@ _ANY = {
 _FLOAT = {
     "abs": "tl.abs({})",
     "divide": "{} / {}",
+    "ratio": "{} / {}",
     "fma": "fma({}, {}, {})",
     "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({}, {}, tl.PropagateNan.ALL)",

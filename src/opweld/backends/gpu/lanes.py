@@ -12,8 +12,8 @@ from opweld.schedule.conflicts import Use, conflicts
 LANES = 4
 # Memory is given back only when all lanes have met. They do once so much is waiting.
 MOST_WAITING_BYTES = 2**27
-# An action takes as long to start as to move this much. The library often starts several kernels.
-_START_BYTES, _LIBRARY_STARTS = 2**22, 3
+# A kernel takes as long to start as to move this much.
+_START_BYTES = 2**22
 
 
 class Turn(NamedTuple):
@@ -29,8 +29,10 @@ def plan_turns(
 ) -> Iterator[list[Turn]]:
     """Lists of turns. All lanes meet after each list."""
     first = waiting = 0
+    made = {x for action in actions for x in action.writes if x not in action.reads}
+    last = {x: action for action in actions for x in action.reads if x in made}
     for at, action in enumerate(actions, start=1):
-        waiting += sum(map(bytes_of, action.frees))
+        waiting += sum(bytes_of(x) for x in action.reads if last.get(x) is action)
         if waiting > MOST_WAITING_BYTES or at == len(actions):
             yield list(_spread(actions[first:at], bytes_of))
             first, waiting = at, 0
@@ -53,9 +55,8 @@ def _spread(actions: Sequence[Action], bytes_of: Callable[[Buffer], int]) -> Ite
                 after.append(other)
                 passed[lane] = list(map(max, passed[lane], clocks[other]))
         passed[lane][lane] = at
-        starts = 1 if isinstance(action.step, Launch) else _LIBRARY_STARTS
         moved = sum(map(bytes_of, {*action.reads, *action.writes}))
-        idle[lane] = max(idle[lane], ready) + starts * _START_BYTES + moved
+        idle[lane] = max(idle[lane], ready) + action.starts * _START_BYTES + moved
         ends.append(idle[lane])
         lanes.append(lane)
         clocks.append(list(passed[lane]))

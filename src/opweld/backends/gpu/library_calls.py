@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional, grad
 
+from opweld.backends.gpu.attention import BlockedAttention, BlockedGradient, attend
+from opweld.backends.gpu.devices import Device
+from opweld.backends.gpu.grouping import group_by
 from opweld.backends.gpu.library_ops import Library
 from opweld.backends.gpu.scatters import LastEqual
-from opweld.ir.graph import Op, as_tuple
-from opweld.ir.sizes import Shape
+from opweld.ir.graph import Op
 from opweld.ops.nn.attention import Attention
 from opweld.ops.nn.convolutions import Convolution
 from opweld.ops.primitives.products import Matmul
@@ -19,33 +21,30 @@ from opweld.ops.primitives.routines import Argsort, Nonzero, Scan
 from opweld.ops.primitives.segments import GroupBy
 from opweld.ops.primitives.views import inverse_order
 
-# From a shape to its numbers in this call.
-Evaluate = Callable[[Shape], tuple[int, ...]]
+
+class Site(NamedTuple):
+    """Where a routine runs, and the shapes of its results in this call."""
+
+    device: Device
+    shapes: Sequence[tuple[int, ...]]
 
 
-def run_routine(op: Op, inputs: Sequence[Tensor], evaluate: Evaluate) -> Sequence[Tensor]:
+def run_routine(op: Op, site: Site, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """New tensors, in any dtype and layout."""
     # PyTorch only moves uint32 about.
-    operands = (x.long() if x.dtype == torch.uint32 else x for x in inputs)
-    return as_tuple(_ROUTINES[type(op)](op, evaluate, *operands))
+    operands = [x.long() if x.dtype is torch.uint32 else x for x in inputs]
+    results = _ROUTINES[type(op)](op, site, *operands)
+    return (results,) if isinstance(results, Tensor) else results
 
 
-def _library(op: Library, evaluate: Evaluate, *inputs: Tensor) -> Tensor:
-    views = zip(inputs, op.orders, op.operands, strict=True)
-    operands = [_expanded(_permuted(x, order), evaluate(to.shape)) for x, order, to in views]
+def _library(op: Library, site: Site, *operands: Tensor) -> Tensor | list[Tensor]:
+    if isinstance(op.inner, BlockedAttention | BlockedGradient):
+        return attend(op.inner, *site, operands)
     if isinstance(op.inner, Convolution):
-        stored = evaluate(op.result.shape)
-        shape = [stored[axis] for axis in inverse_order(op.result_order)]
+        shape = [site.shapes[0][axis] for axis in inverse_order(op.result_order)]
         return _convolve(op.inner, shape, *operands).permute(op.result_order)
-    return _permuted(_ROUTINES[type(op.inner)](op.inner, evaluate, *operands), op.result_order)
-
-
-def _permuted(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    return x if order == tuple(range(len(order))) else x.permute(order)
-
-
-def _expanded(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return x if x.shape == shape else x.expand(shape)
+    result = _ROUTINES[type(op.inner)](op.inner, site, *operands)
+    return result if isinstance(op.inner, Matmul) else result.permute(op.result_order)
 
 
 def _convolve(op: Convolution, shape: list[Any], first: Tensor, second: Tensor) -> Tensor:
@@ -86,14 +85,14 @@ def _deterministic_cudnn() -> Iterator[None]:
 
 
 def _attend(
-    op: Attention, _: Evaluate, queries: Tensor, keys: Tensor, values: Tensor, *mask: Tensor
+    op: Attention, _: Site, queries: Tensor, keys: Tensor, values: Tensor, *mask: Tensor
 ) -> Tensor:
     return functional.scaled_dot_product_attention(
         queries, keys, values, next(iter(mask), None), is_causal=op.causal, scale=op.scale
     )
 
 
-def _scan(op: Scan, _: Evaluate, x: Tensor) -> Tensor:
+def _scan(op: Scan, _: Site, x: Tensor) -> Tensor:
     if op.kind in ("max", "min"):
         return (torch.cummax if op.kind == "max" else torch.cummin)(x, 1).values
     scan = torch.cumsum if op.kind == "sum" else torch.cumprod
@@ -104,28 +103,19 @@ def _scan(op: Scan, _: Evaluate, x: Tensor) -> Tensor:
     return scan(rows, 1, dtype=torch.float64)[: len(x)]
 
 
-def _group_by(op: GroupBy, evaluate: Evaluate, keys: Tensor) -> tuple[Tensor, Tensor]:
-    (count,) = evaluate((op.count,))
-    # A radix sort takes a pass for each byte of its keys.
-    dtype = next(x for x in (torch.uint8, torch.int16, keys.dtype) if count <= torch.iinfo(x).max)
-    ordered, order = keys.to(dtype).sort(stable=True)
-    every = torch.arange(count + 1, dtype=dtype, device=keys.device)
-    return order, torch.searchsorted(ordered, every, out_int32=True)
-
-
-def _last_equal(op: LastEqual, _: Evaluate, keys: Tensor) -> Tensor:
+def _last_equal(op: LastEqual, _: Site, keys: Tensor) -> Tensor:
     ordered, order = keys.sort(stable=True)
     return order.take(torch.searchsorted(ordered, keys, right=True) - 1)
 
 
 _ROUTINES: dict[type, Callable[..., Any]] = {
     Library: _library,
-    Matmul: lambda op, _, a, b: a @ b,
+    Matmul: lambda op, _, a, b: torch.matmul(a, b),
     Attention: _attend,
     Scan: _scan,
     Argsort: lambda op, _, x: x.argsort(dim=1, descending=op.descending, stable=True)[:, : op.keep],
     # A plain `nonzero` would wait for the device to count them again.
-    Nonzero: lambda op, evaluate, mask: mask.nonzero_static(size=evaluate((op.count,))[0]),
-    GroupBy: _group_by,
+    Nonzero: lambda op, site, mask: mask.nonzero_static(size=site.shapes[0][0]),
+    GroupBy: lambda op, site, keys: group_by(site.device, keys, site.shapes[1][0] - 1),
     LastEqual: _last_equal,
 }

@@ -4,41 +4,59 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opweld.ir.dtypes import BOOL, FLOATS, HALVES
-from opweld.ir.graph import Form, Node, Op, Type, Value
-from opweld.ops.nn.attention import Attention
+from opweld.backends.gpu.attention import (
+    RESULT_ORDER,
+    WIDEST_HEAD,
+    BlockedAttention,
+    BlockedGradient,
+)
+from opweld.ir import sizes
+from opweld.ir.dtypes import BOOL, FLOAT64, FLOATS, HALVES
+from opweld.ir.graph import Form, Node, Op, Type, Value, as_tuple
+from opweld.ir.sizes import Shape
+from opweld.ops.nn.attention import Attention, AttentionGradient
 from opweld.ops.nn.convolutions import Convolution
-from opweld.ops.primitives.pointwise import cast, not_equal, where
+from opweld.ops.primitives.index_structure import unexpanded
+from opweld.ops.primitives.pointwise import cast, not_equal, where, widen
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import reduce
-from opweld.ops.primitives.views import Broadcast, Transpose, expand_dims, inverse_order, transpose
+from opweld.ops.primitives.views import (
+    Broadcast,
+    Transpose,
+    broadcast_to,
+    expand_dims,
+    inverse_order,
+    reshape,
+    transpose,
+)
 
 Order = tuple[int, ...]
+_SMALL_PRODUCT, _SMALL_MATRIX, _NARROW = 2**21, 2**13, 16
 
 
 @dataclass(frozen=True)
 class Library(Op):
     """`inner` on views: each input is transposed by its `orders`, then broadcast to its `operands`.
 
-    The result's axes come in `result_order`, which is how the library lays them out.
+    Each result's axes come in `result_order`, which is how the library lays them out.
     """
 
     inner: Op
     orders: tuple[Order, ...]
     operands: tuple[Type, ...]
     result_order: Order
-    result: Type
+    results: tuple[Type, ...]
     form = Form.ROUTINE
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.inner.name
 
-    def infer(self, *inputs: Type) -> Type:
-        return self.result
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        return self.results
 
 
-def keep_whole(node: Node) -> Value | None:
+def keep_whole(node: Node) -> Value | Sequence[Value] | None:
     """A rule for composites, and for half products before those are widened to float32."""
     op, shapes = node.op, [x.shape for x in (*node.inputs, *node.outputs)]
     if node.outputs[0].dtype not in FLOATS or any(0 in shape for shape in shapes):
@@ -48,6 +66,10 @@ def keep_whole(node: Node) -> Value | None:
         views = [view if not (view := _unviewed(x))[0].node else _whole(x) for x in node.inputs]
         last = op.rank + 1
         return _call(node, views, (last, *range(last)) if op.result == "weight" else None)
+    if isinstance(op, Attention) and _has_blocks(op, node.inputs):
+        return reshape(_in_blocks(op, node.inputs)[0], node.outputs[0].shape)
+    if isinstance(op, AttentionGradient) and _has_blocks(op.attention, node.inputs[2:]):
+        return _gradient_in_blocks(op.attention, *node.inputs)
     if isinstance(op, Attention) and not op.dropout and not (op.masked and op.causal):
         return _attend(node, op)
     if isinstance(op, Matmul) and node.outputs[0].dtype in HALVES:
@@ -59,10 +81,26 @@ def hand_over_product(node: Node) -> Value | None:
     if not isinstance(node.op, Matmul):
         return None
     a, b = node.inputs
-    if a.dtype in FLOATS:
-        return _call(node, [_unviewed(a), _unviewed(b)])
     # CUDA has no products of integers.
+    if a.dtype in HALVES or a.dtype in FLOATS and not _is_small(a, b):
+        return _call(node, [_unviewed(a), _unviewed(b)])
+    return as_sum_of_products(node)
+
+
+def as_sum_of_products(node: Node) -> Value | None:
+    if not isinstance(node.op, Matmul):
+        return None
+    a, b = node.inputs
     return reduce(expand_dims(a, -1) * expand_dims(b, -3), "sum", -2)
+
+
+def _is_small(a: Value, b: Value) -> bool:
+    *batch, rows, terms = a.shape
+    sides = rows, terms, b.shape[-1]
+    if sizes.known_at_most(sizes.product((*batch, *sides)), _SMALL_PRODUCT):
+        return True
+    narrow = [n for n in sides if sizes.known_at_most(n, _NARROW)]
+    return len(narrow) >= 2 and sizes.known_at_most(sizes.product(sides), _SMALL_MATRIX)
 
 
 def _is_regular(op: Convolution) -> bool:
@@ -92,12 +130,57 @@ def _attend(node: Node, op: Attention) -> Value:
     return where(reduce(seen, "max", -1, keepdims=True), _call(node, views, order), 0)
 
 
+def _has_blocks(op: Attention, inputs: Sequence[Value]) -> bool:
+    widths = (x.shape[-1] for x in inputs[:3])
+    fits = all(isinstance(n, int) and n <= WIDEST_HEAD for n in widths)
+    is_finite = op.scale is None or math.isfinite(op.scale)
+    return fits and is_finite and op.dropout < 1 and inputs[0].dtype != FLOAT64
+
+
+def _in_blocks(op: Attention, inputs: Sequence[Value]) -> list[Value]:
+    return _blocked(BlockedAttention(op), inputs)
+
+
+def _gradient_in_blocks(op: Attention, result: Value, grad: Value, *inputs: Value) -> list[Value]:
+    mean = reduce(widen(grad) * widen(result), "sum", -1, keepdims=True)
+    operands = *inputs[:3], grad, _in_blocks(op, inputs)[1], mean, *inputs[3:]
+    found = _blocked(BlockedGradient(op), operands)
+    return [reshape(y, x.shape) for x, y in zip(inputs, found, strict=False)]
+
+
+def _blocked(op: BlockedAttention | BlockedGradient, inputs: Sequence[Value]) -> list[Value]:
+    """Rows must lie along memory. Only a mask may be broadcast along them."""
+    mask_at = len(inputs) - 1 - bool(op.attention.dropout) if op.attention.masked else None
+    operands, views = [], []
+    for at, x in enumerate(inputs):
+        small = _with_four_axes(unexpanded(x) if at == mask_at else x, x.shape) if x.ndim else x
+        source, order = view = _unviewed(small)
+        is_dense = not x.ndim or order[-1] == 3 and source.shape[-1] == small.shape[-1]
+        operands.append(_with_four_axes(x, x.shape) if x.ndim else x)
+        views.append(view if is_dense else _whole(small))
+    return _calls(op, operands, views, RESULT_ORDER)
+
+
+def _with_four_axes(x: Value, whole: Shape) -> Value:
+    """`x` broadcasts to `whole`, and still does once both have their leading axes merged."""
+    if x.ndim > 4:
+        x = broadcast_to(x, (*whole[:-3], *x.shape[-3:]))
+        return reshape(x, (sizes.product(x.shape[:-3]), *x.shape[-3:]))
+    return reshape(x, (1,) * (4 - x.ndim) + x.shape)
+
+
 def _call(node: Node, views: Sequence[tuple[Value, Order]], order: Order | None = None) -> Value:
-    (result,), (sources, orders) = node.outputs, zip(*views, strict=True)
-    order = order or tuple(range(result.ndim))
-    stored = Type(tuple(result.shape[axis] for axis in order), result.dtype)
-    op = Library(node.op, orders, tuple(x.type for x in node.inputs), order, stored)
-    return transpose(op(*sources), inverse_order(order))
+    return _calls(node.op, node.inputs, views, order or tuple(range(node.outputs[0].ndim)))[0]
+
+
+def _calls(
+    op: Op, inputs: Sequence[Value], views: Sequence[tuple[Value, Order]], order: Order
+) -> list[Value]:
+    types, (sources, orders) = tuple(x.type for x in inputs), zip(*views, strict=True)
+    results = as_tuple(op.infer(*types))
+    stored = tuple(Type(tuple(y.shape[axis] for axis in order), y.dtype) for y in results)
+    found = as_tuple(Library(op, orders, types, order, stored)(*sources))
+    return [transpose(y, inverse_order(order)) for y in found]
 
 
 def _whole(x: Value) -> tuple[Value, Order]:

@@ -1,84 +1,75 @@
 """The small things that pass between host and device: one copy each way for a whole step."""
 
 import ctypes
+import struct
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from opweld.backends.gpu.devices import Device, torch_dtype
+from opweld.backends.gpu.devices import Device
 from opweld.backends.gpu.expressions import STATUS_WORDS
 from opweld.backends.gpu.toolchain import ALIGNMENT
 from opweld.ir import sizes
-from opweld.ir.dtypes import INT64, UINT8
 from opweld.ir.scalar import Buffer, Failure
-from opweld.ir.sizes import Atom
+
+_STATUS = struct.Struct(f"{STATUS_WORDS}q")
 
 
 class Mailbox:
     """The status words, the `counts` that give sizes, then the inputs that stay on the host.
 
-    Those are seeds, hyperparameters, and an optimizer's step counts. They go by their positions.
+    Those are seeds, hyperparameters, and an optimizer's step counts, all of fixed sizes. They go by
+    their positions. Each call has `size` bytes of its own on the device, at some `address`.
     """
 
     def __init__(
         self,
         device: Device,
         inputs: Mapping[int, Buffer],
-        known: Mapping[Atom, int],
+        written: Collection[int],
         failures: Sequence[Failure],
-        counts: Sequence[Buffer],
+        counts: Collection[Buffer],
     ) -> None:
-        self._failures, self._spans = failures, {}
-        header = STATUS_WORDS * INT64.itemsize if inputs or failures or counts else 0
-        self._counts = {x: header + at * ALIGNMENT for at, x in enumerate(counts)}
-        end = header + len(counts) * ALIGNMENT
-        for position, buffer in inputs.items():
-            count = sizes.evaluate(buffer.bytes, known)
-            self._spans[position] = end, count
-            end += -(-count // ALIGNMENT) * ALIGNMENT
-        self._outgoing, self._incoming = np.zeros((2, end), UINT8)
-        self._sent, self._fetched = self._outgoing.ctypes.data, self._incoming.ctypes.data
-        self._device, self._memory = device, device.empty(end, UINT8)
-        self.status = self._memory[:header].view(torch.int64)
-        spans = {inputs[at]: span for at, span in self._spans.items()}
-        spans |= {x: (start, x.dtype.itemsize) for x, start in self._counts.items()}
-        self.tensors: dict[Buffer, Tensor] = {
-            x: self._memory[start : start + count].view(torch_dtype(x.dtype))
-            for x, (start, count) in spans.items()
-        }
+        self._device, self._failures, self._counts = device, failures, counts
+        self.size = _STATUS.size if inputs or failures or counts else 0
+        self.offsets: dict[Buffer, int] = {}
+        for buffer in (*counts, *inputs.values()):
+            self.offsets[buffer] = self.size
+            self.size += -(-sizes.evaluate(buffer.bytes, {}) // ALIGNMENT) * ALIGNMENT
+        self._spans = [(at, self.offsets[x], sizes.estimate(x.bytes)) for at, x in inputs.items()]
+        self._returning = [span for span in self._spans if span[0] in written]
+        self._content = ctypes.c_char * self.size
 
-    def send(self, addresses: Sequence[int]) -> None:
+    def send(self, address: int, inputs: Sequence[int]) -> None:
         """Also clears the status."""
-        for position, (start, count) in self._spans.items():
-            ctypes.memmove(self._sent + start, addresses[position], count)
-        if len(self._outgoing):
-            self._device.copy(self._memory.data_ptr(), self._sent, len(self._outgoing))
+        if self.size:
+            start = ctypes.addressof(content := self._content())
+            for position, offset, count in self._spans:
+                ctypes.memmove(start + offset, inputs[position], count)
+            self._device.copy(address, start, len(content))
 
-    def receive(self, addresses: Sequence[int] = (), written: Collection[int] = ()) -> None:
-        """Raises if a check has failed, and otherwise brings the `written` inputs home."""
-        returning = [position for position in self._spans if position in written]
+    def receive(self, address: int, inputs: Sequence[int] = ()) -> None:
+        """Raises if a check has failed, and otherwise brings the `inputs` that were written home."""
+        returning = self._returning if inputs else ()
         if returning or self._failures:
-            self._fetch()
-            for position in returning:
-                start, count = self._spans[position]
-                ctypes.memmove(addresses[position], self._fetched + start, count)
+            start = ctypes.addressof(content := self._fetch(address))
+            for position, offset, count in returning:
+                ctypes.memmove(inputs[position], start + offset, count)
+            del content
 
-    def counts(self) -> dict[Buffer, int]:
+    def counts(self, address: int) -> dict[Buffer, int]:
         """Raises if a check has failed."""
         if not self._counts and not self._failures:
             return {}
-        content = self._fetch()
-        return {
-            x: content.view(x.dtype).item(at // x.dtype.itemsize) for x, at in self._counts.items()
-        }
+        content = self._fetch(address)
+        return {x: np.frombuffer(content, x.dtype, 1, self.offsets[x]).item() for x in self._counts}
 
-    def _fetch(self) -> np.ndarray:
-        content = self._incoming
-        self._device.copy(self._fetched, self._memory.data_ptr(), len(content))
+    def _fetch(self, address: int) -> Any:
+        content = self._content()
+        self._device.copy(ctypes.addressof(content), address, self.size)
         self._device.wait()
-        number, *details = content.view(INT64)[:STATUS_WORDS].tolist()
+        number, *details = _STATUS.unpack_from(content)
         if number:
             raise self._failures[number - 1].exception(*details)
         return content

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from opweld.backends.contract import Allocate
-from opweld.backends.gpu.devices import allows_tf32
 from opweld.backends.gpu.frames import Frame
-from opweld.backends.gpu.runner import Runner
+from opweld.backends.gpu.runner import OnHost, Runner
 from opweld.backends.gpu.slots import Slot
 from opweld.ir.sizes import Atom
 
@@ -41,7 +40,7 @@ class Replay:
     def run(
         self,
         addresses: Sequence[int],
-        on_host: Sequence[int],
+        on_host: OnHost,
         known: Mapping[Atom, int],
         allocate: Allocate,
     ) -> list[Any]:
@@ -66,8 +65,10 @@ class Replay:
             if not slot.parent:
                 runner.begin(frame, addresses)
             slot.graph.replay()
+            if (done := slot.number + 1) == len(runner.legs):
+                return runner.finish(frame, done, addresses, allocate)
             if not slot.leg.sizes:
-                return runner.finish(frame, len(runner.legs), addresses, allocate)
+                return runner.finish(frame.fork({}), done, addresses, allocate)
             slot = self._slot({**slot.known, **runner.read_sizes(slot.leg, frame)}, slot)
             if not self._has_graph(slot, addresses):
                 results = runner.finish(frame.fork(slot.known), slot.number, addresses, allocate)
@@ -75,9 +76,7 @@ class Replay:
                 return results
 
     def _slot(self, known: Mapping[Atom, int], parent: Slot | None) -> Slot:
-        # A graph holds the kernels that the precision chose.
-        cudnn: Any = torch.backends.cudnn
-        key: Hashable = *known.values(), parent or (allows_tf32(), cudnn.conv.fp32_precision)
+        key: Hashable = *known.values(), parent or _precisions()
         old = self._slots.pop(key, None)
         slot = self._slots[key] = old or Slot(self.runner, known, parent)
         slot.last_call = self._calls
@@ -120,3 +119,9 @@ class Replay:
             reason = str(error).strip().partition("\n")[0]
             message = "opweld launches a step's kernels one by one: its CUDA graph failed with"
             warnings.warn(f"{message} {reason}", RuntimeWarning, stacklevel=2)
+
+
+def _precisions() -> tuple[str, str]:
+    """A graph holds the kernels that these chose. They also follow `allow_tf32` and its like."""
+    get = torch._C._get_fp32_precision_getter
+    return get("cuda", "matmul"), get("cuda", "conv")

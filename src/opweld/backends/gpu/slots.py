@@ -1,6 +1,5 @@
 """The calls that reach one leg with one set of sizes, and their CUDA graph if they have one."""
 
-import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -12,15 +11,16 @@ from opweld.backends.gpu.cuda_graphs import Lanes
 from opweld.backends.gpu.frames import Frame
 from opweld.backends.gpu.kernels import Launch
 from opweld.backends.gpu.lanes import Turn, plan_turns
-from opweld.backends.gpu.runner import Runner
+from opweld.backends.gpu.legs import BYTES_PER_LAUNCH
+from opweld.backends.gpu.runner import OnHost, Runner
 from opweld.ir import sizes
 from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Atom
 
-# A launch from Python takes about as long as copying this much.
-BYTES_PER_LAUNCH = 2**23
 # A step whose state moves more often than this is not recorded again.
 MOST_RECORDINGS = 8
+# Replaying a graph takes as long as starting this many kernels.
+_REPLAY_STARTS = 2
 
 
 class Recorded(NamedTuple):
@@ -43,11 +43,12 @@ class Slot:
         self.runner, self.known, self.parent = runner, known, parent
         self.number: int = parent.number + 1 if parent else 0
         self.leg = runner.legs[self.number]
+        self._is_worth_it: bool | None = None
         self.graph: Recorded | None = None
         self.threads = threading.local()
         self.last_call = self._recordings = 0
         self._seen: list[int] | None = None
-        self._on_host: Sequence[int] = ()
+        self._on_host: OnHost = ()
         self._copied: list[int] = []
         self._stream: Any = None
 
@@ -55,11 +56,11 @@ class Slot:
     def held_bytes(self) -> int:
         return self._scratch_bytes + self._own_bytes()
 
-    def fits(self, addresses: Sequence[int], on_host: Sequence[int]) -> bool:
+    def fits(self, addresses: Sequence[int], on_host: OnHost) -> bool:
         """Whether a graph made for the last call suits this one. It learns which inputs move."""
         seen, self._seen = self._seen, list(addresses)
         if seen is None or on_host != self._on_host:
-            self._on_host, self._copied = on_host, []
+            self._on_host, self._copied, self._is_worth_it = on_host, [], None
             return False
         for at in (*on_host, *self._copied, *self.runner.unused):
             seen[at] = addresses[at]
@@ -67,6 +68,7 @@ class Slot:
             return True
         moved = (at for at, address in enumerate(addresses) if address != seen[at])
         self._copied += [at for at in moved if at not in self.runner.written]
+        self._is_worth_it = None
         return False
 
     def wants_graph(self) -> bool:
@@ -74,8 +76,12 @@ class Slot:
             return False
         if 0 in self.known.values() or not self.leg.actions:  # It may launch nothing at all.
             return False
-        saved = (len(self.runner.actions) - len(self._own()) - 1) * BYTES_PER_LAUNCH
-        return bool(self.parent) or saved > 0 and self._own_bytes() < saved
+        if self.parent:
+            return self.leg.may_record
+        if self._is_worth_it is None:
+            saved = _saved_starts(self.runner, len(self._copied)) * BYTES_PER_LAUNCH
+            self._is_worth_it = self._own_bytes() < saved
+        return self._is_worth_it
 
     def discard(self) -> None:
         if self.graph:
@@ -94,12 +100,15 @@ class Slot:
                 frame = self.parent.graph.frame.fork(self.known)
             else:
                 frame = runner.frame(addresses, self._on_host, self.known, self._copied)
-            for buffer in self.leg.leftovers:
-                if buffer not in frame.tensors:
-                    frame.tensors[buffer] = frame.new(buffer)
-            plan = list(plan_turns(self.leg.actions, lambda buffer: frame.size(buffer.bytes)))
+            leg = self.leg
+            frame.words.update(leg.numbers(frame.known))
+            plan = list(plan_turns(leg.actions, lambda buffer: frame.size(buffer.bytes)))
+            for arena in leg.lasting, leg.scratch_for((x.action for x in turns) for turns in plan):
+                frame.owners[arena] = arena.claim(frame)
+            for buffer in leg.results:
+                frame.provide(buffer)
             replay = runner.device.record(
-                lambda lanes: self._work(plan, frame.fork({}), lanes),
+                lambda lanes: self._work(plan, frame, lanes),
                 {x.lane for turns in plan for x in turns if not isinstance(x.action.step, Launch)},
             )
         self.graph = Recorded(frame, replay)
@@ -107,29 +116,38 @@ class Slot:
     def follow(self) -> None:
         """Makes the current stream the one on which the graph's memory is used."""
         assert self.graph
-        frame = self.graph.frame
-        tensors = itertools.chain([frame.mailbox.status], frame.tensors.values())
-        self._stream = self.runner.device.follow(self._stream, tensors)
+        owners = self.graph.frame.owners.values()
+        self._stream = self.runner.device.follow(self._stream, owners)
 
     def _work(self, plan: Sequence[list[Turn]], frame: Frame, lanes: Lanes) -> None:
         for turns in plan:
             for action, lane, after in turns:
                 with lanes.turn(lane, after, not isinstance(action.step, Launch)) as stream:
-                    self.runner.perform(action, frame, stream)
+                    action.perform(frame, stream)
             lanes.meet()
             for turn in turns:
                 for buffer in turn.action.frees:
-                    frame.tensors.pop(buffer, None)
+                    frame.free(buffer)
 
     @cached_property
     def _scratch_bytes(self) -> int:
         return self.runner.scratch_bytes({**self.runner.settled, **self.known})
 
-    def _own(self) -> list[Buffer]:
-        program = self.runner.program
-        results = (program.outputs[at] for at in self.runner.results)
-        return [*(program.inputs[at] for at in self._copied), *results]
-
     def _own_bytes(self) -> int:
-        known = {**self.runner.settled, **self.known}
-        return sum(sizes.estimate(sizes.substitute(x.bytes, known)) for x in self._own())
+        runner, known = self.runner, {**self.runner.settled, **self.known}
+        own = *(runner.program.inputs[at] for at in self._copied), *_recorded_results(runner)
+        return sum(sizes.estimate(sizes.substitute(x.bytes, known)) for x in own)
+
+
+def can_gain(runner: Runner) -> bool:
+    return runner.legs[0].may_record and _saved_starts(runner, 0) > 0
+
+
+def _saved_starts(runner: Runner, moving_inputs: int) -> int:
+    """A replay and each copy take a start of their own."""
+    starts = sum(action.starts for leg in runner.legs if leg.may_record for action in leg.actions)
+    return starts - moving_inputs - len(_recorded_results(runner)) - _REPLAY_STARTS
+
+
+def _recorded_results(runner: Runner) -> list[Buffer]:
+    return [buffer for leg in runner.legs if leg.may_record for buffer in leg.results]

@@ -15,8 +15,10 @@ from opweld.ir.sizes import Atom, Binary, Size, Variable
 
 # The most elements in one value. A row up to this long stays in registers from nest to nest.
 LARGEST_BLOCK = 4096
+# Where each of so few programs has a multiprocessor to itself, larger blocks wait less often.
+FEW_PROGRAMS, LARGEST_LONE_BLOCK = 64, 8192
 # The terms of a segment that are taken at once lie between these, whatever its typical length.
-FEWEST_TERMS, MOST_TERMS = 4, 32
+FEWEST_TERMS, MOST_TERMS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,13 @@ def wanted_length(loop: Loop) -> int:
 
 
 def plan(
-    loops: Sequence[Loop], dense: bool, taken: BlockShape, reserved: int, spare: int
+    largest: int, loops: Sequence[Loop], dense: bool, taken: BlockShape, reserved: int, spare: int
 ) -> list[Level]:
     """Shares the room in a block among `loops`, the innermost first.
 
     Outer loops have `taken` some of it. `reserved` elements and `spare` axes are for inner ones.
     """
-    room = LARGEST_BLOCK // math.prod(taken) // reserved
+    room = largest // math.prod(taken) // reserved
     axes = RANK - sum(length > 1 for length in taken) - spare
     levels: list[Level] = []
     for loop in reversed(loops):
@@ -72,9 +74,11 @@ class Loops:
     from its registers.
     """
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, tasks: Size) -> None:
         self.evaluator, self.f = evaluator, evaluator.f
-        self.has_segments = self.has_products = False
+        self.largest = (
+            LARGEST_LONE_BLOCK if sizes.estimate(tasks) <= FEW_PROGRAMS else LARGEST_BLOCK
+        )
         self._axes: dict[Hashable, int] = {}
         self._covering: dict[Hashable, Variable] = {}
 

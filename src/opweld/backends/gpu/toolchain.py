@@ -1,6 +1,7 @@
 """Hands a kernel's text to Triton: to compile for a GPU, or to run in its interpreter."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import hashlib
@@ -25,13 +26,14 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from opweld.backends.gpu.cuda_driver import Launcher
 from opweld.backends.gpu.kernels import KernelText
+from opweld.ir.dtypes import BFLOAT16, FLOATS
 
 # Every kernel counts on pointers that are multiples of this, so that it can load whole vectors.
 ALIGNMENT = 16
 
 # The same operations must give the same bits in every kernel, and keep subnormal numbers.
-# More stages would load a product's rows ahead of their turn, into further shared memory.
-_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_stages": 1}
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_KINDS = dict.fromkeys(FLOATS, "fp") | {BFLOAT16: "bf"}
 # The interpreter is quick only on the reductions that it knows by these functions.
 _COMBINERS = {
     "add": tl.standard._sum_combine,
@@ -89,23 +91,28 @@ def interpreted(source: KernelText) -> Launcher:
     function = InterpretedFunction(_define(source, _INTERPRETED_NAMES))
     dtypes = [getattr(torch, dtype.name) for dtype in source.pointers]
 
-    def launch(stream: int, tasks: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
-        pointers = (x.view(dtype) for x, dtype in zip(tensors, dtypes, strict=True))
+    def launch(stream: int, tasks: int, words: Sequence[int]) -> None:
+        pointers = list(map(_first_element, words, dtypes))
         with _language, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            function[tasks,](*pointers, *numbers)
+            function[tasks,](*pointers, *words[len(dtypes) :])
 
     return launch
 
 
+def _first_element(address: int, dtype: torch.dtype) -> Tensor:
+    """The interpreter takes nothing but the address and the dtype from a tensor."""
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+
+
 def _compile(source: KernelText, capability: int) -> Any:
     function = triton.JITFunction(_define(source, _COMPILED_NAMES))
-    pointers = [f"*{'fp' if x.kind == 'f' else x.kind}{8 * x.itemsize}" for x in source.pointers]
+    pointers = [f"*{_KINDS.get(x, x.kind)}{8 * x.itemsize}" for x in source.pointers]
     signature = dict(zip(function.arg_names, pointers + ["i64"] * source.numbers, strict=True))
     aligned = {(at,): [["tt.divisibility", ALIGNMENT]] for at in range(len(pointers))}
     return triton.compile(
         triton.compiler.ASTSource(function, signature, attrs=aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": source.warps, **_OPTIONS},
+        options={"num_warps": source.warps, "num_stages": source.stages, **_OPTIONS},
     )
 
 
@@ -115,7 +122,7 @@ def _define(source: KernelText, functions: dict[str, Any]) -> Any:
     linecache.cache[name] = len(source.text), None, source.text.splitlines(True), name
     names = {"__name__": __name__, "tl": tl, **_COMBINERS, **functions}
     exec(compile(source.text, name, "exec"), names)  # noqa: S102 (it holds no text of the user's)
-    return names["kernel"]
+    return names[source.name]
 
 
 # Triton takes annotations for types of its own, so these have none.

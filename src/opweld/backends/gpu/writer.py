@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from opweld.ir.dtypes import BFLOAT16, BOOL, INT16, UINT8, DType
+from opweld.ir.dtypes import BFLOAT16, BOOL, FLOATS, INT16, UINT8, DType
 
 # Every value is a scalar, or has this many axes.
 RANK = 4
@@ -42,12 +41,14 @@ class Block:
 
 
 class Function:
-    def __init__(self) -> None:
+    def __init__(self, numbers: Iterator[int]) -> None:
         self.root = Scope(0)
         # The most elements in any value, which decides how many threads run the function.
         self.largest = 1
+        # How many registers each floating value takes, in all threads together.
+        self.floats: dict[str, int] = {}
         self._known: dict[Hashable, Block] = {}
-        self._numbers = itertools.count()
+        self._numbers = numbers
 
     def new_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -56,6 +57,8 @@ class Function:
         block = Block(self.new_name("v"), dtype, shape, scope)
         scope.lines.append(f"{block} = {code}")
         self.largest = max(self.largest, math.prod(shape))
+        if dtype in FLOATS:
+            self.floats[block.name] = math.prod(shape) * max(1, dtype.itemsize // 4)
         return block
 
     def once(

@@ -8,7 +8,7 @@ import numpy as np
 
 from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, FLOATS, INT32, accumulator
-from opweld.ir.graph import Value, reject
+from opweld.ir.graph import Node, Op, Type, Value, reject
 from opweld.ops.control.within import Spans, spans_of, whole_spans
 from opweld.ops.math import random
 from opweld.ops.math.statistics import positions
@@ -58,6 +58,13 @@ class Attention(AttentionBase):
             weights = np.where(kept, weights / (1 - self.dropout), 0)
         return weights @ values
 
+    def gradient(self, node: Node, grad: Value) -> list[Value | None]:
+        (result,), inputs = node.outputs, node.inputs
+        whole = AttentionGradient(self.scale, self.causal, self.masked, self.dropout)
+        has_floats = any(x.dtype in FLOATS for x in inputs[3:])
+        rest = self.gradients(result, grad, inputs)[3:] if has_floats else [None] * len(inputs[3:])
+        return [*whole(result, grad, *inputs), *rest]
+
     def _scores(self, products: Value, inputs: Sequence[Value]) -> Value:
         scores, last = products * self._factor(inputs[0]), products.ndim - 1
         if self.masked and inputs[3].dtype == BOOL:
@@ -96,6 +103,30 @@ class Attention(AttentionBase):
             return starts, stops
         own = cast(reshape(iota(count), (1,) * (starts.ndim - 2) + (count, 1)), INT32)
         return (maximum(starts, own), stops) if swapped else (starts, minimum(stops, own + 1))
+
+
+@dataclass(frozen=True)
+class AttentionGradient(Op):
+    """Takes the result of an `attention`, its gradient and its inputs.
+
+    It gives the gradients of the queries, keys and values. A back end may keep it whole.
+    """
+
+    scale: float | None
+    causal: bool
+    masked: bool
+    dropout: float
+    name = "attention_gradient"
+
+    @property
+    def attention(self) -> Attention:
+        return Attention(self.scale, self.causal, self.masked, self.dropout)
+
+    def infer(self, result: Type, grad: Type, *inputs: Type) -> tuple[Type, ...]:
+        return inputs[:3]
+
+    def decompose(self, result: Value, grad: Value, *inputs: Value) -> list[Value]:
+        return [x for x in self.attention.gradients(result, grad, inputs)[:3] if x is not None]
 
 
 def _share_heads(x: Value, queries: Value) -> Value:

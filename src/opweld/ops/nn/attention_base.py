@@ -36,12 +36,14 @@ class AttentionBase(Op):
         return cast(matmul(rows(weights), widen(inputs[2])) * scale, inputs[0].dtype)
 
     def gradient(self, node: Node, grad: Value) -> list[Value | None]:
+        return self.gradients(node.outputs[0], grad, node.inputs)
+
+    def gradients(self, result: Value, grad: Value, inputs: Sequence[Value]) -> list[Value | None]:
         """Keeps two numbers for each query, and computes the weights again from them."""
-        inputs = node.inputs
         queries, keys, values = map(widen, inputs[:3])
         scores, _, shift, scale = self._statistics(inputs)
         g = widen(grad) * scale  # which spares each weight that factor
-        mean = reduce(g * widen(node.outputs[0]), "sum", -1, keepdims=True)
+        mean = reduce(g * widen(result), "sum", -1, keepdims=True)
         columns = _hint(self._spans_of_keys(inputs, mean) if _has_spans(scores) else None)
 
         # Short sequences hold one head's square in cache. Long ones take a block of keys at a time,

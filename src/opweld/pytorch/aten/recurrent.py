@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.graph import Graph, Type, Value
+from opweld.ir.source import current_source
 from opweld.ops import where
 from opweld.ops.primitives.products import matmul
 from opweld.ops.primitives.views import transpose
@@ -19,6 +21,8 @@ from opweld.runtime.control.recurrence import recur
 
 # Steps that are written out fuse with each other, but each adds to the time of compiling.
 _LONGEST_UNROLLED = 8
+# On a GPU, one program takes each sequence, and reads all of the hidden weight in every step.
+_GPU_WEIGHT_BYTES = 2**20
 
 _library = torch.library.Library("opweld", "FRAGMENT")
 _library.define(
@@ -85,9 +89,9 @@ def _stack_of_layers(
 
 
 def _suits_a_loop(x: Tensor, first: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
-    """The loop runs on the host, in one dtype, and only its length and rows may vary."""
-    widths = *(y.shape[-1] for y in (x, *first)), *(n for y in weights for n in y.shape)
-    is_plain = x.is_cpu and x.is_floating_point() and not torch.is_autocast_enabled("cpu")
+    """The loop runs in one dtype, and only its length and rows may vary."""
+    widths = (n for y in weights for n in y.shape)
+    is_plain = x.is_floating_point() and not torch.is_autocast_enabled(x.device.type)
     is_alike = all(y.dtype == x.dtype for y in (*first, *weights))
     return is_plain and is_alike and all(type(n) is int for n in widths)
 
@@ -97,7 +101,16 @@ def _as_loops(cell: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
     is_packed = x.ndim == 2
     state, weights, *settings = rest[1:] if is_packed else rest[:-1]
     first = [state] if isinstance(state, Tensor) else state
-    if not _suits_a_loop(x, first, weights):
+    axis = 0 if is_packed else int(rest[-1])
+    if not is_packed and type(x.shape[axis]) is int and x.shape[axis] <= _LONGEST_UNROLLED:
+        return None
+    suits = _suits_a_loop(x, first, weights)
+    if x.is_cuda and not (suits and weights[1].numel() * x.element_size() <= _GPU_WEIGHT_BYTES):
+        message = (
+            "on a GPU, cuDNN is faster for a recurrent layer that is this wide or under autocast"
+        )
+        raise Unsupported(f"{message}; call it outside the compiled function", current_source())
+    if not suits:
         return None
     if is_packed:
         if not (packing := packing_of(rest[0])):
@@ -105,9 +118,6 @@ def _as_loops(cell: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
         padded = packing.pad(x, 0.0, packing.present.shape[0])
         y, finals = _stack_of_layers(cell, padded, packing.present, first, weights, *settings)
         return packing.pack(y), *finals
-    axis = int(rest[-1])
-    if type(x.shape[axis]) is int and x.shape[axis] <= _LONGEST_UNROLLED:
-        return None
     private.check(x.shape[axis] > 0, lambda: f"{cell} needs at least one step")
     y, finals = _stack_of_layers(cell, x.transpose(0, axis), None, first, weights, *settings)
     return y.transpose(0, axis), *finals

@@ -10,7 +10,7 @@ from opweld.ir.scalar import Buffer
 from opweld.ir.sizes import Variable
 from opweld.schedule import cost
 from opweld.schedule.cost import Demand
-from opweld.schedule.fuse.blocks import block_heights, block_points
+from opweld.schedule.fuse.blocks import block_heights
 from opweld.schedule.fuse.rows import Cut, legal_cuts
 from opweld.schedule.machine import Machine
 from opweld.schedule.reshaping import own_stride, step_length
@@ -91,7 +91,7 @@ def _demand_of(stage: Stage, cut: Cut, cycles: float, machine: Machine) -> Deman
             shared += min(count, elements * access.dtype.itemsize)
             continue
         moved, widest = moved + count, max(widest, count)
-        if count > machine.level1_bytes and not (stage.is_matmul or machine.is_gpu):
+        if count > machine.level1_bytes and not stage.is_matmul:
             step = abs(sizes.estimate(own_stride(access.address, rows[-1]) or 0))
             others = (x for x in stage.counts if x in leaves and x not in rows)
             if step and any(step_length(access.address, x) > step for x in others):  # type: ignore[arg-type]
@@ -101,7 +101,7 @@ def _demand_of(stage: Stage, cut: Cut, cycles: float, machine: Machine) -> Deman
         if cut.matmul_rows
         else 0
     )
-    block = block_points(stage) if machine.is_gpu else 0
+    block = sizes.estimate(stage.points) if machine.is_gpu else 0
     return Demand(
         cycles, cycles * (cut.width > 1), refills, moved, widest, pieces, shared, 1, block
     )
@@ -138,8 +138,6 @@ def _price_blocks(
     prices = []
     for height in [chunk] if chunk and cut.whole_chunks else block_heights(cut, alignment(cut)):
         work = outside + cost.block_cycles(cut.demand, rows, height, cut.is_ragged, reused, machine)
-        if cut.matmul_rows:
-            work += cut.demand.cycles * max(0, machine.fewest_product_rows / height - 1)
         tasks = math.ceil(rows / (chunk or height))
         cycles = cost.kernel_cycles(work, tasks, machine, may_grow=may_grow)
         prices.append(Price(cycles, height, tasks * (1 if isinstance(cut.extent, int) else 4)))

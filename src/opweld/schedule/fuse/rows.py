@@ -42,8 +42,6 @@ class Cut:
     # Whether a GPU's rows have loops of loaded length. They wait on memory, so a chunk of them, one
     # after another, would be slow.
     is_ragged: bool = False
-    # Whether it has a GPU's product. In a loop over a chunk's tiles, all weights would stay on chip.
-    holds_weights: bool = False
     demand: Demand = field(default_factory=Demand)
 
     def row(self, stage: Stage, at: Mapping[Variable, Size] | None = None) -> Size:
@@ -89,9 +87,6 @@ def legal_cuts(stage: Stage, machine: Machine) -> Iterator[Cut]:
         cut.is_flat, cut.is_ragged = all(joinable[first:last]), is_ragged
         if stage.packs and not cut.is_flat and _is_turned_along(stage, variables[:-1]):
             continue  # It could no longer be transposed in registers.
-        cut.holds_weights = machine.is_gpu and stage.is_matmul
-        if cut.holds_weights and loops[last] not in reused:
-            continue  # `tl.dot` takes whole rows
         if variables[-1] is stage.lane:
             if not cut.is_flat:
                 continue
@@ -132,8 +127,6 @@ def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
     # Chunks are counted from the start of a period.
     if periods and any(x.chunk is not None and x.period is None for x in (a, b)):
         return None
-    if chunks and (a.holds_weights or b.holds_weights):
-        return None
     whole_chunks = a.whole_chunks or b.whole_chunks
     for writer, reader, load in accesses:
         writing, reading = (a, b) if writer in a.variables else (b, a)
@@ -157,7 +150,6 @@ def combine(a: Cut, b: Cut, accesses: Iterable[Access]) -> Cut | None:
         max(a.width, b.width),
         a.is_flat and b.is_flat,
         is_ragged,
-        a.holds_weights or b.holds_weights,
         a.demand.beside(b.demand),
     )
 

@@ -29,7 +29,7 @@ from opweld.schedule.reshaping import (
 from opweld.schedule.stages import Stage, places
 
 # One set of vector accumulators takes this many terms, which bounds the rounding error.
-LANE_RUN = 16384
+LANE_RUN, _GPU_RUN = 16384, 2048
 # The same for terms that are added one after another.
 SERIAL_RUN = 256
 # Attention's backward holds at most this many partial gradients of the queries.
@@ -88,8 +88,10 @@ def fold_stages(
         # A GPU leaves long products to its library.
         chunk = None if packer.machine.is_gpu else _matmul_chunk(stage, fold, shared)
     elif is_plain and leads:
-        is_run = trails and len(fold.loops) == 1
-        chunk = LANE_RUN if is_run else shared or _column_chunk(stage, fold, packer.machine)
+        if trails and len(fold.loops) == 1:
+            chunk = _run_chunk(fold, packer.machine)
+        else:
+            chunk = shared or _column_chunk(stage, fold, packer.machine)
     if chunk is not None and not sizes.known_at_most(fold.loops[0].count, chunk):
         stages = _chunked(stage, fold, chunk, is_plain and trails)
     elif is_plain:
@@ -195,6 +197,14 @@ def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:
     # A long one is a power of two, which divides a batch of images evenly and as other chunks do.
     least = sizes.minimum(least, sizes.maximum(256, 512 * (least // 512)))
     return shared or _chunk_length(fold.loops, sizes.maximum(least, _ample_chunk(fold)))
+
+
+def _run_chunk(fold: Fold, machine: Machine) -> Size:
+    """A GPU's program waits for each block of a run in turn, so only very long runs have several."""
+    if not machine.is_gpu:
+        return LANE_RUN
+    is_long = sizes.estimate(fold.loops[0].count) > _GPU_RUN * _GPU_RUN
+    return LANE_RUN if is_long else _GPU_RUN
 
 
 def _column_chunk(stage: Stage, fold: Fold, machine: Machine) -> Size:

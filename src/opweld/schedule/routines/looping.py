@@ -23,7 +23,7 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
     assert isinstance(op, Steps)
     states = call.writes[: op.states]
     length, rows = op.types[0].shape[0] - 1, op.types[0].shape[1]
-    height = _height(rows, machine.cores)
+    height = 1 if machine.is_gpu else _height(rows, machine.cores)
     (blocks, block), (steps, time) = (
         loop("block", sizes.ceil_divide(rows, height)),
         loop("step", length),
@@ -45,6 +45,10 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
     (body,) = step.steps
     assert isinstance(body, Kernel)
     most: dict[Atom, Size] = {op.rows: height}
+    private = {
+        x: dataclasses.replace(x, shape=tuple(sizes.substitute(n, most) for n in x.shape))
+        for x in body.private
+    }
     scratch = body.scratch and dataclasses.replace(
         body.scratch,
         shape=(sizes.minimum(THREADS, blocks.count), sizes.substitute(body.scratch.shape[1], most)),
@@ -52,10 +56,10 @@ def loop_kernels(call: Call, step: Program, machine: Machine) -> list[Kernel]:
     looped = Kernel(
         (blocks,),
         (steps,),
-        _moved(body.nests, places, {op.rows: own_rows}),
+        _moved(body.nests, places | {x: (y, 0) for x, y in private.items()}, {op.rows: own_rows}),
         sizes.substitute(body.cycles, {op.rows: rows}) * length,
         body.nodes,
-        {x: sizes.substitute(offset, most) for x, offset in body.private.items()},
+        {private[x]: sizes.substitute(offset, most) for x, offset in body.private.items()},
         scratch,
         stack_bytes=body.stack_bytes,
     )

@@ -7,6 +7,7 @@ are computed for a tile of sorted edges at a time, and added to their destinatio
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -32,7 +33,9 @@ from opweld.transforms.indexing.spreads import fans_out
 from opweld.transforms.rewriting import remake, rewrite
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
-RUN, GPU_RUN = 1024, 256
+RUN = 1024
+# A GPU's kernel lasts as long as its longest loop, over a run or over one destination's runs.
+SHORTEST_GPU_RUN, GPU_RUNS_PER_EDGE = 32, 100
 # A chunk of a sweep has at least this many edges, to outweigh its partial sums of weights' gradients.
 SHORTEST_CHUNK = 256
 # An index that moves fewer elements than this, in all its scatters, is not worth sorting.
@@ -213,6 +216,11 @@ def _by_chunks(orders: EdgeOrders, depth: int, node: Node) -> Value:
     return SegmentReduce(kind, axis, 1)(base, sums, first, where(stops > starts, last + 1, first))
 
 
+def _gpu_run(edges: Size, degree: int) -> int:
+    balanced = math.isqrt(sizes.estimate(edges) // GPU_RUNS_PER_EDGE)
+    return min(sizes.power_of_two(max(balanced, SHORTEST_GPU_RUN)), RUN)
+
+
 def _by_segments(orders: EdgeOrders, for_gpu: bool, node: Node) -> Value:
     assert isinstance(node.op, ScatterReduce)
     (base, index, source), kind, axis = node.inputs, node.op.kind, node.op.axis
@@ -224,7 +232,7 @@ def _by_segments(orders: EdgeOrders, for_gpu: bool, node: Node) -> Value:
         return base + cast(along_axis(stops - starts, axis, base.ndim), base.dtype)
     terms = orders.reorder(source, axis, order)
     degree = max(1, sizes.estimate(edges) // max(1, sizes.estimate(count)))
-    run = GPU_RUN if for_gpu else RUN
+    run = _gpu_run(edges, degree) if for_gpu else RUN
     if sizes.known_at_most(edges, run):
         return SegmentReduce(kind, axis, degree)(base, terms, starts, stops)
 
@@ -245,4 +253,6 @@ def _by_segments(orders: EdgeOrders, for_gpu: bool, node: Node) -> Value:
     spare = SegmentReduce(kind, axis, run if for_gpu else 1)(nothing, terms, cuts, ends)
     first_spare = run_at(starts) + 1
     own = SegmentReduce(kind, axis, degree)(base, terms, starts, minimum(stops, first_spare * run))
-    return SegmentReduce(kind, axis, 1)(own, spare, first_spare, run_at(stops))
+    return SegmentReduce(kind, axis, degree if for_gpu else 1)(
+        own, spare, first_spare, run_at(stops)
+    )
