@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
+import math
 import re
 import sys
 
@@ -155,9 +155,36 @@ def written_for(function, *shapes):
 @pytest.mark.parametrize("axes", [(0, 2, 3), (0, 1, 2), (1,), (0,), (0, 1, 2, 3)])
 def test_no_large_reduction_takes_one_term_at_a_time(axes):
     for launch in written_for(lambda x: ops.var(x, axes), (32, 64, 56, 56)):
-        steps = re.findall(r"^( +)for step.*, (\d+)\):", launch.source.text, re.MULTILINE)
-        for (indent, step), (following, _) in itertools.pairwise([*steps, ("", "")]):
-            assert step != "1" or len(following) > len(indent), "an innermost loop takes blocks"
+        lengths = re.findall(r"tl.arange\(0, (\d+)\)", launch.source.text)
+        assert "for step" not in launch.source.text or math.prod(map(int, lengths)) >= 1024
+
+
+@pytest.mark.parametrize("shape", [(3, 2**20), (2, 2**15, 64)])
+def test_a_long_sum_with_few_results_is_shared_among_programs(shape):
+    assert written_for(lambda x: ops.sum(x, 1), shape)[0].tasks >= 256
+
+
+@pytest.mark.parametrize("shape", [(2, 17_000), (2, 1100, 5)])
+def test_long_reductions_with_few_results(device, shape):
+    assert_like_cpu(device, lambda x: (ops.softmax(x, 1), ops.var(x, 1)), floats(*shape))
+
+
+def test_a_transposing_copy_reads_and_writes_whole_lines():
+    (launch,) = written_for(lambda x: ops.transpose(x, (0, 2, 1)), (128, 32, 1024))
+    assert launch.tasks != 1024, "each would take one element of every line"
+
+
+def test_small_work_that_shares_only_numbers_gets_a_program_for_each_part(device):
+    def function(rate, a, b, c):
+        return [ops.exp(rate) * x for x in (a, b, c)]
+
+    run = assert_like_cpu(device, function, floats(), floats(3), floats(5), floats(7))
+    (launch,) = launches(run)
+    assert launch.tasks >= 3
+
+
+def test_a_size_from_data_needs_no_check_beside_it(device):
+    assert_like_cpu(device, ops.nonzero, floats(7) > 0)
 
 
 def test_each_segment_has_a_warp_of_its_own():

@@ -88,8 +88,7 @@ def test_gradient_accumulation(on_device):
 def test_a_replayed_step_follows_its_inputs_and_survives_a_bad_index(on_device, monkeypatch):
     monkeypatch.setattr(library_ops, "_SMALL_PRODUCT", 0)  # or it has too few kernels for a graph
     model = scored(
-        nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3)),
-        F.cross_entropy,
+        nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3), nn.Linear(3, 3)), F.cross_entropy
     )
     twin = copy.deepcopy(model)
     optimizers = [ADAMW(x.parameters()) for x in (on_device(model), twin)]

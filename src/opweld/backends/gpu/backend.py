@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from opweld.backends.contract import Compilation, Job
 from opweld.backends.gpu.devices import Device
 from opweld.backends.gpu.executable import GpuExecutable
-from opweld.backends.gpu.library_ops import as_sum_of_products, hand_over_product, keep_whole
+from opweld.backends.gpu.library_ops import attend_without_statistics, hand_over_product, keep_whole
 from opweld.backends.gpu.scatters import parallelize_scatters
 from opweld.ir.graph import Graph
 from opweld.schedule.cost import GraphCosts
@@ -41,7 +41,7 @@ MACHINE = Machine(
 
 def _prepare_step(step: Graph) -> Graph:
     """One program runs a recurrent layer's step, products and all."""
-    return rewrite(simplify(optimize(to_prim(step), RewriteLog())), as_sum_of_products)
+    return optimize(to_prim(step), RewriteLog())
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class GpuBackend:
         # Simplifying may turn one op into a scatter or a product, so it also comes first.
         graph = simplify(split_totals(move_onto_few_edges(sort_partitions(to_prim(graph)))))
         graph = parallelize_scatters(graph, GraphCosts(MACHINE), job.updates)
-        return rewrite(simplify(graph), hand_over_product)
+        return rewrite(attend_without_statistics(simplify(graph)), hand_over_product)
 
     def load(self, job: Job, compilation: Compilation) -> GpuExecutable:
         return GpuExecutable(job, compilation, self.device)

@@ -29,12 +29,13 @@ class Arena:
         self.buffers = list(itertools.chain(*slots))
         self._rooms = [picker({rooms[buffer] for buffer in slot}) for slot in slots]
         self._starts = picker(at for at, slot in enumerate(slots) for _ in slot)
-
-    def widths(self, words: Mapping[object, int]) -> list[int]:
-        return [max(rooms(words)) for rooms in self._rooms]
+        self._latest: tuple[object, list[int]] = None, []
 
     def claim(self, frame: Frame) -> Tensor:
-        widths = self.widths(frame.words)
+        known, widths = self._latest
+        if known != frame.known:
+            widths = [max(rooms(frame.words)) for rooms in self._rooms]
+            self._latest = dict(frame.known), widths
         memory = frame.device.empty(sum(widths), UINT8)
         starts = list(itertools.accumulate(widths, initial=memory.data_ptr()))
         frame.words.update(zip(self.buffers, self._starts(starts), strict=True))

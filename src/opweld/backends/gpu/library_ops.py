@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from opweld.backends.gpu.attention import (
     RESULT_ORDER,
@@ -12,7 +13,7 @@ from opweld.backends.gpu.attention import (
 )
 from opweld.ir import sizes
 from opweld.ir.dtypes import BOOL, FLOAT64, FLOATS, HALVES
-from opweld.ir.graph import Form, Node, Op, Type, Value, as_tuple
+from opweld.ir.graph import Form, Graph, Node, Op, Type, Value, as_tuple
 from opweld.ir.sizes import Shape
 from opweld.ops.nn.attention import Attention, AttentionGradient
 from opweld.ops.nn.convolutions import Convolution
@@ -29,6 +30,7 @@ from opweld.ops.primitives.views import (
     reshape,
     transpose,
 )
+from opweld.transforms.rewriting import rewrite_nodes
 
 Order = tuple[int, ...]
 _SMALL_PRODUCT, _SMALL_MATRIX, _NARROW = 2**21, 2**13, 16
@@ -77,6 +79,24 @@ def keep_whole(node: Node) -> Value | Sequence[Value] | None:
     return None
 
 
+def attend_without_statistics(graph: Graph) -> Graph:
+    """Where no gradient needs ours, PyTorch's kernels are faster for plain attention in halves."""
+
+    def is_plain(node: Node) -> bool:
+        if not isinstance(node.op, Library) or not isinstance(node.op.inner, BlockedAttention):
+            return False
+        is_half = node.outputs[0].dtype in HALVES
+        return is_half and len(node.inputs) == 3 and not uses[node.outputs[1]]
+
+    def rule(node: Node) -> list[Value]:
+        op: Any = node.op
+        plain = replace(op, inner=op.inner.attention, results=op.results[:1])
+        return [plain(*node.inputs), node.outputs[1]]
+
+    uses = graph.uses()
+    return rewrite_nodes(graph, set(filter(is_plain, graph.nodes)), rule)
+
+
 def hand_over_product(node: Node) -> Value | None:
     if not isinstance(node.op, Matmul):
         return None
@@ -84,13 +104,6 @@ def hand_over_product(node: Node) -> Value | None:
     # CUDA has no products of integers.
     if a.dtype in HALVES or a.dtype in FLOATS and not _is_small(a, b):
         return _call(node, [_unviewed(a), _unviewed(b)])
-    return as_sum_of_products(node)
-
-
-def as_sum_of_products(node: Node) -> Value | None:
-    if not isinstance(node.op, Matmul):
-        return None
-    a, b = node.inputs
     return reduce(expand_dims(a, -1) * expand_dims(b, -3), "sum", -2)
 
 

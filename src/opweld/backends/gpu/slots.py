@@ -19,8 +19,6 @@ from opweld.ir.sizes import Atom
 
 # A step whose state moves more often than this is not recorded again.
 MOST_RECORDINGS = 8
-# Replaying a graph takes as long as starting this many kernels.
-_REPLAY_STARTS = 2
 
 
 class Recorded(NamedTuple):
@@ -146,7 +144,7 @@ def can_gain(runner: Runner) -> bool:
 def _saved_starts(runner: Runner, moving_inputs: int) -> int:
     """A replay and each copy take a start of their own."""
     starts = sum(action.starts for leg in runner.legs if leg.may_record for action in leg.actions)
-    return starts - moving_inputs - len(_recorded_results(runner)) - _REPLAY_STARTS
+    return starts - moving_inputs - len(_recorded_results(runner)) - 1
 
 
 def _recorded_results(runner: Runner) -> list[Buffer]:

@@ -15,8 +15,8 @@ from opweld.ir.sizes import Atom, Binary, Size, Variable
 
 # The most elements in one value. A row up to this long stays in registers from nest to nest.
 LARGEST_BLOCK = 4096
-# Where each of so few programs has a multiprocessor to itself, larger blocks wait less often.
-FEW_PROGRAMS, LARGEST_LONE_BLOCK = 64, 8192
+# The steps of a recurrent layer wait for each block of its weights, so those blocks are larger.
+LARGEST_RECURRENT_BLOCK = 16384
 # The terms of a segment that are taken at once lie between these, whatever its typical length.
 FEWEST_TERMS, MOST_TERMS = 4, 8
 
@@ -74,11 +74,8 @@ class Loops:
     from its registers.
     """
 
-    def __init__(self, evaluator: Evaluator, tasks: Size) -> None:
-        self.evaluator, self.f = evaluator, evaluator.f
-        self.largest = (
-            LARGEST_LONE_BLOCK if sizes.estimate(tasks) <= FEW_PROGRAMS else LARGEST_BLOCK
-        )
+    def __init__(self, evaluator: Evaluator, largest: int) -> None:
+        self.evaluator, self.f, self.largest = evaluator, evaluator.f, largest
         self._axes: dict[Hashable, int] = {}
         self._covering: dict[Hashable, Variable] = {}
 

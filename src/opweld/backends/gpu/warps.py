@@ -26,7 +26,10 @@ def warps_for(f: Function, tasks: Size) -> int:
 
 
 def _most_live(f: Function) -> int:
-    """The most floats that have been computed and are still to be read, at any line."""
+    """The most floats that are still to be read at a load, a store or a reduction.
+
+    Between those, a thread can take its elements one after another.
+    """
     live: set[str] = set()
     total = most = 0
     for line in reversed(f.root.lines):
@@ -37,5 +40,6 @@ def _most_live(f: Function) -> int:
         for name in (set(re.findall(r"v\d+", code)) & f.floats.keys()) - live:
             live.add(name)
             total += f.floats[name]
-        most = max(most, total)
+        if re.search(r"reduce|tl\.load|tl\.store", code):
+            most = max(most, total)
     return most

@@ -32,6 +32,8 @@ from opweld.schedule.stages import Stage, places
 LANE_RUN, _GPU_RUN = 16384, 2048
 # The same for terms that are added one after another.
 SERIAL_RUN = 256
+# So few programs leave much of a GPU idle. Each takes at least so many columns that lie together.
+_FEW_PROGRAMS, _GPU_COLUMNS = 128, 16
 # Attention's backward holds at most this many partial gradients of the queries.
 _MOST_PARTS = 16
 # The gradients of layers up to this wide have chunks of one length.
@@ -87,7 +89,7 @@ def fold_stages(
     if fold.kind == "dot":
         # A GPU leaves long products to its library.
         chunk = None if packer.machine.is_gpu else _matmul_chunk(stage, fold, shared)
-    elif is_plain and leads:
+    elif is_plain and (leads or packer.machine.is_gpu and _has_few_tasks(stage, fold, trails)):
         if trails and len(fold.loops) == 1:
             chunk = _run_chunk(fold, packer.machine)
         else:
@@ -197,6 +199,14 @@ def _matmul_chunk(stage: Stage, fold: Fold, shared: Size | None) -> Size | None:
     # A long one is a power of two, which divides a batch of images evenly and as other chunks do.
     least = sizes.minimum(least, sizes.maximum(256, 512 * (least // 512)))
     return shared or _chunk_length(fold.loops, sizes.maximum(least, _ample_chunk(fold)))
+
+
+def _has_few_tasks(stage: Stage, fold: Fold, trails: bool) -> bool:
+    """Whether a few programs of a GPU would take many blocks of terms each, while the rest idled."""
+    outputs = sizes.estimate(sizes.product(v.extent for v in stage.variables))
+    terms = sizes.estimate(sizes.product(loop.count for loop in fold.loops))
+    abreast = 1 if trails else _GPU_COLUMNS
+    return outputs <= _FEW_PROGRAMS * abreast and terms * abreast > 8 * _GPU_RUN
 
 
 def _run_chunk(fold: Fold, machine: Machine) -> Size:
