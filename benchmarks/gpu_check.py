@@ -28,10 +28,10 @@ import torch
 from race import GROUPS, WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
-ENGINES = ("eager", "inductor", "opweld")
+ENGINES = ("eager", "inductor", "opweld", "unrecorded")
 TOTAL_SECONDS, TEST_SECONDS = 570, 180
 # What timing one workload's engines takes, at most.
-TIMING_SECONDS = 7
+TIMING_SECONDS = 9
 DIED, LATE = "the process died", "out of time; name this workload to run it alone"
 
 
@@ -161,6 +161,7 @@ def main() -> None:
             race.ENVIRONMENT,
             PYTHONPATH=os.pathsep.join(sys.path),
             OPWELD_CACHE_DIR=f"{cache}/own",
+            TRITON_CACHE_DIR=f"{cache}/triton",
             TORCHINDUCTOR_CACHE_DIR=f"{cache}/peer",
             TORCHINDUCTOR_COMPILE_THREADS="2",
             OMP_NUM_THREADS="2",

@@ -85,3 +85,17 @@ def test_mistakes_are_refused():
     ]:
         with pytest.raises(opweld.InvalidArgument, match=message):
             export_op(name, function)
+
+
+@torch.library.custom_op("opweld_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    return x.long() + 2**40 + 1
+
+
+counted.register_fake(torch.empty_like)
+
+
+def test_a_fake_kernel_with_the_wrong_dtype_changes_no_result():
+    x = torch.arange(3.0)
+    with pytest.warns(RuntimeWarning, match="int64 where its fake kernel gives torch.float32"):
+        assert_close(opweld.compile(lambda x: counted(x))(x), counted(x), rtol=0, atol=0)

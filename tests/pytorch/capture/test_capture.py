@@ -270,6 +270,14 @@ def test_only_random_graphs_draw_from_the_generator():
     assert torch.equal(dropout(x), y)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_batch_norm_in_halves_updates_its_statistics_natively(dtype):
+    ours, theirs = (nn.BatchNorm1d(4, dtype=dtype) for _ in range(2))
+    x = torch.arange(32, dtype=dtype).reshape(8, 4)
+    found = opweld.compile(ours, options=opweld.Options(strict=True))(x)
+    torch.testing.assert_close((found, ours.state_dict()), (theirs(x), theirs.state_dict()))
+
+
 def test_batch_norm_with_a_cumulative_average():
     assert_like_eager(nn.BatchNorm1d(3, momentum=None), *[(leaf(5, 3),) for _ in range(3)])
 

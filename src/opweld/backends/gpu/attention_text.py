@@ -71,8 +71,8 @@ result = tl.full(({own}, {_padded(variant.value_width)}), 0, tl.float32)
 {text.scores(by_key=False)}
     higher = tl.maximum(shift, tl.reduce(scores, 1, maximum))
     base = tl.where(higher == float("-inf"), 0.0, higher)
-    weights = tl.exp2((scores - base[:, None]) * {_LOG2_E})
-    fading = tl.exp2((shift - base) * {_LOG2_E})
+    weights = {text.exp("scores - base[:, None]")}
+    fading = {text.exp("shift - base")}
     total = total * fading + tl.reduce(weights, 1, add)
     result = {text.dot(text.narrow(text.dropped("weights")), "v", "result * fading[:, None]")}
     shift = higher
@@ -97,7 +97,7 @@ to_v = tl.full(({own}, {_padded(variant.value_width)}), 0, tl.float32)
 {text.over_queries()}
 {textwrap.indent(text.load_queries(), "    ")}
 {text.scores(by_key=True)}
-    weights = tl.exp2((scores - shift[None, :]) * {_LOG2_E}) * scale[None, :]
+    weights = {text.exp("scores - shift[None, :]")} * scale[None, :]
     to_v = {text.dot(text.narrow(text.dropped("weights")), "g", "to_v")}
     to_scores = weights * ({text.dropped(text.dot("v", "tl.trans(g)"))} - mean[None, :])
     to_k = {text.dot(text.narrow("to_scores"), "q", "to_k")}
@@ -113,7 +113,7 @@ to_q = tl.full(({own}, {_padded(variant.width)}), 0, tl.float32)
 {text.over_keys()}
     k, v = {text.load("k", "j")}, {text.load("v", "j")}
 {text.scores(by_key=False)}
-    weights = tl.exp2((scores - shift[:, None]) * {_LOG2_E}) * scale[:, None]
+    weights = {text.exp("scores - shift[:, None]")} * scale[:, None]
     to_scores = weights * ({text.dropped(text.dot("g", "tl.trans(v)"))} - mean[:, None])
     to_q = {text.dot(text.narrow("to_scores"), "k", "to_q")}
 {text.store("to_q", "i", f"to_q * {variant.scale!r}")}"""
@@ -127,6 +127,11 @@ class _Text:
 
     def __init__(self, variant: Variant) -> None:
         self.variant, self.blocks = variant, blocks_for(variant)
+        # Scores count doublings, unless a bias like the least float would then overflow.
+        self._has_bias = variant.mask is not None and variant.mask != BOOL
+
+    def exp(self, gap: str) -> str:
+        return f"tl.exp2(({gap}) * {_LOG2_E})" if self._has_bias else f"tl.exp2({gap})"
 
     def function(self, name: str, tensors: dict[str, DType], body: str) -> KernelText:
         """It takes `tensors`, the mask and the random key, then their strides and four sizes."""
@@ -213,9 +218,7 @@ class _Text:
         variant = self.variant
         i, j = ("i[None, :]", "j[:, None]") if by_key else ("i[:, None]", "j[None, :]")
         product = self.dot("k", "tl.trans(q)") if by_key else self.dot("q", "tl.trans(k)")
-        lines = [f"scores = {product} * {variant.scale!r}"]
-        seen = [f"({i} < queries)" if by_key else f"({j} < keys)"]
-        seen += [f"({j} <= {i})"] * variant.causal
+        lines = [f"scores = {product} * {variant.scale * (1 if self._has_bias else _LOG2_E)!r}"]
         if variant.mask is not None:
             by_query, by_column = variant.mask_steps
             row = i if by_query else f"(0 * {j})"
@@ -223,10 +226,16 @@ class _Text:
             at = f"mask_start + {self.rows('mask', row)} + {column}"
             mask = f"tl.load({at}, ({row} < queries) & ({column} < keys), 0)"
             if variant.mask == BOOL:
-                seen.append(f"({mask} != 0)")
+                lines.append(f'scores = tl.where({mask} != 0, scores, float("-inf"))')
             else:
                 lines.append(f"scores += {mask}.to(tl.float32)")
-        lines.append(f'scores = tl.where({" & ".join(seen)}, scores, float("-inf"))')
+        own, others = self.blocks[:2]
+        index, count = (i, "queries") if by_key else (j, "keys")
+        is_cut, seen = f"(step + {others} > {count})", f"({index} < {count})"
+        if variant.causal:
+            is_cut += f" | (step < first + {own})" if by_key else f" | (step + {others} > first)"
+            seen += f" & ({j} <= {i})"
+        lines += [f"if {is_cut}:", f'    scores = tl.where({seen}, scores, float("-inf"))']
         if variant.dropout:
             position = f"((matrix * queries + {i}) * keys + {j}).to(tl.uint32)"
             limit = round((1 - variant.dropout) * 2**32)

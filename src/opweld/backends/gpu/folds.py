@@ -93,7 +93,7 @@ def _accumulate(loops: Loops, folds: list[Fold]) -> list[RunningSum]:
     scope = f.deepest(evaluator.blocks_of(leaves), evaluator.memory.scope)
     taken, bodies = loops.shape_of(leaves), [fold.body for fold in folds]
     room = room_for_folds(folds[0].loops, bodies)
-    levels = plan(loops.largest, folds[0].loops, folds[0].interleaved, taken, *room)
+    levels = plan(folds[0].loops, folds[0].interleaved, taken, *room)
     # Most segments end after one step, so accumulators for all its terms would only fill registers.
     is_ragged = any(loop.typical is not None for loop in folds[0].loops)
     totals = []

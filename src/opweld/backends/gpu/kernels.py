@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from opweld.backends import maths
-from opweld.backends.gpu import stepping
 from opweld.backends.gpu.expressions import Evaluator, index_type
 from opweld.backends.gpu.folds import (
     RunningSum,
@@ -27,7 +26,7 @@ from opweld.errors import InternalError
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT32, INT64, DType
 from opweld.ir.loops import Kernel, Nest
-from opweld.ir.scalar import Buffer, Failure, Fold, Load, Rewriter
+from opweld.ir.scalar import Buffer, Failure, Load, Rewriter
 from opweld.ir.sizes import Atom, Size, Variable
 
 # Skips the kernel after an earlier one has failed. Its own failures do not count, because they
@@ -130,13 +129,7 @@ class _Writer:
         written = {store.buffer for nest in nests for store in nest.stores}
         self.memory = Memory(f, tile, written, self._pointer)
         self.evaluator = evaluator = Evaluator(f, self.memory, self._symbol, signature.failures)
-        is_recurrent = any(isinstance(x, Fold) and x.kind == "dot" for n in nests for x in n.exprs)
-        largest = (
-            stepping.LARGEST_RECURRENT_BLOCK
-            if is_recurrent and kernel.tiles
-            else stepping.LARGEST_BLOCK
-        )
-        self.loops, self.task = Loops(evaluator, largest), Variable("task", self.tasks)
+        self.loops, self.task = Loops(evaluator), Variable("task", self.tasks)
         evaluator.positions[self.task] = (
             f.pure("tl.program_id(0)", INT32) if counts else constant(f, 0, INT32)
         )
@@ -177,7 +170,7 @@ class _Writer:
         # After `parallelize_scatters`, points that share an element all store the same value.
         exprs = {store: expand.expr(store.new_value) for store in nest.stores}
         room = room_for_folds(nest.loops, exprs.values())
-        levels = plan(self.loops.largest, nest.loops, nest.lanes, (), *room)
+        levels = plan(nest.loops, nest.lanes, (), *room)
         with self.loops.enter(scope, levels, ()) as inside:
             targets = {x: Load(x.buffer, tuple(map(inside.change.size, x.index))) for x in exprs}
             mask = evaluator.mask(inside.variables)

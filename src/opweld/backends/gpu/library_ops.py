@@ -25,7 +25,6 @@ from opweld.ops.primitives.views import (
     Broadcast,
     Transpose,
     broadcast_to,
-    expand_dims,
     inverse_order,
     reshape,
     transpose,
@@ -33,6 +32,7 @@ from opweld.ops.primitives.views import (
 from opweld.transforms.rewriting import rewrite_nodes
 
 Order = tuple[int, ...]
+# The multiply-adds in a small product, and in each of a batch of matrices with two narrow sides.
 _SMALL_PRODUCT, _SMALL_MATRIX, _NARROW = 2**21, 2**13, 16
 
 
@@ -98,13 +98,12 @@ def attend_without_statistics(graph: Graph) -> Graph:
 
 
 def hand_over_product(node: Node) -> Value | None:
+    """CUDA has no products of integers, and takes longer over a small one than a fused loop does."""
     if not isinstance(node.op, Matmul):
         return None
     a, b = node.inputs
-    # CUDA has no products of integers.
-    if a.dtype in HALVES or a.dtype in FLOATS and not _is_small(a, b):
-        return _call(node, [_unviewed(a), _unviewed(b)])
-    return reduce(expand_dims(a, -1) * expand_dims(b, -3), "sum", -2)
+    is_theirs = a.dtype in HALVES or a.dtype in FLOATS and not _is_small(a, b)
+    return _call(node, [_unviewed(a), _unviewed(b)]) if is_theirs else None
 
 
 def _is_small(a: Value, b: Value) -> bool:

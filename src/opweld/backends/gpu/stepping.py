@@ -15,8 +15,6 @@ from opweld.ir.sizes import Atom, Binary, Size, Variable
 
 # The most elements in one value. A row up to this long stays in registers from nest to nest.
 LARGEST_BLOCK = 4096
-# The steps of a recurrent layer wait for each block of its weights, so those blocks are larger.
-LARGEST_RECURRENT_BLOCK = 16384
 # The terms of a segment that are taken at once lie between these, whatever its typical length.
 FEWEST_TERMS, MOST_TERMS = 4, 8
 
@@ -51,13 +49,13 @@ def wanted_length(loop: Loop) -> int:
 
 
 def plan(
-    largest: int, loops: Sequence[Loop], dense: bool, taken: BlockShape, reserved: int, spare: int
+    loops: Sequence[Loop], dense: bool, taken: BlockShape, reserved: int, spare: int
 ) -> list[Level]:
     """Shares the room in a block among `loops`, the innermost first.
 
     Outer loops have `taken` some of it. `reserved` elements and `spare` axes are for inner ones.
     """
-    room = largest // math.prod(taken) // reserved
+    room = LARGEST_BLOCK // math.prod(taken) // reserved
     axes = RANK - sum(length > 1 for length in taken) - spare
     levels: list[Level] = []
     for loop in reversed(loops):
@@ -74,8 +72,8 @@ class Loops:
     from its registers.
     """
 
-    def __init__(self, evaluator: Evaluator, largest: int) -> None:
-        self.evaluator, self.f, self.largest = evaluator, evaluator.f, largest
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.f = evaluator, evaluator.f
         self._axes: dict[Hashable, int] = {}
         self._covering: dict[Hashable, Variable] = {}
 

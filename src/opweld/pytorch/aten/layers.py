@@ -133,7 +133,7 @@ def _batch_norm(
     options: Any = {"training": training, "momentum": momentum, "eps": _known(eps)}
     result = norms.batch_norm(x, mean, variance, weight, bias, **options)
     running = [stop_gradient(y) for y in (result.running_mean, result.running_var) if y is not None]
-    return [result.output, *_saved(site, result), *running]
+    return [result.output, *_saved(site, result), *map(cast, running, site.dtypes[3:])]
 
 
 @lowers("_native_batch_norm_legit_no_training")

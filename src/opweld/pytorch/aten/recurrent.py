@@ -22,7 +22,8 @@ from opweld.runtime.control.recurrence import recur
 # Steps that are written out fuse with each other, but each adds to the time of compiling.
 _LONGEST_UNROLLED = 8
 # On a GPU, one program takes each sequence, and reads all of the hidden weight in every step.
-_GPU_WEIGHT_BYTES = 2**20
+# It beats cuDNN up to a weight of so many bytes, and so many in all programs together.
+_GPU_WEIGHT_BYTES, _GPU_STEP_BYTES = 2**20, 2**27
 
 _library = torch.library.Library("opweld", "FRAGMENT")
 _library.define(
@@ -96,6 +97,11 @@ def _suits_a_loop(x: Tensor, first: Sequence[Tensor], weights: Sequence[Tensor])
     return is_plain and is_alike and all(type(n) is int for n in widths)
 
 
+def _suits_a_gpu(rows: int, hidden_weight: Tensor) -> bool:
+    size = hidden_weight.numel() * hidden_weight.element_size()
+    return size <= _GPU_WEIGHT_BYTES and rows * size <= _GPU_STEP_BYTES
+
+
 def _as_loops(cell: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
     """What PyTorch's function for the cell gives, or None to leave the call to it."""
     is_packed = x.ndim == 2
@@ -105,9 +111,9 @@ def _as_loops(cell: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...] | None:
     if not is_packed and type(x.shape[axis]) is int and x.shape[axis] <= _LONGEST_UNROLLED:
         return None
     suits = _suits_a_loop(x, first, weights)
-    if x.is_cuda and not (suits and weights[1].numel() * x.element_size() <= _GPU_WEIGHT_BYTES):
+    if x.is_cuda and not (suits and _suits_a_gpu(first[0].shape[1], weights[1])):
         message = (
-            "on a GPU, cuDNN is faster for a recurrent layer that is this wide or under autocast"
+            "on a GPU, cuDNN is faster for a recurrent layer that is this large or under autocast"
         )
         raise Unsupported(f"{message}; call it outside the compiled function", current_source())
     if not suits:

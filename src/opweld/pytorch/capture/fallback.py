@@ -81,7 +81,8 @@ def call_pytorch(
     results, result_structure = pytree.tree_flatten(traced_result)
     kept = [i for i, x in enumerate(results) if isinstance(x, (torch.Tensor, *SYMBOLIC))]
     scalar_dtypes = [SCALAR_DTYPES.get(type(results[i])) for i in kept]
-    draws = random_key is not None
+    traced_dtypes = {i: results[i].dtype for i in kept if isinstance(results[i], torch.Tensor)}
+    draws, source = random_key is not None, current_source()
     cards = {x.device for x in (*traced_leaves, *results) if getattr(x, "is_cuda", False)}
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -91,6 +92,10 @@ def call_pytorch(
         args, kwargs = pytree.tree_unflatten(filled, structure)
         with _seeded(int(tensors[-1]), cards) if draws else contextlib.nullcontext():
             found = pytree.tree_leaves(target(*args, **kwargs))
+        for at, dtype in traced_dtypes.items():
+            if isinstance(found[at], torch.Tensor) and found[at].dtype != dtype:
+                message = f"{label} gives {found[at].dtype} where its fake kernel gives {dtype}"
+                raise Unsupported(f"{message}; call it outside the compiled function", source)
         pairs = zip(kept, scalar_dtypes, strict=True)
         packed = [pack(torch.as_tensor(found[i], dtype=d)).cpu() for i, d in pairs]
         return packed or [torch.tensor(True)]
