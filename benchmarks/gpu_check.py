@@ -31,7 +31,9 @@ ROOT = Path(__file__).resolve().parent.parent
 ENGINES = ("eager", "inductor", "opweld", "unrecorded")
 TOTAL_SECONDS, TEST_SECONDS = 570, 180
 # What timing one workload's engines takes, at most.
-TIMING_SECONDS = 9
+TIMING_SECONDS = 3
+# The longest that a group may take, and what is kept for each of the groups after it.
+GROUP_SECONDS, KEPT_SECONDS = 130, 50
 DIED, LATE = "the process died", "out of time; name this workload to run it alone"
 
 
@@ -89,7 +91,8 @@ def time_engines(
 
 
 def race_together(names: list[str], deadline: float) -> dict[str, dict[str, race.Row]]:
-    context, processes = multiprocessing.get_context("spawn"), []
+    context, processes = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["race", "torch._dynamo"])  # Neither starts CUDA.
     lines: dict[str, dict[str, Connection]] = {name: {} for name in names}
     for name in names:
         for engine in ENGINES:
@@ -166,12 +169,13 @@ def main() -> None:
             TORCHINDUCTOR_COMPILE_THREADS="2",
             OMP_NUM_THREADS="2",
             HF_HUB_OFFLINE="1",
+            PYTORCH_NVML_BASED_CUDA_CHECK="1",
         )
         passed = "tests" not in names or run_tests()
         for done, (group, members) in enumerate(chosen.items()):
-            now = time.monotonic()
-            share = (end - now) / (len(chosen) - done)
-            passed &= report(group, race_together(members, now + share))
+            latest = end - KEPT_SECONDS * (len(chosen) - done - 1)
+            deadline = min(time.monotonic() + GROUP_SECONDS, latest) if len(chosen) > 1 else end
+            passed &= report(group, race_together(members, deadline))
     sys.exit(0 if passed else 1)
 
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch
 
 import opweld
 from opweld import ops
-from opweld.backends.gpu import cuda_driver, cuda_graphs, lanes, replay
+from opweld.backends.gpu import cuda_driver, lanes, replay
 from opweld.backends.gpu.actions import Action, Calling
 from opweld.backends.gpu.devices import Cuda, Interpreter
 from opweld.backends.gpu.kernels import Launch
@@ -20,26 +21,19 @@ from opweld.ir.scalar import Buffer
 from opweld.runtime.backends import device_name, open_device
 
 pytest_plugins = ["gpu_fixtures"]
+BEGIN = ["beginAllocateCurrentThreadToPool", "cuStreamBeginCapture_v2"]
 
 
 @pytest.fixture
 def card(monkeypatch):
-    """A card whose graphs and streams only note what is asked of them."""
-    seen = SimpleNamespace(graphs=[], stream=None, streams=[], ends=[], allocator=mock.Mock())
-    real = torch.cuda.CUDAGraph
-
-    def new_graph():
-        graph = mock.create_autospec(real, instance=True)
-        graph.capture_end.side_effect = seen.ends.pop() if seen.ends else None
-        seen.graphs.append(graph)
-        return graph
+    """A card whose driver, allocator and streams only note what is asked of them."""
+    seen = SimpleNamespace(stream=None, streams=[], calls=mock.Mock())
 
     def new_stream(handle, place):
-        seen.streams.append(mock.Mock(record_event=mock.Mock(side_effect=object)))
+        seen.streams.append(mock.Mock(cuda_stream=5, record_event=mock.Mock(side_effect=object)))
         return seen.streams[-1]
 
     stand_ins = {
-        "CUDAGraph": new_graph,
         "ExternalStream": new_stream,
         "stream": lambda stream: mock.patch.object(seen, "stream", stream),
         "graph_pool_handle": lambda: (0, 7),
@@ -47,24 +41,27 @@ def card(monkeypatch):
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    for name in "endAllocateToPool", "releasePool":
-        monkeypatch.setattr(torch._C, f"_cuda_{name}", getattr(seen.allocator, name), raising=False)
+    for name in BEGIN[0], "endAllocateToPool", "releasePool":
+        monkeypatch.setattr(torch._C, f"_cuda_{name}", getattr(seen.calls, name), raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 9, raising=False)
+    for name in BEGIN[1], "cuStreamEndCapture", "cuGraphInstantiateWithFlags", "cuGraphLaunch":
+        getattr(seen.calls, name).return_value = 0
+    monkeypatch.setattr(cuda_driver, "_library", lambda: seen.calls)
     monkeypatch.setattr(cuda_driver, "new_stream", lambda: 1)
-    monkeypatch.setattr(cuda_graphs, "_spoilt", [])
-    monkeypatch.setattr(torch, "empty", mock.Mock())
     seen.record = functools.partial(Cuda("cuda:0").record, library_lanes=())
+    seen.names = lambda: [call[0] for call in seen.calls.mock_calls]
     return seen
 
 
-def test_work_is_recorded_inside_a_capture_with_the_collector_off(card):
-    def work(lanes):
-        (graph,) = card.graphs
-        during.append((graph.capture_begin.called, graph.capture_end.called, gc.isenabled()))
-
+def test_work_is_recorded_with_the_collector_off_and_its_memory_lasts_as_long_as_the_graph(card):
     during = []
-    card.record(work)()
-    assert during == [(True, False, False)] and gc.isenabled()
-    card.graphs[0].replay.assert_called_once_with()
+    replay = card.record(lambda lanes: during.append((card.names(), gc.isenabled())))
+    assert during == [(BEGIN, False)] and gc.isenabled()
+    replay()
+    assert card.names()[-2:] == ["endAllocateToPool", "cuGraphLaunch"]
+    assert card.calls.cuGraphLaunch.call_args.args[1].value == 9
+    del replay
+    assert set(card.names()[-2:]) == {"releasePool", "cuGraphExecDestroy"}
 
 
 def test_lanes_part_from_the_recorded_stream_and_meet_on_it(card):
@@ -86,16 +83,17 @@ def test_lanes_part_from_the_recorded_stream_and_meet_on_it(card):
 
 @pytest.mark.parametrize("work_fails", [False, True])
 def test_a_spoilt_capture_is_ended_and_cleaned_up(card, work_fails):
-    card.ends.append(RuntimeError("invalidated"))
-    work = mock.Mock(side_effect=RuntimeError("not permitted") if work_fails else None)
-    with pytest.raises(RuntimeError, match="not permitted" if work_fails else "invalidated"):
+    card.calls.cuStreamEndCapture.return_value = 901
+
+    def work(lanes):
+        if work_fails:
+            raise RuntimeError("not permitted")
+
+    with pytest.raises(RuntimeError, match="not permitted" if work_fails else "status 901"):
         card.record(work)
-    spoilt, trivial = card.graphs
-    assert spoilt.capture_end.called and spoilt.reset.called and trivial.capture_end.called
-    assert card.allocator.mock_calls == [
-        mock.call.endAllocateToPool(0, (0, 7)),
-        mock.call.releasePool(0, (0, 7)),
-    ]
+    gc.collect()
+    ends = [name for name in card.names() if name != "cuGetErrorString"]
+    assert ends == [*BEGIN, "cuStreamEndCapture", "endAllocateToPool", "releasePool"]
     assert card.stream is None and gc.isenabled()
 
 
@@ -229,3 +227,29 @@ def test_graphs_outlive_each_other_and_the_workspaces_of_cublas_on_cuda(cuda):
         layers(16)
         assert layers.replay.recordings == 1
     assert all(x.eq(1).all() for x in bystanders)
+
+
+def test_other_threads_draw_random_numbers_during_a_recording_on_cuda(cuda, monkeypatch):
+    def perform(*arguments):
+        plain(*arguments)
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(lambda: torch.rand(9, device=cuda).sum().item()).result() > 0
+
+    plain, layers = Calling.perform, Layers(cuda)
+    monkeypatch.setattr(Calling, "perform", perform)
+    layers(5, 5, 5)
+    assert layers.recorded == [5]
+
+
+def test_threads_on_streams_of_their_own_share_a_model_on_cuda(cuda):
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            for _ in range(30):
+                x = torch.randn(800, 64, device=cuda)
+                torch.testing.assert_close(predict(x), model(x))
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).cuda()
+    predict = opweld.inference_model(model)
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))

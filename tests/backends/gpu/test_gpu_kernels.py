@@ -236,6 +236,18 @@ def test_a_node_with_most_of_the_edges_is_shared_among_programs(device):
     testing.assert_close(run(*arrays), run(*arrays), tolerance=0)
 
 
+def test_a_maximum_finds_the_sum_that_it_came_from(device):
+    def function(base, index, terms):
+        return ops.scatter_slices(base, index, ops.sum(terms, 1), kind="max")
+
+    arrays = floats(9, 3), integers(900, high=9), floats(900, 4, 3)
+    graph, given = opweld.vjp(opweld.trace(function, *arrays)), (*arrays, floats(9, 3))
+    run = builder_for(device)(graph)
+    testing.assert_close(run(*given), opweld.interpret(graph)(*given))
+    sums = sum(kernel.ops.count("reduce") for kernel in run.__self__.report().kernels)
+    assert sums == 1, "another kernel would add the terms in another order"
+
+
 def test_scatters_of_single_elements_need_no_atomics(device):
     def function(base, index, source):
         return [ops.scatter(base, index, source, 1, kind=kind) for kind in ("set", "sum", "prod")]

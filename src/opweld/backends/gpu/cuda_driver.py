@@ -1,4 +1,4 @@
-"""Loads and launches kernels, and copies memory, through CUDA's driver.
+"""Loads and launches kernels, copies memory and records graphs, through CUDA's driver.
 
 Triton would build a launcher with a C compiler. It and PyTorch also take longer over each call.
 """
@@ -18,6 +18,9 @@ _WARP_THREADS = 32
 _MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 # Such a stream does not wait for the default one, which other threads use during a recording.
 _NON_BLOCKING = 1
+# Other threads, such as a data loader's, may use CUDA during such a recording.
+_BINDS_THIS_THREAD = 1
+_FREES_ITS_OWN_MEMORY = ctypes.c_uint64(1)  # CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
 # CUlaunchConfig: the grid, the block, the shared memory, the stream, and a list of attributes.
 _CONFIG = "7IPPI4x"
 # CUDA takes 32 KB of parameters. Triton adds some pointers to ours, which may be null.
@@ -82,6 +85,33 @@ def new_stream() -> int:
     handle = ctypes.c_void_p()
     _call("cuStreamCreate", ctypes.byref(handle), _NON_BLOCKING)
     return handle.value or 0
+
+
+def record(stream: int, work: Callable[[], object]) -> ctypes.c_void_p:
+    """A graph of what `work` starts on `stream`, and on streams that wait for it. None of that runs."""
+    origin, graph, ready = ctypes.c_void_p(stream), ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuStreamBeginCapture_v2", origin, _BINDS_THIS_THREAD)
+    try:
+        try:
+            work()
+        finally:
+            status = _library().cuStreamEndCapture(origin, ctypes.byref(graph))
+        if status:
+            raise _error("cuStreamEndCapture", status)
+        _call("cuGraphInstantiateWithFlags", ctypes.byref(ready), graph, _FREES_ITS_OWN_MEMORY)
+    finally:
+        if graph:
+            _library().cuGraphDestroy(graph)
+    return ready
+
+
+def replay(graph: ctypes.c_void_p, stream: int) -> None:
+    _call("cuGraphLaunch", graph, ctypes.c_void_p(stream))
+
+
+def discard(graph: ctypes.c_void_p) -> None:
+    """A replay that has started still ends."""
+    _library().cuGraphExecDestroy(graph)
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -3,12 +3,14 @@
 A graph holds the address of the workspace that PyTorch keeps for cuBLAS on each stream, and any
 library may free all of those. So the workspaces of our streams come from a pool of their own, which
 no one else is ever given, and our graphs take turns with them. `torch.cuda.Stream` hands out the
-same 32 streams in turn, to users too, so ours come from the driver.
+same 32 streams in turn, to users too, so ours come from the driver. So does the recording: during
+one of `torch.cuda.CUDAGraph`, other threads cannot draw random numbers.
 """
 
 import contextlib
 import functools
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -18,10 +20,8 @@ import torch
 from opweld.backends.gpu import cuda_driver
 from opweld.backends.gpu.toolchain import collector_paused
 
-# PyTorch allows one recording at a time in a process.
+# Lanes are shared, and waiting for the card would spoil another thread's recording.
 _recording = threading.Lock()
-# After a spoilt recording, PyTorch's allocator of pinned memory may still point to the graph.
-_spoilt: list[Any] = []
 
 
 class Lanes:
@@ -78,7 +78,7 @@ class Recorder:
         self, work: Callable[[Lanes], object], library_lanes: Collection[int]
     ) -> Callable[[], None]:
         """If the work cannot be recorded, this raises a `RuntimeError` and leaves the card usable."""
-        place, graph = self._place, torch.cuda.CUDAGraph()
+        place, lanes = self._place, _Streams(self._origin, self._streams)
         # The collector might destroy an old graph, and that would spoil the recording.
         with _recording, collector_paused():
             for lane in library_lanes:
@@ -87,10 +87,10 @@ class Recorder:
             torch.cuda.synchronize(place)
             torch.cuda.empty_cache()
             with torch.cuda.stream(self._origin):
-                _capture(graph, place, lambda: work(_Streams(self._origin, self._streams)))
+                graph = _Graph(place.index, self._origin.cuda_stream, lambda: work(lanes))
         return functools.partial(self._replay_in_turn, graph) if library_lanes else graph.replay
 
-    def _replay_in_turn(self, graph: Any) -> None:
+    def _replay_in_turn(self, graph: "_Graph") -> None:
         with self._replaying:
             self._last_stream = self._follow(self._last_stream)
             graph.replay()
@@ -108,35 +108,22 @@ class Recorder:
         return torch.cuda.ExternalStream(cuda_driver.new_stream(), self._place)
 
 
-def _capture(graph: Any, place: torch.device, work: Callable[[], object]) -> None:
-    pool = torch.cuda.graph_pool_handle()
-    try:
-        try:
-            # A data loader's thread may use CUDA meanwhile.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            work()
-        except BaseException:
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
-            raise
-        graph.capture_end()
-    except BaseException:
-        _clean_up(graph, place, pool)
-        raise
+class _Graph:
+    """Holds the pool from which the library took memory while `work` was recorded on `stream`."""
 
-
-def _clean_up(graph: Any, place: torch.device, pool: Any) -> None:
-    """Does what `capture_end` leaves undone when CUDA has rejected the recording."""
-    _spoilt.append(graph)
-    graph.reset()
-    with contextlib.suppress(RuntimeError):  # if PyTorch has done so itself
-        torch._C._cuda_endAllocateToPool(place.index, pool)
-        torch._C._cuda_releasePool(place.index, pool)
-    # The random number generator refuses plain calls until some recording has ended well.
-    with contextlib.suppress(RuntimeError):
-        mark, trivial = torch.empty(1, device=place), torch.cuda.CUDAGraph()
-        trivial.capture_begin(capture_error_mode="thread_local")
+    def __init__(self, card: int, stream: int, work: Callable[[], object]) -> None:
+        self._card, pool = card, torch.cuda.graph_pool_handle()
+        torch._C._cuda_beginAllocateCurrentThreadToPool(card, pool)
+        _at_end(self, torch._C._cuda_releasePool, card, pool)
         try:
-            mark.zero_()
+            self._handle = cuda_driver.record(stream, work)
         finally:
-            trivial.capture_end()
+            torch._C._cuda_endAllocateToPool(card, pool)
+        _at_end(self, cuda_driver.discard, self._handle)
+
+    def replay(self) -> None:
+        cuda_driver.replay(self._handle, torch._C._cuda_getCurrentRawStream(self._card))
+
+
+def _at_end(owner: object, function: Callable[..., None], *arguments: object) -> None:
+    weakref.finalize(owner, function, *arguments).atexit = False  # CUDA may be gone by then.

@@ -39,10 +39,12 @@ class EdgeOrders:
     """A row that is dear to compute is computed in one order, its home, and fetched for others.
 
     An order that is marked `Again` shares only such rows with the other sweeps in that order.
+    A maximum's gradient looks for the row that equals it, so all orders need a row's very bits. On a
+    GPU those of a sum depend on its kernel, so there `repeats_sums` is off.
     """
 
-    def __init__(self, costs: Costs) -> None:
-        self._costs = costs
+    def __init__(self, costs: Costs, *, repeats_sums: bool) -> None:
+        self._costs, self._repeats_sums = costs, repeats_sums
         self._moved: dict[tuple[Value, int, Value], Value] = {}
         self._dear: dict[tuple[Value, int, bool], bool] = {}
         # The walks from many values pass the same parts.
@@ -67,7 +69,7 @@ class EdgeOrders:
         if isinstance(op, Full) or value.shape[axis] == 1:
             return value
         is_swept = isinstance(order.op, Again)
-        if op is None or inner is None or isinstance(op, Matmul | Concat) and not is_swept:
+        if op is None or inner is None or self._stays(value) and not is_swept:
             return _take(value, axis, order)
         if isinstance(op, Take) and op.axis == axis:
             table, index = value.operands
@@ -83,6 +85,12 @@ class EdgeOrders:
                 return _take(kept, axis, _in_order(_places(home), order))
         pairs = zip(value.operands, inner, strict=True)
         return op(*(x if at is None else self.reorder(x, at, order) for x, at in pairs))
+
+    def _stays(self, value: Value) -> bool:
+        """Outside a sweep, it is computed in the given order alone."""
+        if isinstance(op := value.op, Reduce) and not self._repeats_sums:
+            return value.dtype in FLOATS and op.kind not in ("max", "min")
+        return isinstance(op, Matmul | Concat)
 
     def _is_dear(self, value: Value, axis: int, is_swept: bool) -> bool:
         """Whether computing a row again takes longer than storing it and fetching it."""
@@ -117,7 +125,7 @@ class EdgeOrders:
             used = min(used, length)
             is_shared |= part in self.shared and part is not value
             if not is_swept:
-                is_kept = isinstance(op, Matmul | Concat)
+                is_kept = self._stays(part)
             else:
                 is_computed = (
                     is_shared and bool(operands) and op is not None and op.form is not Form.VIEW

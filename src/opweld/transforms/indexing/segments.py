@@ -68,7 +68,7 @@ class _Sorter:
     ) -> None:
         wanted = dict.fromkeys(node for nodes in scatters.values() for node in nodes)
         self._sweeps = Sweeps(graph, [] if for_gpu else swept_scatters(graph.nodes, wanted))
-        self._orders = EdgeOrders(costs)
+        self._orders = EdgeOrders(costs, repeats_sums=not for_gpu)
         self._sorts: dict[tuple[Value, Size, int], Value] = {}
         self._new: dict[Value, Value] = {x: x for x in graph.inputs}
         uses, later = graph.uses(), self._sweeps.read_later()
