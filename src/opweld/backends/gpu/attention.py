@@ -13,8 +13,6 @@ from opweld.ir.dtypes import FLOAT32
 from opweld.ir.graph import Op, Type
 from opweld.ops.nn.attention import Attention
 
-# Wider heads would not fit the shared memory.
-WIDEST_HEAD = 128
 # Results are stored with the heads of a position together, as the next layer wants them.
 RESULT_ORDER = 0, 2, 1, 3
 
@@ -49,8 +47,7 @@ def attend(
 ) -> list[Tensor]:
     """`shapes` are those of the results as they are stored."""
     attention, is_forward = op.attention, isinstance(op, BlockedAttention)
-    if operands[0].dtype is torch.bfloat16 and not operands[0].is_cuda:
-        # Triton's interpreter gets this dtype wrong.
+    if not operands[0].is_cuda:  # Triton's interpreter gets bfloat16 wrong.
         operands = [x.float() if x.dtype is torch.bfloat16 else x for x in operands]
     count = 3 if is_forward else 6
     dense, extras = operands[:count], operands[count:]
@@ -60,7 +57,7 @@ def attend(
         dtype,
         width,
         value_width,
-        1 / math.sqrt(width) if attention.scale is None else attention.scale,
+        1 / math.sqrt(width) if attention.scale is None else float(attention.scale),
         attention.causal,
         None if mask is None else our_dtype(mask.dtype),
         (False, False) if mask is None else (bool(mask.stride(2)), bool(mask.stride(3))),

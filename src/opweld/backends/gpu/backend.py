@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from opweld.backends.contract import Compilation, Job
+from opweld.backends.gpu.attention_rules import attend_in_blocks, attend_without_statistics
 from opweld.backends.gpu.devices import Device
 from opweld.backends.gpu.executable import GpuExecutable
-from opweld.backends.gpu.library_ops import attend_without_statistics, hand_over_product, keep_whole
+from opweld.backends.gpu.library_ops import hand_over_product, keep_whole
 from opweld.backends.gpu.scatters import parallelize_scatters
 from opweld.ir.graph import Graph
 from opweld.schedule.cost import GraphCosts
@@ -20,7 +21,7 @@ from opweld.transforms.rewriting import rewrite
 from opweld.transforms.simplification import simplify
 from opweld.transforms.totals import split_totals
 
-# One description serves every card, so the order of a sum does not depend on which it is. A core is
+# One description, tuned on an H100, serves every card, so a sum has one order on all. A core is
 # one of the Triton programs that run at once, and the first level of cache is its registers.
 MACHINE = Machine(
     vector_bytes=64,
@@ -52,7 +53,7 @@ class GpuBackend:
     machine = MACHINE
 
     def decompose(self, graph: Graph) -> Graph:
-        return rewrite(graph, keep_whole, decompose)
+        return rewrite(graph, attend_in_blocks, keep_whole, decompose)
 
     def prepare_loops(self, graph: Graph, job: Job) -> Graph:
         graph = compile_loops(graph, _prepare_step, None)

@@ -1,35 +1,23 @@
-"""Chooses the work that PyTorch's CUDA kernels do for us: products, convolution and attention."""
+"""Chooses the work that PyTorch's CUDA kernels do for us: products, convolution, some attention."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from opweld.backends.gpu.attention import (
-    RESULT_ORDER,
-    WIDEST_HEAD,
-    BlockedAttention,
-    BlockedGradient,
-)
 from opweld.ir import sizes
-from opweld.ir.dtypes import BOOL, FLOAT64, FLOATS, HALVES
-from opweld.ir.graph import Form, Graph, Node, Op, Type, Value, as_tuple
-from opweld.ir.sizes import Shape
-from opweld.ops.nn.attention import Attention, AttentionGradient
+from opweld.ir.dtypes import BOOL, FLOATS, HALVES
+from opweld.ir.graph import Form, Node, Op, Type, Value, as_tuple
+from opweld.ops.nn.attention import Attention
 from opweld.ops.nn.convolutions import Convolution
-from opweld.ops.primitives.index_structure import unexpanded
-from opweld.ops.primitives.pointwise import cast, not_equal, where, widen
+from opweld.ops.primitives.pointwise import cast, not_equal, where
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.views import (
     Broadcast,
     Transpose,
-    broadcast_to,
     inverse_order,
-    reshape,
     transpose,
 )
-from opweld.transforms.rewriting import rewrite_nodes
 
 Order = tuple[int, ...]
 # The multiply-adds in a small product, and in each of a batch of matrices with two narrow sides.
@@ -58,43 +46,21 @@ class Library(Op):
         return self.results
 
 
-def keep_whole(node: Node) -> Value | Sequence[Value] | None:
+def keep_whole(node: Node) -> Value | None:
     """A rule for composites, and for half products before those are widened to float32."""
     op, shapes = node.op, [x.shape for x in (*node.inputs, *node.outputs)]
     if node.outputs[0].dtype not in FLOATS or any(0 in shape for shape in shapes):
         return None
     if isinstance(op, Convolution) and _is_regular(op):
         # Channels stay last between layers, where cuDNN is quickest.
-        views = [view if not (view := _unviewed(x))[0].node else _whole(x) for x in node.inputs]
+        views = [view if not (view := unviewed(x))[0].node else whole(x) for x in node.inputs]
         last = op.rank + 1
         return _call(node, views, (last, *range(last)) if op.result == "weight" else None)
-    if isinstance(op, Attention) and _has_blocks(op, node.inputs):
-        return reshape(_in_blocks(op, node.inputs)[0], node.outputs[0].shape)
-    if isinstance(op, AttentionGradient) and _has_blocks(op.attention, node.inputs[2:]):
-        return _gradient_in_blocks(op.attention, *node.inputs)
     if isinstance(op, Attention) and not op.dropout and not (op.masked and op.causal):
         return _attend(node, op)
     if isinstance(op, Matmul) and node.outputs[0].dtype in HALVES:
         return hand_over_product(node)
     return None
-
-
-def attend_without_statistics(graph: Graph) -> Graph:
-    """Where no gradient needs ours, PyTorch's kernels are faster for plain attention in halves."""
-
-    def is_plain(node: Node) -> bool:
-        if not isinstance(node.op, Library) or not isinstance(node.op.inner, BlockedAttention):
-            return False
-        is_half = node.outputs[0].dtype in HALVES
-        return is_half and len(node.inputs) == 3 and not uses[node.outputs[1]]
-
-    def rule(node: Node) -> list[Value]:
-        op: Any = node.op
-        plain = replace(op, inner=op.inner.attention, results=op.results[:1])
-        return [plain(*node.inputs), node.outputs[1]]
-
-    uses = graph.uses()
-    return rewrite_nodes(graph, set(filter(is_plain, graph.nodes)), rule)
 
 
 def hand_over_product(node: Node) -> Value | None:
@@ -103,7 +69,7 @@ def hand_over_product(node: Node) -> Value | None:
         return None
     a, b = node.inputs
     is_theirs = a.dtype in HALVES or a.dtype in FLOATS and not _is_small(a, b)
-    return _call(node, [_unviewed(a), _unviewed(b)]) if is_theirs else None
+    return _call(node, [unviewed(a), unviewed(b)]) if is_theirs else None
 
 
 def _is_small(a: Value, b: Value) -> bool:
@@ -131,7 +97,7 @@ def _is_regular(op: Convolution) -> bool:
 
 def _attend(node: Node, op: Attention) -> Value:
     inputs, dtype = list(node.inputs), node.outputs[0].dtype
-    views, order = list(map(_unviewed, inputs)), (0, 2, 1, 3) if inputs[0].ndim == 4 else None
+    views, order = list(map(unviewed, inputs)), (0, 2, 1, 3) if inputs[0].ndim == 4 else None
     if not op.masked:
         return _call(node, views, order)
     mask, axes = views[3]
@@ -142,50 +108,13 @@ def _attend(node: Node, op: Attention) -> Value:
     return where(reduce(seen, "max", -1, keepdims=True), _call(node, views, order), 0)
 
 
-def _has_blocks(op: Attention, inputs: Sequence[Value]) -> bool:
-    widths = (x.shape[-1] for x in inputs[:3])
-    fits = all(isinstance(n, int) and n <= WIDEST_HEAD for n in widths)
-    is_finite = op.scale is None or math.isfinite(op.scale)
-    return fits and is_finite and op.dropout < 1 and inputs[0].dtype != FLOAT64
-
-
-def _in_blocks(op: Attention, inputs: Sequence[Value]) -> list[Value]:
-    return _blocked(BlockedAttention(op), inputs)
-
-
-def _gradient_in_blocks(op: Attention, result: Value, grad: Value, *inputs: Value) -> list[Value]:
-    mean = reduce(widen(grad) * widen(result), "sum", -1, keepdims=True)
-    operands = *inputs[:3], grad, _in_blocks(op, inputs)[1], mean, *inputs[3:]
-    found = _blocked(BlockedGradient(op), operands)
-    return [reshape(y, x.shape) for x, y in zip(inputs, found, strict=False)]
-
-
-def _blocked(op: BlockedAttention | BlockedGradient, inputs: Sequence[Value]) -> list[Value]:
-    """Rows must lie along memory. Only a mask may be broadcast along them."""
-    mask_at = len(inputs) - 1 - bool(op.attention.dropout) if op.attention.masked else None
-    operands, views = [], []
-    for at, x in enumerate(inputs):
-        small = _with_four_axes(unexpanded(x) if at == mask_at else x, x.shape) if x.ndim else x
-        source, order = view = _unviewed(small)
-        is_dense = not x.ndim or order[-1] == 3 and source.shape[-1] == small.shape[-1]
-        operands.append(_with_four_axes(x, x.shape) if x.ndim else x)
-        views.append(view if is_dense else _whole(small))
-    return _calls(op, operands, views, RESULT_ORDER)
-
-
-def _with_four_axes(x: Value, whole: Shape) -> Value:
-    """`x` broadcasts to `whole`, and still does once both have their leading axes merged."""
-    if x.ndim > 4:
-        x = broadcast_to(x, (*whole[:-3], *x.shape[-3:]))
-        return reshape(x, (sizes.product(x.shape[:-3]), *x.shape[-3:]))
-    return reshape(x, (1,) * (4 - x.ndim) + x.shape)
-
-
 def _call(node: Node, views: Sequence[tuple[Value, Order]], order: Order | None = None) -> Value:
-    return _calls(node.op, node.inputs, views, order or tuple(range(node.outputs[0].ndim)))[0]
+    return call_on_views(node.op, node.inputs, views, order or tuple(range(node.outputs[0].ndim)))[
+        0
+    ]
 
 
-def _calls(
+def call_on_views(
     op: Op, inputs: Sequence[Value], views: Sequence[tuple[Value, Order]], order: Order
 ) -> list[Value]:
     types, (sources, orders) = tuple(x.type for x in inputs), zip(*views, strict=True)
@@ -195,13 +124,13 @@ def _calls(
     return [transpose(y, inverse_order(order)) for y in found]
 
 
-def _whole(x: Value) -> tuple[Value, Order]:
+def whole(x: Value) -> tuple[Value, Order]:
     return x, tuple(range(x.ndim))
 
 
-def _unviewed(x: Value) -> tuple[Value, Order]:
+def unviewed(x: Value) -> tuple[Value, Order]:
     """What `x` is a transpose or broadcast of, and the order of its axes in `x`."""
-    source, order = _whole(x)
+    source, order = whole(x)
     while isinstance(op := source.op, Transpose | Broadcast):
         order = tuple(op.axes[axis] for axis in order) if isinstance(op, Transpose) else order
         (source,) = source.operands

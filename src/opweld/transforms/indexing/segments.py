@@ -34,8 +34,9 @@ from opweld.transforms.rewriting import remake, rewrite
 
 # The edges of a destination beyond this many are summed in runs of this length, in parallel.
 RUN = 1024
-# A GPU's kernel lasts as long as its longest loop, over a run or over one destination's runs.
-SHORTEST_GPU_RUN, GPU_RUNS_PER_EDGE = 32, 100
+SHORTEST_GPU_RUN = 32
+# On a GPU, runs suit a destination that has one in so many of the edges.
+HUB_SHARE = 100
 # A chunk of a sweep has at least this many edges, to outweigh its partial sums of weights' gradients.
 SHORTEST_CHUNK = 256
 # An index that moves fewer elements than this, in all its scatters, is not worth sorting.
@@ -216,8 +217,9 @@ def _by_chunks(orders: EdgeOrders, depth: int, node: Node) -> Value:
     return SegmentReduce(kind, axis, 1)(base, sums, first, where(stops > starts, last + 1, first))
 
 
-def _gpu_run(edges: Size, degree: int) -> int:
-    balanced = math.isqrt(sizes.estimate(edges) // GPU_RUNS_PER_EDGE)
+def _gpu_run(edges: Size) -> int:
+    """A kernel lasts as long as its longest loop, over a run or over one destination's runs."""
+    balanced = math.isqrt(sizes.estimate(edges) // HUB_SHARE)
     return min(sizes.power_of_two(max(balanced, SHORTEST_GPU_RUN)), RUN)
 
 
@@ -232,7 +234,7 @@ def _by_segments(orders: EdgeOrders, for_gpu: bool, node: Node) -> Value:
         return base + cast(along_axis(stops - starts, axis, base.ndim), base.dtype)
     terms = orders.reorder(source, axis, order)
     degree = max(1, sizes.estimate(edges) // max(1, sizes.estimate(count)))
-    run = _gpu_run(edges, degree) if for_gpu else RUN
+    run = _gpu_run(edges) if for_gpu else RUN
     if sizes.known_at_most(edges, run):
         return SegmentReduce(kind, axis, degree)(base, terms, starts, stops)
 
