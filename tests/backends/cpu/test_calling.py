@@ -4,9 +4,11 @@ import ctypes
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from opweld.backends.cpu import jit
 from opweld.backends.cpu.calling import long_function, short_function
 from opweld.backends.cpu.jit import helper_code
 
@@ -66,3 +68,15 @@ def test_other_threads_run_during_a_long_function():
     flag.value = 2
     thread.join(10)
     assert not thread.is_alive()
+
+
+def test_threads_that_ask_for_a_helper_at_once_get_the_one_that_lasts(monkeypatch):
+    def generate_together(*arguments):
+        both.wait()
+        return generate(*arguments)
+
+    both, generate, text = threading.Barrier(2), jit.generate_object, f"{CODE}; for two threads"
+    monkeypatch.setattr(jit, "generate_object", generate_together)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(helper_code, [text] * 2)
+    assert first is second is helper_code(text)

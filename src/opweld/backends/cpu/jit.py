@@ -1,7 +1,6 @@
 """Turns LLVM IR into machine code, and loads that into this process."""
 
 import ctypes
-import functools
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -79,10 +78,18 @@ class NativeCode:
         return self._engine.get_function_address(name)
 
 
-@functools.cache
+_helpers: dict[str, NativeCode] = {}
+
+
 def helper_code(text: str) -> NativeCode:
-    """A module that serves all programs, and lives as long as the process."""
-    return NativeCode([generate_object(text, _ANY_CPU)], _ANY_CPU)
+    """A module that serves all programs, and lives as long as the process.
+
+    Threads that ask at once all get the first. `functools.cache` would give each its own, and then
+    free all but one under the addresses that were taken from them.
+    """
+    if text not in _helpers:
+        _helpers.setdefault(text, NativeCode([generate_object(text, _ANY_CPU)], _ANY_CPU))
+    return _helpers[text]
 
 
 def target_machine(target: Target) -> llvm.TargetMachine:
