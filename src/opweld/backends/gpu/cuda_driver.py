@@ -18,8 +18,9 @@ _WARP_THREADS = 32
 _MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 # Such a stream does not wait for the default one, which other threads use during a recording.
 _NON_BLOCKING = 1
-# Other threads, such as a data loader's, may use CUDA during such a recording.
-_BINDS_THIS_THREAD = 1
+# During such a recording, a data loader's thread may use CUDA. So may PyTorch's allocator, which does
+# not know of the recording and asks about its events.
+_RELAXED = 2
 _FREES_ITS_OWN_MEMORY = ctypes.c_uint64(1)  # CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
 # CUlaunchConfig: the grid, the block, the shared memory, the stream, and a list of attributes.
 _CONFIG = "7IPPI4x"
@@ -90,7 +91,7 @@ def new_stream() -> int:
 def record(stream: int, work: Callable[[], object]) -> ctypes.c_void_p:
     """A graph of what `work` starts on `stream`, and on streams that wait for it. None of that runs."""
     origin, graph, ready = ctypes.c_void_p(stream), ctypes.c_void_p(), ctypes.c_void_p()
-    _call("cuStreamBeginCapture_v2", origin, _BINDS_THIS_THREAD)
+    _call("cuStreamBeginCapture_v2", origin, _RELAXED)
     try:
         try:
             work()
