@@ -29,13 +29,14 @@ def compile_loops(graph: Graph, prepare: Prepare, cache_bytes: int | None) -> Gr
         if node.op == Concat(0):
             return [_delayed(node)]
         wanted, found = next(used), None
-        if isinstance(node.op, Repeating) and cache_bytes is None:
-            found = _as_steps(node, wanted, prepare, 1)
-        elif isinstance(node.op, Repeating) and not _needs_all_threads(node, cache_bytes or 0):
-            # All steps use a weight, so laying it out pays as it does for many rows.
-            found = _as_steps(node, wanted, prepare, _MANY_ROWS)
-        if not found and cache_bytes is not None:
-            found = _as_nested(node, wanted, prepare)
+        repeats = isinstance(node.op, Repeating)
+        if cache_bytes is None:
+            found = _as_steps(node, wanted, prepare, 1) if repeats else None
+        else:
+            if repeats and not _needs_all_threads(node, cache_bytes):
+                # All steps use a weight, so laying it out pays as it does for many rows.
+                found = _as_steps(node, wanted, prepare, _MANY_ROWS)
+            found = found or _as_nested(node, wanted, prepare)
         return [(found or {}).get(at, y) for at, y in enumerate(node.outputs)]
 
     chosen = [node for node in graph.nodes if isinstance(node.op, Nesting)]

@@ -12,7 +12,7 @@ import torch
 
 import opweld
 from opweld import ops
-from opweld.backends.gpu import cuda_driver, lanes, replay
+from opweld.backends.gpu import cuda_driver, lanes, legs, replay
 from opweld.backends.gpu.actions import Action, Calling
 from opweld.backends.gpu.devices import Cuda, Interpreter
 from opweld.backends.gpu.kernels import Launch
@@ -188,6 +188,14 @@ def test_sizes_that_data_decides_are_read_together_and_get_graphs_if_they_recur(
     assert [len(leg.sizes) for leg in driver.executable.runner.legs] == [2, 0]
     recorded = sorted(tuple(slot.known.values()) for slot in driver.executable.replay.recorded)
     assert recorded == [(), (3, 3), (5, 5)]
+
+
+def test_a_graph_stops_before_a_large_result(device, monkeypatch):
+    monkeypatch.setattr(legs, "BYTES_PER_LAUNCH", 1000)
+    layers = Layers(device)
+    layers(5, 5, 5)
+    graphed, rest = layers.replay.runner.legs
+    assert layers.recorded == [5] and not graphed.results and rest.results and not rest.may_record
 
 
 def test_a_step_whose_capture_fails_runs_plainly_from_then_on(interpreter, monkeypatch):

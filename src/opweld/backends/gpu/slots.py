@@ -91,8 +91,7 @@ class Slot:
     def record(self, addresses: Sequence[int]) -> None:
         runner = self.runner
         self._recordings += 1
-        # Later calls, which may not be in inference mode, write to this memory and to what a
-        # recording adds to PyTorch's random number generator.
+        # Later calls, which may not be in inference mode, write to this memory.
         with torch.inference_mode(False):
             if self.parent and self.parent.graph:
                 frame = self.parent.graph.frame.fork(self.known)
@@ -101,8 +100,11 @@ class Slot:
             leg = self.leg
             frame.words.update(leg.numbers(frame.known))
             plan = list(plan_turns(leg.actions, lambda buffer: frame.size(buffer.bytes)))
-            for arena in leg.lasting, leg.scratch_for((x.action for x in turns) for turns in plan):
-                frame.owners[arena] = arena.claim(frame)
+            arenas = leg.lasting, leg.scratch_for((x.action for x in turns) for turns in plan)
+            frame.owners.update({arena: arena.claim(frame) for arena in arenas})
+            # Lanes keep more temporaries at once than a run in turn does.
+            claimed = sum(frame.owners[arena].nbytes for arena in arenas)
+            self._scratch_bytes = max(self._scratch_bytes, claimed)
             for buffer in leg.results:
                 frame.provide(buffer)
             replay = runner.device.record(
