@@ -20,7 +20,7 @@ from opweld.ops.nn.normalization import Normalize, NormalizeGradient
 from opweld.ops.nn.winograd import WinogradConvolution
 from opweld.ops.primitives.pointwise import Pointwise
 from opweld.ops.primitives.products import SHORTEST_MATRIX_AXIS, Matmul
-from opweld.ops.primitives.views import Reshape, Transpose
+from opweld.ops.primitives.views import Reshape, Transpose, behind_views
 from opweld.transforms.rewriting import replace_values
 
 _Axes = frozenset[int]
@@ -40,14 +40,14 @@ def allow_winograd(
     if not convolutions:
         return graph.outputs
     before, after = _normalized_later(graph), _normalized_gradients(graph)
-    unmixed = _unmixed(graph, {_in_memory(x)[0] for x in frozen}) if frozen else set()
-    weights = {_in_memory(kernel_first(x)): test for x, test in frozen.items() if x.ndim > 2}
+    unmixed = _unmixed(graph, {behind_views(x)[0] for x in frozen}) if frozen else set()
+    weights = {behind_views(kernel_first(x)): test for x, test in frozen.items() if x.ndim > 2}
     chosen = {}
     for node in convolutions:
         op, result = node.op, node.outputs[0]
         assert isinstance(op, Convolution)
         operands = dict(zip(op.given, node.inputs, strict=True))
-        has_all_taps = weights.get(_in_memory(operands.pop("weight", result)))
+        has_all_taps = weights.get(behind_views(operands.pop("weight", result)))
         allowed = WinogradConvolution(**op.attributes, is_frozen=has_all_taps is not None)
         if result.dtype not in (FLOAT32, FLOAT64) or not allowed.choices(*node.inputs):
             continue
@@ -63,14 +63,6 @@ def winograd_choices(graph: Graph) -> list[Size]:
     """The sizes whose signs decide which convolutions take it."""
     found = (x.op.choices(*x.inputs) for x in graph.nodes if isinstance(x.op, WinogradConvolution))
     return [size for each in found for size in each]
-
-
-def _in_memory(x: Value) -> tuple[Value, tuple[int, ...]]:
-    """The value that `x` is a transpose of, and the order of its axes in `x`."""
-    axes = tuple(range(x.ndim))
-    while isinstance(op := x.op, Transpose):
-        x, axes = x.operands[0], tuple(op.axes[axis] for axis in axes)
-    return x, axes
 
 
 def _unmixed(graph: Graph, frozen: Container[Value]) -> set[Value]:

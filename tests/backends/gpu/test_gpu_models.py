@@ -125,6 +125,7 @@ def test_backward_through_a_compiled_layer_and_a_fallback(on_device):
     inputs, compiled = (torch.rand(4, 3), torch.rand(2, 3).T), opweld.compile(function)
     assert_close(results(compiled, *map(on_device, inputs)), results(function, *inputs))
     assert compiled.report().fallbacks
+    assert any("matmul" in kernel.ops for kernel in compiled.report().kernels)
 
 
 def test_a_compiled_layer_keeps_convolution_and_attention_whole(on_device):

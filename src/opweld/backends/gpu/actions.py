@@ -32,6 +32,7 @@ class Action:
 
     def __init__(self, step: Launch | Call, reads: Sequence[Buffer], writes: Sequence[Buffer]):
         self.step, self.reads, self.writes = step, reads, writes
+        self.touches = *reads, *writes
         self.frees: list[Buffer] = []
 
     def look_up(self, numbers: Numbers) -> None:
@@ -93,7 +94,7 @@ class Calling(Action):
         forms += [(y.shape, _row_major(y.shape)) for y in node.outputs]
         views = [
             _View(buffer, *map(numbers.picker, form))
-            for buffer, form in zip((*self.reads, *self.writes), forms, strict=True)
+            for buffer, form in zip(self.touches, forms, strict=True)
         ]
         self._operands, self._results = views[: len(self.reads)], views[len(self.reads) :]
 
@@ -117,10 +118,8 @@ class Calling(Action):
                     view.of(frame).view(result.shape).copy_(result)
             elif 0 in shape:
                 frame.provide(buffer)
-            elif result.dtype is (dtype := torch_dtype(buffer.dtype)):
-                frame.hold(buffer, result.contiguous())
             else:
-                frame.hold(buffer, result.to(dtype).contiguous())
+                frame.hold(buffer, result.to(torch_dtype(buffer.dtype)).contiguous())
 
 
 def _row_major(shape: Shape) -> Shape:

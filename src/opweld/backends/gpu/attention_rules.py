@@ -32,7 +32,7 @@ def attend_in_blocks(node: Node) -> Value | Sequence[Value] | None:
 
 
 def attend_without_statistics(graph: Graph) -> Graph:
-    """Where no gradient needs ours, PyTorch's kernels are faster for plain attention in halves."""
+    """Plain attention in halves stays with PyTorch's kernels where no gradient needs ours."""
 
     def is_plain(node: Node) -> bool:
         if not isinstance(node.op, Library) or not isinstance(node.op.inner, BlockedAttention):
@@ -53,9 +53,8 @@ def _has_blocks(op: Attention, inputs: Sequence[Value]) -> bool:
     widths = (x.shape[-1] for x in inputs[:3])
     fits = all(isinstance(n, int) and n <= WIDEST_HEAD for n in widths)
     is_finite = op.scale is None or math.isfinite(op.scale)
-    if any(0 in x.shape for x in inputs):
-        return False
-    return fits and is_finite and op.dropout < 1 and inputs[0].dtype != FLOAT64
+    is_empty = any(0 in x.shape for x in inputs)
+    return fits and is_finite and not is_empty and op.dropout < 1 and inputs[0].dtype != FLOAT64
 
 
 def _in_blocks(op: Attention, inputs: Sequence[Value]) -> list[Value]:

@@ -86,7 +86,7 @@ class Device:
         return memory.as_strided(shape, strides, (address - _LOWEST_ADDRESS) // dtype.itemsize)
 
     def _all_memory(self, dtype: DType) -> Tensor:
-        """A view of this takes a tenth of the time that wrapping an address does."""
+        """Every address is a view of this, so none has to be wrapped in a storage of its own."""
         storage = torch._C._construct_storage_from_data_pointer(_LOWEST_ADDRESS, self.place, 2**57)
         with torch.inference_mode(False):
             return torch.empty(0, dtype=torch_dtype(dtype), device=self.place).set_(storage)
@@ -114,7 +114,7 @@ class Device:
         return _AS_IT_IS
 
     def load(self, sources: Sequence[KernelText]) -> list[Launcher]:
-        if new := [x for x in sources if x not in self._loaded]:
+        if new := [x for x in dict.fromkeys(sources) if x not in self._loaded]:
             self._loaded.update(zip(new, self._compile(new), strict=True))
         return [self._loaded[x] for x in sources]
 

@@ -64,9 +64,14 @@ class Launch:
 
 
 def write_kernel(kernel: Kernel, guarded: bool) -> Launch:
+    """A private buffer gets memory only if some nest cannot take it from registers."""
     kernel, offsets = with_named_offsets(kernel)
     signature, strands = _Signature(), strands_of(kernel)
-    writers = [_write_strand(kernel, nests, signature) for nests in strands]
+    writers = [_Writer(kernel, nests, (), signature) for nests in strands]
+    spilled = [[b for b in kernel.private if b in x.memory.loaded] for x in writers]
+    if any(spilled):
+        signature = _Signature()
+        writers = [_Writer(kernel, *pair, signature) for pair in zip(strands, spilled, strict=True)]
     body = Scope(1, _GUARD * guarded)
     for number, writer in enumerate(writers):
         if len(writers) == 1:
@@ -106,12 +111,6 @@ class _Signature:
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
 
-def _write_strand(kernel: Kernel, nests: Sequence[Nest], signature: _Signature) -> "_Writer":
-    """A private buffer gets memory only if a trial shows that a nest cannot read it from registers."""
-    loaded = _Writer(kernel, nests, (), _Signature()).memory.loaded if kernel.private else ()
-    return _Writer(kernel, nests, [x for x in kernel.private if x in loaded], signature)
-
-
 class _Writer:
     def __init__(
         self,
@@ -139,7 +138,7 @@ class _Writer:
             evaluator.positions[loop.variable] = f.emit(
                 tile, "tl.full((), tile, tl.int32)", INT32, ()
             )
-        self._running = running_sums(kernel)
+        self._running = running_sums(kernel) if kernel.tiles else set()
         self._last_stores: list[tuple[Buffer, Block, RunningSum, Block | None]] = []
         for nest in nests:
             self._write_nest(tile, nest)

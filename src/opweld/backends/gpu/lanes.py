@@ -55,7 +55,7 @@ def _spread(actions: Sequence[Action], bytes_of: Callable[[Buffer], int]) -> Ite
                 after.append(other)
                 passed[lane] = list(map(max, passed[lane], clocks[other]))
         passed[lane][lane] = at
-        moved = sum(map(bytes_of, {*action.reads, *action.writes}))
+        moved = sum(map(bytes_of, set(action.touches)))
         idle[lane] = max(idle[lane], ready) + action.starts * _START_BYTES + moved
         ends.append(idle[lane])
         lanes.append(lane)

@@ -58,7 +58,7 @@ class Leg:
         first: dict[Buffer, Action] = {}
         last: dict[Buffer, Action] = {}
         for action in self.actions:
-            for buffer in (x for x in (*action.reads, *action.writes) if x not in given):
+            for buffer in (x for x in action.touches if x not in given):
                 first.setdefault(buffer, action)
                 last[buffer] = action
         given.update(first)
@@ -78,7 +78,7 @@ class Leg:
     def scratch_for(self, groups: Iterable[Iterable[Action]]) -> Arena:
         """The temporaries, if the actions of each group may run at the same time."""
         own = self._rooms.keys() - self.lasting.buffers
-        touched = ((x for action in group for x in _touched(action)) for group in groups)
+        touched = ((x for action in group for x in action.touches) for group in groups)
         return Arena(share_slots([[x for x in each if x in own] for each in touched]), self._rooms)
 
 
@@ -97,13 +97,9 @@ def plan_legs(
     legs += [Leg(actions[count:], [], False)] if count < len(actions) or not count else []
     placed, counts = set(given), {step.reads[0] for leg in legs for step in leg.sizes}
     for number, leg in enumerate(legs, start=1):
-        later = (x for other in legs[number:] for action in other.actions for x in _touched(action))
+        later = (x for other in legs[number:] for action in other.actions for x in action.touches)
         leg.plan_memory(placed, {*kept, *counts, *later}, results)
     return legs
-
-
-def _touched(action: Action) -> tuple[Buffer, ...]:
-    return *action.reads, *action.writes
 
 
 def _stretches(

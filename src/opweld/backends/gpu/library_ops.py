@@ -13,8 +13,7 @@ from opweld.ops.primitives.pointwise import cast, not_equal, where
 from opweld.ops.primitives.products import Matmul
 from opweld.ops.primitives.reductions import reduce
 from opweld.ops.primitives.views import (
-    Broadcast,
-    Transpose,
+    behind_views,
     inverse_order,
     transpose,
 )
@@ -109,9 +108,8 @@ def _attend(node: Node, op: Attention) -> Value:
 
 
 def _call(node: Node, views: Sequence[tuple[Value, Order]], order: Order | None = None) -> Value:
-    return call_on_views(node.op, node.inputs, views, order or tuple(range(node.outputs[0].ndim)))[
-        0
-    ]
+    order = order or tuple(range(node.outputs[0].ndim))
+    return call_on_views(node.op, node.inputs, views, order)[0]
 
 
 def call_on_views(
@@ -129,9 +127,4 @@ def whole(x: Value) -> tuple[Value, Order]:
 
 
 def unviewed(x: Value) -> tuple[Value, Order]:
-    """What `x` is a transpose or broadcast of, and the order of its axes in `x`."""
-    source, order = whole(x)
-    while isinstance(op := source.op, Transpose | Broadcast):
-        order = tuple(op.axes[axis] for axis in order) if isinstance(op, Transpose) else order
-        (source,) = source.operands
-    return source, order
+    return behind_views(x, broadcasts=True)

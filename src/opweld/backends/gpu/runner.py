@@ -35,7 +35,8 @@ class Runner:
         self.setup = plan_legs(program.setup, given, kept, {}, self.failures)
         shapes = {buffer: results[at].shape for buffer, at in self._positions.items()}
         counts = (x.reads[0] for x in program.steps if isinstance(x, ReadSize))
-        self._counts = [x for x in dict.fromkeys(counts) if x not in (*given, *kept, *shapes)]
+        placed = {*given, *kept, *shapes}
+        self._counts = [x for x in dict.fromkeys(counts) if x not in placed]
         self.legs = plan_legs(
             program.steps, {*given, *kept, *self._counts}, (), shapes, self.failures
         )
@@ -72,9 +73,8 @@ class Runner:
         # The next call may come on another stream.
         self.device.wait()
         held.words |= {buffer: frame.words[buffer] for buffer in self.program.kept}
-        held.owners |= {
-            x: y for x, y in frame.owners.items() if x in (*self.program.kept, *self.setup)
-        }
+        lasting = {*self.program.kept, *self.setup}
+        held.owners |= {x: y for x, y in frame.owners.items() if x in lasting}
         self.settled = frame.known
 
     def run(
@@ -162,7 +162,7 @@ class Runner:
         """The most that temporaries take at once, if each is freed after its last use."""
         program, total, peak = self.program, 0, 0
         lasting = {*program.inputs, *program.outputs, *program.constants, *program.kept}
-        last = {x: action for action in self.actions for x in (*action.reads, *action.writes)}
+        last = {x: action for action in self.actions for x in action.touches}
         alive: dict[object, int] = {}
         for action in self.actions:
             for buffer in action.writes:
@@ -170,9 +170,7 @@ class Runner:
                     alive[buffer] = sizes.estimate(sizes.substitute(buffer.bytes, known))
                     total += alive[buffer]
             peak = max(peak, total)
-            total -= sum(
-                alive.pop(x, 0) for x in (*action.reads, *action.writes) if last[x] is action
-            )
+            total -= sum(alive.pop(x, 0) for x in action.touches if last[x] is action)
         return peak
 
     def _perform(self, leg: Leg, frame: Frame) -> None:
@@ -190,7 +188,6 @@ class Runner:
     def _load(self) -> None:
         actions = (action for leg in (*self.setup, *self.legs) for action in leg.actions)
         launches = [action for action in actions if isinstance(action, Launching)]
-        sources = list(dict.fromkeys(x.step.source for x in launches))
-        launchers = dict(zip(sources, self.device.load(sources), strict=True))
-        for action in launches:
-            action.launcher = launchers[action.step.source]
+        launchers = self.device.load([action.step.source for action in launches])
+        for action, launcher in zip(launches, launchers, strict=True):
+            action.launcher = launcher

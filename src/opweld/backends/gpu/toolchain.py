@@ -85,7 +85,6 @@ def collector_paused() -> Iterator[None]:
                 gc.enable()
 
 
-@functools.lru_cache(maxsize=4096)
 def interpreted(source: KernelText) -> Launcher:
     """Runs on CPU tensors, one program after another."""
     function = InterpretedFunction(_define(source, _INTERPRETED_NAMES))

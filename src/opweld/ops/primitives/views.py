@@ -227,6 +227,15 @@ def broadcast_index(index: Shape, shape: Shape) -> Shape:
     return tuple(0 if size == 1 else at for at, size in zip(index, shape, strict=True))
 
 
+def behind_views(x: Value, *, broadcasts: bool = False) -> tuple[Value, tuple[int, ...]]:
+    """What `x` is a transpose of, or with `broadcasts` also a broadcast, and its axes' order in `x`."""
+    order = tuple(range(x.ndim))
+    while isinstance(op := x.op, Transpose) or broadcasts and isinstance(op, Broadcast):
+        order = tuple(op.axes[axis] for axis in order) if isinstance(op, Transpose) else order
+        (x,) = x.operands
+    return x, order
+
+
 def inverse_order(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 

@@ -29,9 +29,11 @@ from opweld.schedule.reshaping import (
 from opweld.schedule.stages import Stage, places
 
 # One set of vector accumulators takes this many terms, which bounds the rounding error.
-LANE_RUN, _GPU_RUN = 16384, 2048
+LANE_RUN = 16384
 # The same for terms that are added one after another.
 SERIAL_RUN = 256
+# A GPU's program takes a run of this many terms as one block.
+_GPU_RUN = 2048
 # So few programs leave much of a GPU idle. Each takes at least so many columns that lie together.
 _FEW_PROGRAMS, _GPU_COLUMNS = 128, 16
 # Attention's backward holds at most this many partial gradients of the queries.
