@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from opweld.backends.cpu import executable, frame
 from opweld.backends.cpu.calling import long_function
-from opweld.backends.cpu.jit import helper_code
+from opweld.backends.cpu.jit import NativeCode, helper_code
 
 _STAMPING = """
 @next = global ptr null
@@ -38,6 +37,8 @@ _TIMED = """
 declare i64 @llvm.readcyclecounter()
 
 define void @timed(ptr %frame) {{
+  %observer = getelementptr i64, ptr %frame, i64 {word}
+  store i64 {observer}, ptr %observer
   %start = call i64 @llvm.readcyclecounter()
   call void inttoptr (i64 {phase} to ptr)(ptr %frame)
   %end = call i64 @llvm.readcyclecounter()
@@ -56,7 +57,7 @@ class Stopwatch:
         self._code, self._stamps = helper_code(_STAMPING), np.zeros(1 << 16, np.int64)
         self._rewind = long_function(self._code.address("rewind"))
         self._stamp = long_function(self._code.address("stamp"))
-        self._total, self._laps = ctypes.c_int64(), list[float]()
+        self._total = ctypes.c_int64()
         self._rewind(self._stamps.ctypes.data)
         start, _, _, _, end = (
             time.perf_counter(),
@@ -69,13 +70,11 @@ class Stopwatch:
 
     def installed(self) -> contextlib.AbstractContextManager[Any]:
         """Code that is loaded inside can be timed by `outside`."""
-        return mock.patch.object(executable, "long_function", self._timed)
+        return self._timing(0)
 
     def lapping(self) -> contextlib.AbstractContextManager[Any]:
         """Code that is loaded inside can be timed by `laps`."""
-        return mock.patch.object(
-            executable, "long_function", lambda x: functools.partial(self._lap, self._timed(x))
-        )
+        return self._timing(self._code.address("stamp"))
 
     def outside(self, run: Callable[[], object]) -> tuple[float, float]:
         """The seconds of a run, and those of them that are not in native code."""
@@ -86,18 +85,22 @@ class Stopwatch:
 
     def laps(self, run: Callable[[], object]) -> list[float]:
         """The seconds of each kernel, and then of the native code between them."""
-        self._total.value, self._laps = 0, []
-        run()
-        return [*self._laps, self._total.value * self._seconds_per_cycle - sum(self._laps)]
-
-    def _timed(self, phase: int) -> Callable[[int], object]:
-        text = _TIMED.format(phase=phase, total=ctypes.addressof(self._total))
-        return long_function(helper_code(text).address("timed"))
-
-    def _lap(self, native: Callable[[int], object], address: int) -> None:
-        observer = ctypes.c_int64.from_address(address + 8 * frame.OBSERVER)
-        observer.value, self._stamps[:] = self._code.address("stamp"), 0
+        self._total.value, self._stamps[:] = 0, 0
         self._rewind(self._stamps.ctypes.data)
-        native(address)
-        observer.value, cycles = 0, np.diff(np.trim_zeros(self._stamps))
-        self._laps += list(cycles[::2] * self._seconds_per_cycle)
+        run()
+        laps = np.diff(np.trim_zeros(self._stamps))[::2]
+        return [x * self._seconds_per_cycle for x in (*laps, self._total.value - laps.sum())]
+
+    def _timing(self, observer: int) -> contextlib.AbstractContextManager[Any]:
+        known = {
+            "word": frame.OBSERVER,
+            "observer": observer,
+            "total": ctypes.addressof(self._total),
+        }
+
+        class TimedCode(NativeCode):
+            def address(self, name: str) -> int:
+                text = _TIMED.format(phase=super().address(name), **known)
+                return helper_code(text).address("timed")
+
+        return mock.patch.object(executable, "NativeCode", TimedCode)

@@ -32,7 +32,8 @@ def exact(value: Any) -> Hashable:
 
 
 class cached(Generic[T]):
-    """`functools.cached_property` without its lock, which passes would spend a tenth of their time on."""
+    """`functools.cached_property` without its lock, which passes would spend a tenth of their time on,
+    and which a forked child could find shut."""
 
     def __init__(self, function: Callable[[Any], T]) -> None:
         self._function, self._name, self.__doc__ = function, function.__name__, function.__doc__

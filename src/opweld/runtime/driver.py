@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cached_property
 from typing import Any
 
 from opweld.backends.contract import Allocate, Backend, Compilation, Executable, Job, Observe
@@ -11,6 +10,7 @@ from opweld.backends.cpu.backend import CpuBackend
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Graph
 from opweld.ir.graph_verifier import verify
+from opweld.ir.interning import cached
 from opweld.ir.loop_text import format_program
 from opweld.ir.loops import Program
 from opweld.ir.sizes import Symbol
@@ -76,7 +76,7 @@ class Driver:
             self.job = Job(graph, tuple(symbols), dict(updates or {}), fixed, scratch_limit)
             self.executable = executable or self._load(cache_key)
 
-    @cached_property
+    @cached
     def compilation(self) -> Compilation:
         return compile_job(self.job, self.backend)
 

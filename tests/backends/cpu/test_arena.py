@@ -1,13 +1,17 @@
 """Scratch memory is shared between compiled graphs, and follows what calls need."""
 
+import ctypes
+import random
 import tracemalloc
+from array import array
 
 import numpy as np
 import pytest
 
 import opweld
 from opweld import Spec, ops
-from opweld.backends.cpu.arena import Arena, idle_arenas
+from opweld.backends.cpu import arena as native
+from opweld.backends.cpu.arena import PART_WORDS, Arena, Arenas
 
 MEGABYTE = 1 << 20
 
@@ -15,7 +19,6 @@ MEGABYTE = 1 << 20
 @pytest.fixture
 def held():
     """Gives the megabytes that have been allocated since the test began."""
-    idle_arenas().clear()
     tracemalloc.start()
     yield lambda: tracemalloc.get_traced_memory()[0] / MEGABYTE
     tracemalloc.stop()
@@ -29,9 +32,35 @@ def with_scratch(scale):
     return opweld.build(graph)
 
 
+def in_python(function, *arguments):
+    kind = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(arguments))
+    return kind(function.address)(*arguments)
+
+
+class Call:
+    """Takes parts as a run does."""
+
+    def __init__(self, arena):
+        self.arena, self.parts = arena, {}
+
+    def take(self, count):
+        part = array("q", [0] * PART_WORDS)
+        address = in_python(native.take, self.arena.address, part.buffer_info()[0], count)
+        self.parts[address] = part
+        return address
+
+    def give_back(self, address):
+        part = self.parts.pop(address)
+        in_python(native.give_back, self.arena.address, part.buffer_info()[0])
+
+    def end(self):
+        return in_python(native.end_call, self.arena.address)
+
+
 def call(arena, *counts):
-    addresses = [arena.take(count * MEGABYTE) for count in counts]
-    arena.end_call()
+    running = Call(arena)
+    addresses = [running.take(count * MEGABYTE) for count in counts]
+    running.end()
     return addresses
 
 
@@ -62,7 +91,31 @@ def test_parts_never_overlap_and_a_freed_one_is_used_again():
     for _ in range(2):  # Only the second time does all fit in the block.
         a, b, c = sorted(call(arena, 1, 1, 1))
         assert min(b - a, c - b) >= MEGABYTE
-    first, _ = arena.take(MEGABYTE), arena.take(MEGABYTE)
-    arena.give_back(first)
-    assert arena.take(MEGABYTE // 2) == first
-    assert arena.end_call() == 2 * MEGABYTE
+    running = Call(arena)
+    first, _ = running.take(MEGABYTE), running.take(MEGABYTE)
+    running.give_back(first)
+    assert running.take(MEGABYTE // 2) == first
+    assert running.end() == 2 * MEGABYTE
+
+
+def test_parts_keep_their_contents_in_any_order_of_taking_and_freeing():
+    arena, draw = Arena(), random.Random(0)
+    for _ in range(40):
+        running, live, most = Call(arena), {}, draw.choice([4, 50, 3000])
+        for mark in range(30):
+            if live and draw.random() < 0.4:
+                running.give_back(address := draw.choice(list(live)))
+                del live[address]
+            else:
+                address = running.take(count := 64 * draw.randrange(1, most))
+                ctypes.memset(address, mark, count)
+                live[address] = bytes([mark]) * count
+            assert all(ctypes.string_at(at, len(x)) == x for at, x in live.items())
+        assert running.end() >= sum(map(len, live.values())) and not arena._extra
+
+
+def test_calls_at_the_same_time_get_an_arena_each():
+    arenas = Arenas()
+    first, second = (in_python(native.begin_call, arenas.address) for _ in range(2))
+    in_python(native.end_call, first)
+    assert first != second and in_python(native.begin_call, arenas.address) == first

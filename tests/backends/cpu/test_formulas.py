@@ -3,7 +3,8 @@ from array import array
 
 import pytest
 
-from opweld.backends.cpu.formulas import Formulas, evaluator
+from opweld.backends.cpu.calling import short_function
+from opweld.backends.cpu.formulas import Formulas, evaluator_address, packed
 from opweld.backends.cpu.frame import FrameLayout
 from opweld.ir import sizes
 
@@ -17,7 +18,8 @@ def compute(write, a, b):
     wanted = write(formulas)
     frame = array("q", [0] * layout.length)
     frame[given[0]], frame[given[1]] = a, b
-    evaluator(formulas.rows)(frame.buffer_info()[0])
+    rows = packed(formulas.rows)
+    short_function(evaluator_address())(rows.buffer_info()[0], frame.buffer_info()[0])
     return [frame[word] for word in wanted]
 
 

@@ -1,12 +1,11 @@
 """A short run goes on one thread while that is quicker. The clock here is made up."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
 import opweld
 from opweld.backends.cpu import pacing, threads
+from opweld.backends.cpu.executable import CpuExecutable
 from opweld.backends.cpu.frame import THREAD_COUNT
 
 
@@ -60,13 +59,22 @@ def test_work_that_grows_gets_the_threads_back_at_once(share_alone):
 def test_a_program_gives_the_same_bits_through_its_trials(monkeypatch):
     x, counts = np.random.default_rng(0).random((256, 256), "float32"), set()
     run = opweld.build(opweld.trace(lambda x: opweld.ops.sum(x @ x, 0), x))
-    timed = pacing.Pace.run
-
-    def watched(self, native, frame):
-        counts.add(ctypes.c_int64.from_address(frame + 8 * THREAD_COUNT).value)
-        timed(self, native, frame)
-
     monkeypatch.setattr(pacing, "LONGEST", np.inf)
-    monkeypatch.setattr(pacing.Pace, "run", watched)
+    started = CpuExecutable.run
+
+    def watched(self, *arguments):
+        found = started(self, *arguments)
+        counts.add(self.latest_frame()[THREAD_COUNT])
+        return found
+
+    monkeypatch.setattr(CpuExecutable, "run", watched)
     assert len({run(x).tobytes() for _ in range(40)}) == 1
     assert counts == {1, threads.team().size()}
+
+
+def test_few_runs_on_one_thread_go_untimed(share_alone):
+    share_alone(100, 50, 80)
+    assert share_alone.pace.is_alone and share_alone.pace.skip() == 15
+    share_alone(1, 50_000, 5000)
+    assert not share_alone.pace.is_alone
+    assert share_alone.pace.skip() > 100 and share_alone.pace.skip() == 0

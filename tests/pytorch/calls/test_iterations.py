@@ -27,7 +27,12 @@ def single_runs(monkeypatch):
     """Has an entry for each run that Python has started by itself."""
     torch.manual_seed(0)
     runs, run = [], CpuExecutable.run
-    monkeypatch.setattr(CpuExecutable, "run", lambda *x, **y: runs.append(1) or run(*x, **y))
+
+    def counted(*args, **kwargs):
+        runs.extend([] if "series" in kwargs else [1])
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(CpuExecutable, "run", counted)
     return runs
 
 

@@ -288,3 +288,54 @@ def test_a_seal_sees_each_word():
         words[at] = 1
         assert holds() == (at == 4)
         words[at] = 0
+
+
+class Holder:
+    def set(self, value):
+        self.kept = value
+
+
+def test_a_seal_looks_again_at_a_dict_that_has_changed():
+    holder = Holder()
+    # Python tunes a store that has run often, and the tuned one must be seen too.
+    for _ in range(100):
+        holder.set(1)
+        vars(holder)
+    (seal := Seal()).attribute(holder, "__dict__")
+    seal.entry(vars(holder), "kept")
+    seal.entry(vars(holder), "absent")
+    holds = seal.checker()
+    for change, undo in [
+        (lambda: holder.set(2), lambda: holder.set(1)),
+        (lambda: setattr(holder, "absent", 0), lambda: delattr(holder, "absent")),
+        (vars(holder).clear, lambda: holder.set(1)),
+    ]:
+        holder.other = object()
+        assert holds() and holds()
+        change()
+        assert not holds() and not holds()
+        undo()
+    assert holds()
+    holder.__dict__ = {"kept": 1}
+    assert not holds()
+
+
+@pytest.mark.parametrize(
+    ("name", "new"),
+    [
+        ("__code__", (lambda x=1: 2).__code__),
+        ("__defaults__", (2,)),
+        ("__kwdefaults__", {}),
+        ("__name__", "other"),
+        ("__dict__", {}),
+    ],
+)
+def test_a_seal_sees_another_part_of_a_function(name, new):
+    def function(x=1):
+        return x
+
+    (seal := Seal()).attribute(function, name)
+    holds = seal.checker()
+    assert holds()
+    setattr(function, name, new)
+    assert not holds()

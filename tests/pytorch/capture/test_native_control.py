@@ -13,7 +13,7 @@ from torch import nn
 from torch._higher_order_ops import scan
 
 import opweld
-from opweld.backends.cpu import executable
+from opweld.backends.cpu import runs
 from opweld.runtime import driver
 
 
@@ -25,8 +25,8 @@ def leaf(*shape, dtype=torch.float32):
 def host_calls(monkeypatch):
     """The name of each op that compiled code has left to Python."""
     torch.manual_seed(0)
-    names, call = [], executable._call
-    monkeypatch.setattr(executable, "_call", lambda x, own: (names.append(x.label), call(x, own)))
+    names, call = [], runs.run_reference
+    monkeypatch.setattr(runs, "run_reference", lambda *x: names.append(x[0].op.title) or call(*x))
     return names
 
 

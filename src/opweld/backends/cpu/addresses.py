@@ -1,22 +1,16 @@
 """Arrays and the addresses that native code knows them by."""
 
 import ctypes
-import functools
 import math
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opweld.backends.cpu.calling import short_function
-from opweld.backends.cpu.pools import address_of
 from opweld.ir.dtypes import DType
 from opweld.schedule.machine import ALIGNMENT
 
 PAGE, STAGGER = 4096, 5 * ALIGNMENT
-HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
-_LINUX = ctypes.CDLL(None) if sys.platform == "linux" else None
+HUGE_PAGE = 2 << 20
 
 
 def allocate_array(position: int, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, int]:
@@ -32,18 +26,6 @@ def view(address: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     count = math.prod(shape) * dtype.itemsize
     memory: Any = (ctypes.c_char * count).from_address(address) if count else bytearray()
     return np.frombuffer(memory, dtype).reshape(shape)
-
-
-def prefer_huge_pages(address: int, count: int) -> None:
-    """Faulting in a large new result page by page takes longer than computing it."""
-    if _LINUX:
-        start = -address % HUGE_PAGE
-        _advise()(address + start, count - start, _MADV_HUGEPAGE)
-
-
-@functools.cache
-def _advise() -> Callable[[int, int, int], int]:
-    return short_function(address_of(_LINUX, "madvise"))
 
 
 def aligned_bytes(count: int, stagger: int = 0) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Makes native functions into built-in functions of Python.
+"""Calls between Python and native code. Native functions become built-in functions.
 
 A call through ctypes takes ten times as long, and far longer once a step has pushed it out of the
 caches.
@@ -12,8 +12,11 @@ from typing import Any
 
 from opweld.backends.cpu.frame import read_word
 from opweld.backends.cpu.jit import helper_code
-from opweld.backends.cpu.pools import address_of
+from opweld.backends.cpu.native import Word, native, python
 
+# The first words of a table that native code can `ask` about: its owner, and what is asked.
+OBJECT, ASKED = range(2)
+NONE = id(None)
 _MOST_ARGUMENTS, _METH_FASTCALL = 3, 0x80
 _make_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -33,9 +36,32 @@ def long_function(address: int) -> Callable[[int], object]:
     return _builtin("call_long", address, (), None)
 
 
+def object_function(address: int, table: "array[int]") -> Callable[..., Any]:
+    """A function of the table and of the address of a call's arguments, which are objects.
+
+    It gives a new reference, or 0 with an exception set. A call holds the GIL.
+    """
+    return _builtin("call_objects", address, table.buffer_info()[:1], table)
+
+
+@native
+def ask(table: Word, method: Word, about: Word) -> Word:
+    """Calls a method of the table's owner. Gives its number, 0 for None, or -1 if it has raised."""
+    table[ASKED] = about
+    if not (answer := python.PyObject_CallOneArg(method, table[OBJECT])):
+        return -1
+    number = answer != NONE and python.PyLong_AsSsize_t(answer)
+    python.Py_DecRef(answer)
+    return number
+
+
+def words_at(address: int, count: int) -> Any:
+    return (ctypes.c_int64 * count).from_address(address)
+
+
 def python_function(name: str) -> str:
     """LLVM's text for a function of Python's C API."""
-    return f"inttoptr (i64 {address_of(ctypes.pythonapi, name)} to ptr)"
+    return f"inttoptr (i64 {getattr(python, name)} to ptr)"
 
 
 def _builtin(entry: str, address: int, first: tuple[int, ...], keeps: Any) -> Any:
@@ -91,6 +117,14 @@ define ptr @call_short(ptr %self, ptr %given, i64 %count) {{{_START}
 answered:
   %wide = sext i32 %answer to i64
   %result = call ptr {python_function("PyLong_FromSsize_t")}(i64 %wide)
+  ret ptr %result
+}}
+
+define ptr @call_objects(ptr %self, ptr %given, i64 %count) {{
+  %words = getelementptr i8, ptr %self, i64 {bytes.__basicsize__ - 1}
+  {read_word("function", "ptr", "words", 0)}
+  {read_word("table", "ptr", "words", 2)}
+  %result = call ptr %function(ptr %table, ptr %given)
   ret ptr %result
 }}
 

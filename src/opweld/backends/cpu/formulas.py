@@ -6,10 +6,10 @@ and code of their own would take LLVM long.
 
 import functools
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from opweld.backends.cpu.addresses import PAGE, STAGGER
-from opweld.backends.cpu.calling import python_function, short_function
+from opweld.backends.cpu.calling import python_function
 from opweld.backends.cpu.frame import FrameLayout, read_word
 from opweld.backends.cpu.jit import helper_code
 from opweld.ir import sizes
@@ -66,10 +66,14 @@ class Formulas:
         return self._layout.words[atom]
 
 
-def evaluator(rows: Sequence[int]) -> Callable[[int], int]:
-    """A function of a frame's address that works through the rows. It may raise `MemoryError`."""
-    table, code = array("q", [*rows, 0, 0, 0, 0]), helper_code(_EVALUATE)
-    return short_function(code.address("evaluate"), table.buffer_info()[0], keeps=table)
+def packed(rows: Sequence[int]) -> "array[int]":
+    return array("q", [*rows, 0, 0, 0, 0])
+
+
+@functools.cache
+def evaluator_address() -> int:
+    """A function of `packed` rows and a frame, which works through them. It may set `MemoryError`."""
+    return helper_code(_EVALUATE).address("evaluate")
 
 
 _TOO_LARGE = "a buffer would need more than 2**63 bytes"

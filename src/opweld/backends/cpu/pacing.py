@@ -6,6 +6,7 @@ machine's cores move. So only the clock can tell. The bits are the same either w
 
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 # A run that takes more seconds than this on all threads gains from them on any machine.
 LONGEST = 300e-6
@@ -13,6 +14,8 @@ LONGEST = 300e-6
 TIMED = 4
 # The runs before the first trial, and between two trials that find the ways equally quick.
 FIRST, PAUSE = 16, 256
+# On one thread, so many runs may pass before the clock can show that their work has grown.
+_MOST_ALONE = 15
 
 
 class Pace:
@@ -22,9 +25,9 @@ class Pace:
         self.is_alone, self.is_settled, self._waiting = False, False, FIRST
         self._seconds: list[float] = []
 
-    def run(self, native: Callable[[int], object], frame: int) -> None:
+    def run(self, native: Callable[[Any], Any], argument: Any) -> Any:
         start = perf_counter()
-        native(frame)
+        result = native(argument)
         seconds = perf_counter() - start
         if not self._waiting:
             self._try(seconds)
@@ -32,6 +35,13 @@ class Pace:
             self.is_alone = False  # Another side of a branch may have far more work.
         else:
             self._waiting -= 1
+        return result
+
+    def skip(self) -> int:
+        """How many runs may now go the same way without being timed."""
+        count = min(self._waiting, _MOST_ALONE) if self.is_alone else self._waiting
+        self._waiting -= count
+        return count
 
     def _try(self, seconds: float) -> None:
         self._seconds.append(seconds)

@@ -7,6 +7,7 @@ from typing import Any
 
 from opweld.errors import Error, Unsupported
 from opweld.options import Options
+from opweld.process.interrupts import pass_on_signal
 from opweld.pytorch.calls import history, versions
 from opweld.pytorch.calls.form import CallForm
 from opweld.pytorch.calls.tiers import Departure, Refusal
@@ -114,12 +115,14 @@ class Catalogue:
         self, recording: Recording, state: Survey, call: Call, mode: Hashable, takes_target: bool
     ) -> Version | Departure:
         if recording.error is not None:
+            pass_on_signal(recording.error)
             is_refusal = isinstance(recording.error, Unsupported) and not recording.error.__cause__
             return Departure(recording.error, not is_refusal, recording.failed_at)
         names = dict(zip(map(id, state.tensors), state.names, strict=True))
         try:
             capture = Capture(recording, names, self._options)
         except Exception as error:
+            pass_on_signal(error)
             if (
                 self._options.strict
                 and not isinstance(error, Error)

@@ -1,7 +1,6 @@
 """Gradients that autograd can go back through, to any order."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from opweld.errors import InvalidArgument, Unsupported
 from opweld.ir.graph import Graph, Type, Value
+from opweld.ir.interning import cached
 from opweld.ir.sizes import Symbol, estimate
 from opweld.ir.source import current_source
 from opweld.options import Options
@@ -63,11 +63,11 @@ class Differentiable:
         results = _Call.apply(pullback.function, list(given), sizes, *given.values())
         return dict(zip(pullback.reached, results, strict=True))
 
-    @cached_property
+    @cached
     def _launcher(self) -> Launcher:
         return Launcher(self._graph, self._options, self._symbols, (), device=self._device)
 
-    @cached_property
+    @cached
     def _used(self) -> set[int]:
         lowest = to_prim(self._graph)
         read = {*lowest.outputs, *(x for node in lowest.nodes for x in node.inputs)}

@@ -108,7 +108,7 @@ class Rounds:
             return stacks[at], stacks[at].data_ptr()
 
         try:
-            driver.executable.run_series(series, addresses, sizes, allocate_stack)
+            driver.executable.run(addresses, sizes, allocate_stack, series=series)
         except Error:
             if not series.finished:
                 raise

@@ -49,6 +49,10 @@ class OverlapCheck:
                 return True
         return False
 
+    def written_ranges(self) -> tuple[list[int], list[int]]:
+        """The starts and the ends that `meets` goes by."""
+        return self._order[1:]
+
     def _check_all(self, addresses: list[int]) -> None:
         pairs = enumerate(zip(addresses, self._spans, strict=True))
         ranges = sorted((start, start + span, i) for i, (start, span) in pairs if span)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, MutableSequence, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from opweld.errors import Unsupported
 from opweld.ir.graph import Graph
 from opweld.ir.source import at_source, current_source
 from opweld.options import Options
+from opweld.process.interrupts import is_interruption, pass_on_signal
 from opweld.pytorch.calls.launch import Launcher, draw_seed
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.capture.forward import Capture, Output, with_seed
@@ -147,6 +148,7 @@ class Runnable:
                 copies.append(self.capture.inputs[position].layout.pack(tensors[position]))
                 addresses[position] = address_of(copies[-1])
         except Exception as error:
+            pass_on_signal(error)
             raise RunFailed(error) from error
         written = list(map(tensors.__getitem__, self.writes))
         raise_versions = functools.partial(increment_version, written)
@@ -167,11 +169,8 @@ class Runnable:
                 addresses.append(self.launcher.address_of(seed))
             results = run(addresses, sizes)
             raise_versions()
-        except KeyboardInterrupt:  # which Python sees only once the compiled code has finished
-            raise_versions()
-            raise
-        except Exception as error:
-            raise RunFailed(error) from error
+        except BaseException as error:  # noqa: BLE001  (it is raised again)
+            end_run(error, raise_versions)
         return results
 
     def write_back(self, results: Sequence[Tensor], tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -179,6 +178,14 @@ class Runnable:
             with torch.set_grad_enabled(results[index].requires_grad):
                 tensors[position].copy_(results[index])
         return results
+
+
+def end_run(error: BaseException, raise_versions: Callable[[], object]) -> NoReturn:
+    """Python sees a signal only once the compiled code has finished, and has written its updates."""
+    if not isinstance(error, Exception) or is_interruption(error):
+        raise_versions()
+        raise error
+    raise RunFailed(error) from error
 
 
 def _contents(tensor: Tensor) -> tuple[int, Any]:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opweld.process.interrupts import uninterrupted
+from opweld.process.interrupts import is_interruption, uninterrupted
 from opweld.pytorch.calls.binding import MAX_BINDINGS
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.profiling import is_rehearsal
+from opweld.pytorch.calls.repeating import Repeat, repeat_for
+from opweld.pytorch.calls.runnable import end_run
 from opweld.pytorch.calls.versions import Binding, Found
 from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.guards.tensor_seals import seal_tensor
@@ -34,6 +36,7 @@ class _Sizes(NamedTuple):
     fit: Callable[..., bool]
     values: tuple[int, ...]
     spans: Iterable[int]
+    repeat: Repeat | None
 
 
 class Shortcut:
@@ -78,24 +81,39 @@ class Shortcut:
         if not found:
             return MISSED
         tensors, integers, objects = found
-        if usual and not integers and usual.fit(*tensors):
-            _, values, spans = usual
-        elif self._fits(*tensors) and (new := self._symbol_values(tensors, integers)) is not None:
-            values, spans = new, map(byte_span, tensors)
-        else:
-            return MISSED
-        given = list(map(self._address_of, tensors))
-        if runnable.writes and self._overlaps.meets(given, spans) or not runnable.begin():
-            return MISSED
+        try:
+            results = usual and usual.repeat and usual.repeat.run(tensors)
+        except BaseException as error:
+            if is_interruption(error):  # It may have come before the versions were raised.
+                self._raise_versions()
+            raise
+        if type(results) is not list:
+            if isinstance(results, BaseException):
+                end_run(results, self._raise_versions)
+            if (results := self._run_in_python(tensors, integers)) is None:
+                return MISSED
         self.calls += 1
-        addresses = self._listed(given) + self._addresses
-        results = runnable.run_at(self._run_code, addresses, values, self._raise_versions)
         if self._concludes:
             runnable.conclude(results)
         if self._gives_first:
             return results[0]
         inputs = tensors + self._lasting if runnable.capture.has_views else ()
         return runnable.capture.finish(results, inputs, objects)
+
+    def _run_in_python(self, tensors: list[Tensor], integers: list[int]) -> list[Tensor] | None:
+        runnable, usual, run = self._runnable, self._usual, self._run_code
+        if usual and not integers and usual.fit(*tensors):
+            _, values, spans, repeat = usual
+            run = repeat.lending if repeat else run
+        elif self._fits(*tensors) and (new := self._symbol_values(tensors, integers)) is not None:
+            values, spans = new, map(byte_span, tensors)
+        else:
+            return None
+        given = list(map(self._address_of, tensors))
+        if runnable.writes and self._overlaps.meets(given, spans) or not runnable.begin():
+            return None
+        addresses = self._listed(given) + self._addresses
+        return runnable.run_at(run, addresses, values, self._raise_versions)
 
     def _symbol_values(self, tensors: list[Tensor], integers: list[int]) -> tuple[int, ...] | None:
         for at in self._varying:
@@ -110,7 +128,9 @@ class Shortcut:
         if integers:
             self.binding.version.latest_numbers = integers, []
         elif not is_new and values is not None:
-            self._usual = _Sizes(tensor_guard(tensors), values, list(map(byte_span, tensors)))
+            fit, spans = tensor_guard(tensors), list(map(byte_span, tensors))
+            repeat = repeat_for(self._runnable, fit, spans, self._overlaps, self._raise_versions)
+            self._usual = _Sizes(fit, values, spans, repeat)
         return values
 
 

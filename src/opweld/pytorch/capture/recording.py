@@ -18,7 +18,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from opweld.errors import Error, IndexOutOfRange, Unsupported
 from opweld.ir.source import Source, current_source
-from opweld.process.interrupts import uninterrupted
+from opweld.process.interrupts import pass_on_signal, uninterrupted
 from opweld.pytorch import private
 from opweld.pytorch.aten.decompositions import decomposition_table
 from opweld.pytorch.aten.shape_rules import SHAPE_RULES
@@ -112,6 +112,7 @@ class Recording:
         except Abandoned:
             self._fail(self.watcher.failure or InterruptedError())
         except Exception as error:  # noqa: BLE001  (the model may raise anything)
+            pass_on_signal(error)
             self._fail(self.watcher.failure or error)
 
     @property

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from opweld.process.interrupts import pass_on_signal
 from opweld.pytorch.guards import places
 from opweld.pytorch.guards.kinds import CONTAINERS, MISSING, is_same
 from opweld.pytorch.guards.ledger import Ledger
@@ -167,7 +168,8 @@ class _Writer:
     def finish(self, wanted: Sequence[Sequence[Place]]) -> Callable[..., Any]:
         groups = "".join(f"[{', '.join(map(self._name, group))}], " for group in wanted)
         body = "".join(f"        {line}\n" for line in (*self._lines, f"return ({groups})"))
-        text = f"def fetch(v0, v1, v2):\n    try:\n{body}    except Exception:\n        return None"
+        failing = f"except Exception as error:\n        {self._constant(pass_on_signal)}(error)"
+        text = f"def fetch(v0, v1, v2):\n    try:\n{body}    {failing}"
         exec(compile(text, "<opweld guard>", "exec"), self._scope)  # noqa: S102
         return self._scope.pop("fetch")
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opweld.backends.cpu.native import WORD
 from opweld.pytorch import private
-from opweld.pytorch.guards.seal import WORD, Seal
+from opweld.pytorch.guards.seal import Seal
 
 # With more axes, the sizes are kept elsewhere.
 _MOST_AXES = 5

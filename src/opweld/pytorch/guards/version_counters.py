@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from opweld.backends.cpu.calling import short_function
-from opweld.backends.cpu.jit import helper_code
+from opweld.backends.cpu.native import WORD, Word, increment_int32, native, prefetch
 from opweld.pytorch import private
-from opweld.pytorch.guards.seal import WORD
 
 # A counter follows its object's class and counts of references.
 _COUNT_AT = 2 * WORD
@@ -32,8 +31,7 @@ def version_raiser(tensors: Sequence[Tensor]) -> Callable[[], object]:
 def _raiser(tensors: Sequence[Tensor], position: int) -> Callable[[], object]:
     owners = list(map(_owner_of_counter, tensors))
     table = array("q", [*(_words(x)[position] + _COUNT_AT for x in owners), 0])
-    address = helper_code(_RAISING).address("raise")
-    return short_function(address, table.buffer_info()[0], keeps=(table, owners))
+    return short_function(_raise.address, table.buffer_info()[0], keeps=(table, owners))
 
 
 def _owner_of_counter(x: Tensor) -> Tensor:
@@ -65,29 +63,13 @@ def _position() -> int | None:
         return shared[0] if x._version == 4 else None
 
 
-_RAISING = """
-declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
-
-define i32 @raise(ptr %table) {
-entry:
-  br label %fetch
-fetch:
-  %early = phi ptr [%table, %entry], [%later, %fetch]
-  %line = load ptr, ptr %early
-  call void @llvm.prefetch.p0(ptr %line, i32 1, i32 3, i32 1)
-  %later = getelementptr ptr, ptr %early, i64 1
-  %is_fetched = icmp eq ptr %line, null
-  br i1 %is_fetched, label %each, label %fetch
-each:
-  %row = phi ptr [%table, %fetch], [%next, %add]
-  %counter = load ptr, ptr %row
-  %is_over = icmp eq ptr %counter, null
-  br i1 %is_over, label %done, label %add
-add:
-  atomicrmw add ptr %counter, i32 1 monotonic
-  %next = getelementptr ptr, ptr %row, i64 1
-  br label %each
-done:
-  ret i32 0
-}
-"""
+@native
+def _raise(counters: Word) -> None:
+    """The loop of atomic additions would wait for each counter in turn."""
+    at = 0
+    while counters[at]:
+        prefetch(counters[at])
+        at += 1
+    while counters[0]:
+        increment_int32(counters[0])
+        counters += WORD

@@ -70,7 +70,9 @@ class Settings:
         self.share = 1.0
         self.has_hooks = False
         # Whether the groups' entries, the rest of the optimizer, and its state are as last seen.
-        self._groups_hold = self._rest_holds = self._state_holds = _never
+        self.groups_hold = self._rest_holds = self._state_holds = _never
+        self._rest = self._state = Seal()
+        self._was_read = False
         self._owners: Any = None
         self._flags: tuple[Hashable, Hashable] = None, None
         self._steps: Any = None
@@ -109,19 +111,34 @@ class Settings:
 
     def follow(self) -> bool:
         """Looks at the optimizer and its state. If True, `key` is new."""
-        is_alike = self._rest_holds() and (self._groups_hold() or self._read_groups())
+        is_alike = self._rest_holds() and (self.groups_hold() or self._read_groups())
         if (is_alike or not self._read()) and self._state_holds():
             return False
         self.refresh()
         return True
 
+    def seal_all_but_groups(self, seal: Seal) -> bool:
+        """While the seal and `groups_hold` do, `follow` finds nothing new, nor has it since.
+
+        False if more than the groups has changed since the last time, as it may at every step.
+        """
+        was_read, self._was_read = self._was_read, False
+        if was_read or not self._rest_holds():
+            return False
+        for name in ("_rest_holds", "_state_holds"):
+            seal.entry(vars(self), name)
+        seal.include(self._rest)
+        seal.include(self._state)
+        return True
+
     def refresh(self) -> None:
-        self.key, self._state_holds = self._find_key(), self._seal_state().checker()
+        self.key, self._state = self._find_key(), self._seal_state()
+        self._state_holds = self._state.checker()
         self.epoch += 1
 
     def _read(self) -> bool:
         """Brings the values up to date. True if more than values has changed."""
-        self._rest_holds = _never
+        self._rest_holds, self._was_read = _never, True
         if (patch := vars(self.optimizer).get("step"), type(self.optimizer).step) != self._steps:
             self._steps = patch, type(self.optimizer).step
             self._choose_rule()
@@ -149,12 +166,12 @@ class Settings:
         for hooks in (tables := step_hook_tables(self.optimizer)):
             watch.size(hooks)
         self.has_hooks = any(tables)
-        self._rest_holds = watch.checker()
+        self._rest, self._rest_holds = watch, watch.checker()
         return before != (self._owners, self._flags)
 
     def _read_groups(self) -> bool:
         """All that a scheduler's step needs. True if the rules are those of the `key`."""
-        groups, self._groups_hold = self.optimizer.param_groups, _never
+        groups, self.groups_hold = self.optimizer.param_groups, _never
         readings = [self._rule.read(group) for group in groups]
         numbers = [number for _, values in readings for number in values]
         for regularizer in self.regularizers:
@@ -168,7 +185,7 @@ class Settings:
                 lists = (x for name, x in group.items() if isinstance(x, list) and name != "params")
                 for container in (group, *lists):
                     watch.contents(container)
-            self._groups_hold = watch.checker()
+            self.groups_hold = watch.checker()
         return tuple(self.rules) == self._flags[0]
 
     def _seal_state(self) -> Seal:

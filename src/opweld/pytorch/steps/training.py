@@ -21,6 +21,7 @@ from opweld.pytorch.calls.saving import Part, refuse
 from opweld.pytorch.calls.tiers import Departure
 from opweld.pytorch.capture.forward import Capture
 from opweld.pytorch.capture.recording import Request
+from opweld.pytorch.guards.seal import Seal
 from opweld.pytorch.guards.trust import watched
 from opweld.pytorch.guards.watcher import EagerOnly, current_watcher
 from opweld.pytorch.ranks.group import find_ranks
@@ -34,6 +35,8 @@ from opweld.pytorch.steps.updater import StateMoved
 from opweld.pytorch.steps.whole_step import NeedsParts, StepRunnable, self_contained, trained_inputs
 from opweld.pytorch.survey import Call, Survey
 from opweld.runtime.report import Report, join_reports
+
+_IN_PARTS = "_always_in_parts", "_in_parts", "_was_in_parts"
 
 
 class TrainingModel(IteratingModel):
@@ -82,6 +85,7 @@ class TrainingModel(IteratingModel):
         # Whether the update that is running is in parts, and whether the last one was.
         self._in_parts = self._was_in_parts = self._always_in_parts or not settings.is_fused
         self._epoch = 0
+        self._is_plain: Callable[[], int] = bool
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -108,10 +112,30 @@ class TrainingModel(IteratingModel):
         if (watcher := current_watcher.get()) is not None:
             message = "a training step cannot be called inside compiled code"
             watcher.fail(EagerOnly(message, current_source()))
-        if self._options.device_iterations == 1 and not self._always_in_parts:
-            with self._lock:
-                return self._update(((args, kwargs),))[0]
-        return self._run_all(args, kwargs).last()
+        with self._lock:
+            if self._is_plain() and self._settings.groups_hold():
+                try:
+                    return self._run(args, kwargs)
+                except (NeedsParts, StateMoved):
+                    pass  # Nothing has run, and `_update` knows what to do.
+            if self._options.device_iterations > 1 or self._always_in_parts:
+                return self._run_all(args, kwargs).last()
+            (result,) = self._update(((args, kwargs),))
+            if not self._is_plain():
+                self._is_plain = self._seal_plain() if self._shortcuts.current else bool
+            return result
+
+    def _seal_plain(self) -> Callable[[], int]:
+        """A test that `_update` would do nothing but `_run`, unless the groups have changed."""
+        settings, seal = self._settings, Seal()
+        if any(vars(self)[name] for name in _IN_PARTS) or settings.counts_in_python:
+            return bool
+        if settings.epoch != self._epoch or not settings.seal_all_but_groups(seal):
+            return bool
+        for name in _IN_PARTS:
+            seal.entry(vars(self), name)
+        seal.result(torch.is_grad_enabled)
+        return seal.checker()
 
     def _together(self) -> contextlib.AbstractContextManager[None]:
         return self._ranks.together() if self._ranks else contextlib.nullcontext()
@@ -181,6 +205,10 @@ class TrainingModel(IteratingModel):
             self._epoch = self._settings.epoch
             self._split.refresh(self._settings.key)
             self._unbind()
+
+    def _unbind(self) -> None:
+        super()._unbind()
+        self._is_plain = bool  # It keeps the optimizer's state alive.
 
     def _refresh(self) -> None:
         """Takes note that the optimizer may hold other tensors than before."""

@@ -1,6 +1,5 @@
 """What an archive holds, and its members. docs/saving.md describes the format."""
 
-import functools
 import json
 import os
 import zipfile
@@ -14,6 +13,7 @@ import safetensors
 from opweld.errors import Error, InvalidArgument, Refused, require
 from opweld.ir import dtypes
 from opweld.ir.graph import Graph, Type, Value
+from opweld.ir.interning import cached
 from opweld.ir.source import current_source
 from opweld.runtime import cache
 from opweld.runtime.archives import outlines
@@ -58,7 +58,7 @@ class Version:
         self.written = set(written)
         self.updates = {at: places[name] for name, at in written.items()}
 
-    @functools.cached_property
+    @cached
     def graph(self) -> Graph:
         from opweld.ops.control.custom import Custom
         from opweld.transforms.serialization import from_json

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from opweld.errors import Unsupported
 from opweld.ir import sizes
 from opweld.ir.dtypes import INT64
 from opweld.ir.graph import DataSize, Form, Graph, Type, Value, as_tuple, leaves_in, nodes_behind
+from opweld.ir.interning import cached
 from opweld.ir.sizes import Atom, Shape, Size, Symbol
 from opweld.ir.source import current_source
 from opweld.ops.control.nested import Nesting
@@ -33,7 +33,7 @@ class Subgraph:
     def __repr__(self) -> str:
         return f"<{len(self.graph.nodes)} ops>"
 
-    @cached_property
+    @cached
     def driver(self) -> Driver:
         return Driver(self.graph, symbols=self.symbols)
 
