@@ -39,6 +39,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 GRADIENT_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+TENSOR_BYTES = torch._C.TensorBase.__basicsize__
 # Dynamo writes the last for a list that holds symbols.
 TENSOR_OF_LIST = torch.tensor, torch.as_tensor, torch._refs.tensor
 ScriptedChildren = torch._C.ModuleDict

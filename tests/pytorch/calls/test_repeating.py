@@ -206,3 +206,49 @@ def test_the_heap_can_be_walked_during_a_run():
     x = np.ones(2, "float32")
     first, second = Driver(graph).run([x.ctypes.data], (), allocate)
     assert lengths and [*first, *second] == [2] * 4
+
+
+@pytest.mark.parametrize("kind", [float, np.float64])
+def test_each_groups_rate_may_change_at_every_step(kind, monkeypatch):
+    def optimizer_of(model):
+        groups = [{"params": [model.weight]}, {"params": [model.bias], "weight_decay": 0.5}]
+        return torch.optim.AdamW(groups)
+
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    twin = copy.deepcopy(model)
+    step = opweld.training_model(model, optimizer_of(model), loss_fn=F.mse_loss, options=STRICT)
+    plain = optimizer_of(twin)
+    for number in range(2 * CALLS):
+        if number == CALLS:
+            monkeypatch.delattr(Settings, "follow")
+        for first, second in (step.optimizer.param_groups, plain.param_groups):
+            first["lr"], second["lr"] = kind(0.1 / (1 + number)), kind(0.003 * number)
+            second["weight_decay"] = kind(0.1 * (number % 3))
+        step(x, x)
+        plain.zero_grad()
+        F.mse_loss(twin(x), x).backward()
+        plain.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x + 1,),
+        lambda x: (y := x + 1, x * 2, y),
+        lambda x: (x, x + 1),
+        lambda x: ((y := x + 1)[0], y, x * 2),
+        lambda x: (x + 1, None),
+        lambda x: (x + 1, (x * 2).sum().item()),
+        lambda x: [x + 1, x * 2],
+        lambda x: x.max(0),
+    ],
+)
+def test_results_are_put_together_as_the_model_does(function):
+    x = torch.arange(3.0)
+    found, expected = warm(opweld.inference_model(function), x)(x), function(x)
+    torch.testing.assert_close(found, expected)
+    assert type(found) is type(expected)
+    assert [[a is b for a in (x, *found)] for b in found] == [
+        [a is b for a in (x, *expected)] for b in expected
+    ]

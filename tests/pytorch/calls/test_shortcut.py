@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ctypes
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +38,10 @@ def taken(compiled):
     return current.calls if current else 0
 
 
+def enlarge(weight):
+    weight.grad.mul_(5)
+
+
 def with_data(make):
     return lambda model, _: setattr(model[0].weight, "data", make(model[0].weight.data))
 
@@ -62,6 +67,10 @@ MODEL_CHANGES = {
 }
 STEP_CHANGES = {
     "rate": lambda _, optimizer: optimizer.param_groups[0].update(lr=0.3),
+    "NumPy's rate": lambda _, optimizer: optimizer.param_groups[0].update(lr=np.float64(0.3)),
+    "whole rate": lambda _, optimizer: optimizer.param_groups[0].update(lr=0),
+    "decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0.3),
+    "no momentum": lambda _, optimizer: optimizer.param_groups[0].update(momentum=0.0),
     "rule": lambda _, optimizer: optimizer.param_groups[0].update(nesterov=True),
     "fewer weights": lambda _, optimizer: optimizer.param_groups[0]["params"].pop(),
     "other weights": lambda model, optimizer: optimizer.param_groups[0].update(
@@ -76,6 +85,7 @@ STEP_CHANGES = {
     "no state": lambda _, optimizer: optimizer.state.clear(),
     "loaded": lambda _, optimizer: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
     "gradient hook": lambda model, _: model[0].weight.register_hook(lambda grad: 5 * grad),
+    "late hook": lambda model, _: model[0].weight.register_post_accumulate_grad_hook(enlarge),
     "step hook": lambda model, optimizer: optimizer.register_step_post_hook(
         lambda *_: model[3].bias.data.zero_()
     ),

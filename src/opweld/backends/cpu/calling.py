@@ -12,11 +12,13 @@ from typing import Any
 
 from opweld.backends.cpu.frame import read_word
 from opweld.backends.cpu.jit import helper_code
-from opweld.backends.cpu.native import Word, native, python
+from opweld.backends.cpu.native import WORD, Word, native, python
 
 # The first words of a table that native code can `ask` about: its owner, and what is asked.
 OBJECT, ASKED = range(2)
 NONE = id(None)
+# The word of an object that has its class. Its own words follow.
+TYPE = object.__basicsize__ // WORD - 1
 _MOST_ARGUMENTS, _METH_FASTCALL = 3, 0x80
 _make_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)(
     ("PyCFunction_NewEx", ctypes.pythonapi)

@@ -82,4 +82,4 @@ def _shape_and_strides(
 
 
 def draw_seed() -> Tensor:
-    return torch.empty((), dtype=torch.int64, device=_CPU).random_()
+    return empty_on_cpu((), (), torch.int64).random_()

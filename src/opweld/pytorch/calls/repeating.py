@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from opweld.backends.cpu import actions, frame, loans
-from opweld.backends.cpu.calling import NONE, object_function
+from opweld.backends.cpu.calling import NONE, TYPE, object_function
 from opweld.backends.cpu.executable import CpuExecutable
 from opweld.backends.cpu.native import WORD, Word, native, python
 from opweld.pytorch.calls.launch import draw_seed
@@ -20,7 +20,6 @@ from opweld.pytorch.calls.runnable import Runnable
 _FIT, _ADDRESS_OF, _BEGIN, _DRAW_SEED, _ALLOCATE, _RAISE_VERSIONS = range(6)
 _LOAN, _SEED_WORD, _COUNT, _RANGE_COUNT, _SPANS = range(6, 11)
 _TRUE, _LIST = id(True), id(list)
-_TYPE = object.__basicsize__ // WORD - 1
 
 
 class Repeat:
@@ -65,7 +64,7 @@ def _repeat(words: Word, arguments: Word) -> Word:
     is_ready = table and _enter(words, arguments[0], table[actions.FRAME] + WORD * frame.HEADER)
     results = is_ready and _run(words, table)
     if table:
-        loans.release(table, not is_ready or results and results[_TYPE] == _LIST)
+        loans.release(table, not is_ready or results and results[TYPE] == _LIST)
     if not results and not python.PyErr_Occurred():
         python.Py_IncRef(results := NONE)
     return results
@@ -94,7 +93,7 @@ def _run(words: Word, table: Word) -> Word:
         table[actions.FRAME][words[_SEED_WORD]] = _address(words, seed)
     results = not python.PyErr_Occurred() and actions.run(table, words[_ALLOCATE])
     python.Py_DecRef(seed)
-    if results and results[_TYPE] == _LIST:
+    if results and results[TYPE] == _LIST:
         if not (answer := python.PyObject_CallNoArgs(words[_RAISE_VERSIONS])):
             python.Py_DecRef(results)
             return 0

@@ -71,7 +71,7 @@ class Shortcut:
             launcher.driver.executable.run, allocate=launcher.allocate
         )
         self._usual: _Sizes | None = None
-        self._concludes, self._gives_first = runnable.concludes(), runnable.capture.gives_first
+        self._concludes, self._pick = runnable.concludes(), runnable.capture.pick
         self._overlaps = OverlapCheck(tensors, len(arguments), list(runnable.writes))
         self._overlaps(addresses)
 
@@ -95,8 +95,8 @@ class Shortcut:
         self.calls += 1
         if self._concludes:
             runnable.conclude(results)
-        if self._gives_first:
-            return results[0]
+        if self._pick:
+            return self._pick(results)
         inputs = tensors + self._lasting if runnable.capture.has_views else ()
         return runnable.capture.finish(results, inputs, objects)
 

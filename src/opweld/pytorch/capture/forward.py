@@ -1,7 +1,8 @@
 """A model's forward as a graph of our ops, with all that a call needs around that graph."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -162,13 +163,22 @@ class Capture:
         self.has_effects, self.assigns = bool(self._effects), leftovers.assigns
         # Results that the model moves to the CPU are made on the GPU, and then fetched.
         self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
-        is_new_tensor = self._made[:1] == [0] and recording.result is self._results[0]
-        is_plain = is_new_tensor and not (
-            self._sparse or self.has_effects or self._read_late or self._fetched
-        )
-        # Whether the result is the first output, and needs no more done than to return it.
-        self.gives_first = is_plain and self._kinds[0] == to_torch(self.outputs[0].value.dtype)
+        # A function from the outputs to the result, if that needs no more than to be put together.
+        self.pick = self._picker(recording.result)
         self._results, self._values = [], {}
+
+    def _picker(self, result: Any) -> Callable[[Sequence[Tensor]], Any] | None:
+        if self._sparse or self.has_effects or self._read_late or self._fetched:
+            return None
+        made = zip(self._made, self.outputs, strict=False)
+        places = {
+            id(self._results[at]): place
+            for place, (at, output) in enumerate(made)
+            if self._kinds[at] == to_torch(output.value.dtype)
+        }
+        parts = result if type(result) is tuple and len(result) > 1 else [result]
+        chosen = [places[id(x)] for x in parts if id(x) in places]
+        return operator.itemgetter(*chosen) if len(chosen) == len(parts) else None
 
     def _keep_dropped_operands(self, recording: Recording) -> None:
         chosen = [
@@ -237,8 +247,8 @@ class Capture:
         effects: bool = True,
     ) -> Any:
         """What the model returns, after its side effects. `objects` are those that it refers to."""
-        if self.gives_first:
-            return outputs[0]
+        if self.pick:
+            return self.pick(outputs)
         results: list[Any] = [None] * len(self._kinds)
         for at, output in zip(self._made, outputs, strict=False):
             output, dtype = output.cpu() if at in self._fetched else output, self._kinds[at]

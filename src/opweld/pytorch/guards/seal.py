@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opweld.backends.cpu.calling import short_function
+from opweld.backends.cpu.calling import TYPE, short_function
 from opweld.backends.cpu.native import WORD, Word, int32, native, prefetch, python
 from opweld.pytorch.guards.kinds import MISSING, container_base
 from opweld.schedule.machine import ALIGNMENT
@@ -23,7 +23,7 @@ _SIZES = {list: "PyList_Size", set: "PySet_Size", frozenset: "PySet_Size", tuple
 # follow, and their address is the function's third argument.
 _FUNCTION, _FIRST, _SECOND, _EXPECTED, _FURTHER, _ROW = range(6)
 # Every change gives a dict a new tag, in this word (PEP 509). Later Pythons change some dicts without.
-_TAG = object.__basicsize__ // WORD + 1 if sys.version_info < (3, 13) else None
+_TAG = TYPE + 2 if sys.version_info < (3, 13) else None
 # Few of the entries of a larger dict are looked up, as of a module's globals.
 _MOST_FETCHED_ENTRIES = 40
 # The attributes of these types' objects are plain words, and so is any object's dict. That one may
@@ -67,7 +67,7 @@ class Seal:
 
     def kind(self, x: Any) -> None:
         self._kept += x, type(x)
-        self.memory(id(x) + object.__basicsize__ - WORD, 1)
+        self.memory(id(x) + WORD * TYPE, 1)
 
     def size(self, container: Any) -> None:
         """For a dict, a list, a tuple or a set."""
@@ -80,6 +80,14 @@ class Seal:
         self._add(
             python.PyDict_GetItemWithError, mapping, key, 0 if value is MISSING else id(value)
         )
+        self._fetch_entries(mapping)
+
+    def number(self, mapping: dict[Any, Any], key: Any, numbers: "array[float]", at: int) -> None:
+        """The entry may become any float of the same class. A check copies it into `numbers`."""
+        self._kept += numbers, (kind := type(dict.__getitem__(mapping, key)))
+        assert issubclass(kind, float)
+        target = numbers.buffer_info()[0] + WORD * at
+        self._add(_copy_number.address, mapping, key, 1, [id(kind), target])
         self._fetch_entries(mapping)
 
     def attribute(self, x: Any, name: str) -> None:
@@ -230,6 +238,15 @@ def _gives(function: Word, args: Word, old: Word) -> Word:
     answer = int32(python.PyObject_RichCompareBool(new, old[0], _EQUAL))
     python.Py_DecRef(new)
     return answer
+
+
+@native
+def _copy_number(mapping: Word, key: Word, words: Word) -> Word:
+    found = python.PyDict_GetItemWithError(mapping, key)
+    if not found or found[TYPE] != words[0]:
+        return 0
+    words[1][0] = found[TYPE + 1]
+    return 1
 
 
 @native

@@ -1,4 +1,4 @@
-"""Seals a tensor's address, sizes, strides and dtype, by the words in which PyTorch keeps them.
+"""Seals a tensor's address, sizes, strides, dtype and tables of hooks, by the words that hold them.
 
 Their positions are measured, and then tried on each way to change a tensor. With a PyTorch that
 fails this trial, no tensor is sealed.
@@ -6,12 +6,14 @@ fails this trial, no tensor is sealed.
 
 import ctypes
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opweld.backends.cpu.calling import words_at
 from opweld.backends.cpu.native import WORD
 from opweld.pytorch import private
 from opweld.pytorch.guards.seal import Seal
@@ -53,7 +55,7 @@ def seal_tensor(seal: Seal, x: Tensor) -> bool:
 def _seal_at(seal: Seal, x: Tensor, positions: _Positions) -> None:
     record, storage = private.records_of(x)
     seal.kind(x)
-    seal.memory(id(x) + WORD * positions.record, 1)
+    seal.memory(id(x) + WORD * positions.record, private.TENSOR_BYTES // WORD - positions.record)
     seal.memory(record + WORD * _HEAD, positions.last + 1 - _HEAD)
     seal.memory(storage + WORD * positions.data, _DATA_WORDS)
 
@@ -73,6 +75,10 @@ def _positions() -> _Positions | None:
         found = _Positions(*(find(*place) for place in places))
         if min(found) < _HEAD:
             return None
+        for name in private.GRADIENT_HOOKS:
+            setattr(x := sample().requires_grad_(), name, hooks := OrderedDict[int, Any]())
+            if id(hooks) not in words_at(id(x), private.TENSOR_BYTES // WORD)[found.record :]:
+                return None
         for change in _CHANGES:
             _seal_at(seal := Seal(), x := sample(), found)
             is_whole = (holds := seal.checker())()

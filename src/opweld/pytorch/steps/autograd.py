@@ -30,8 +30,8 @@ def has_gradient_hooks(parameters: Sequence[Tensor]) -> bool:
 
 
 def seal_gradient_hooks(seal: Seal, parameters: Sequence[Tensor]) -> None:
+    """A tensor's own seal tells whether it has got a new table of them."""
     for parameter, name in itertools.product(parameters, GRADIENT_HOOKS):
-        seal.attribute(parameter, name)
         if (hooks := getattr(parameter, name)) is not None:
             seal.size(hooks)
 

@@ -1,10 +1,13 @@
 """What a training step reads from its optimizer and regularizers, and when that has changed."""
 
 import contextlib
+import dataclasses
 import fnmatch
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -62,7 +65,7 @@ class Settings:
         }
         self.regularizers = list({id(x): x for xs in self._patterns.values() for x in xs}.values())
         self.rules: list[UpdateRule] = []
-        self.values: list[float] = []
+        self.values = array("d")
         self.members: list[Member] = []
         self.penalty: Tensor | None = None
         self.is_rehearsal = False
@@ -170,23 +173,33 @@ class Settings:
         return before != (self._owners, self._flags)
 
     def _read_groups(self) -> bool:
-        """All that a scheduler's step needs. True if the rules are those of the `key`."""
+        """True if the rules are those of the `key`."""
         groups, self.groups_hold = self.optimizer.param_groups, _never
         readings = [self._rule.read(group) for group in groups]
         numbers = [number for _, values in readings for number in values]
         for regularizer in self.regularizers:
             regularizer.validate()
             numbers += strengths_of(regularizer).values()
-        self.rules, self.values = [rule for rule, _ in readings], list(map(float, numbers))
+        self.rules, self.values = [rule for rule, _ in readings], array("d", map(float, numbers))
         # A hyperparameter that is a tensor changes in place, so it is read at every step.
         if not any(isinstance(x, Tensor) for x in numbers):
-            watch = Seal()
-            for group in groups:
-                lists = (x for name, x in group.items() if isinstance(x, list) and name != "params")
-                for container in (group, *lists):
-                    watch.contents(container)
-            self.groups_hold = watch.checker()
+            self.groups_hold = self._seal_groups().checker()
         return tuple(self.rules) == self._flags[0]
+
+    def _seal_groups(self) -> Seal:
+        """Its check brings those `values` up to date that a scheduler is likely to change."""
+        seal, names = Seal(), self._rule.hyperparameters
+        free = set(names) - {field.name for field in dataclasses.fields(self._rule)}
+        for number, group in enumerate(self.optimizer.param_groups):
+            seal.size(group)
+            for name, x in group.items():
+                if name in free and type(x) in (float, np.float64):
+                    seal.number(group, name, self.values, number * len(names) + names.index(name))
+                    continue
+                seal.entry(group, name)
+                if isinstance(x, list) and name != "params":
+                    seal.contents(x)
+        return seal
 
     def _seal_state(self) -> Seal:
         """It breaks if another state tensor takes the place of one that kernels write."""

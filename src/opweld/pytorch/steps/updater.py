@@ -1,6 +1,7 @@
 """The part of a step that follows the gradients: its graph, and the tensors that it runs on."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -161,7 +162,7 @@ class BoundUpdater:
             self._first_history + len(settings.members), dtype=torch.float64, device="cpu"
         )
         self._numbers = self._vector.numpy()
-        self._loaded: list[float] | None = None
+        self._values: Any = self._numbers.data[: self._first_history]
         self._missing: list[tuple[Tensor, str, Tensor]] = []
         self.tensors = [self._find(*origin) for origin in origins]
         holders: dict[int, Origin] = {}
@@ -183,8 +184,7 @@ class BoundUpdater:
 
     def load_numbers(self) -> None:
         settings = self._settings
-        if self._loaded is not settings.values:
-            self._numbers[: self._first_history] = self._loaded = settings.values
+        self._values[:] = settings.values
         for at in self._counted:
             state = settings.optimizer.state.get(settings.members[at].tensor, {})
             self._numbers[self._first_history + at] = state.get("step", 0)
