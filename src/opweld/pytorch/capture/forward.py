@@ -1,8 +1,7 @@
 """A model's forward as a graph of our ops, with all that a call needs around that graph."""
 
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -18,10 +17,9 @@ from opweld.options import Options
 from opweld.pytorch import placement
 from opweld.pytorch.aten.scalars import SCALAR_DTYPES
 from opweld.pytorch.capture.backward import Update
-from opweld.pytorch.capture.custom_functions import require_unchanged_until_backward
-from opweld.pytorch.capture.fallback import Carried, unpack
+from opweld.pytorch.capture.fallback import Carried
+from opweld.pytorch.capture.finishing import Finisher
 from opweld.pytorch.capture.importer import import_graph
-from opweld.pytorch.capture.leftovers import OBJECT, OUTPUT
 from opweld.pytorch.capture.operands import Operand
 from opweld.pytorch.capture.recording import Recording
 from opweld.pytorch.capture.traced_sizes import TracedSizes
@@ -114,8 +112,7 @@ class Capture:
         values, passed = import_graph(
             recording.module, given, sizes.meanings, seed=self.seed, strict=options.strict
         )
-        self._results, self._views = recording.results, recording.views
-        self.has_views = bool(self._views)
+        self._results, self.has_views = recording.results, bool(recording.views)
         found = zip(self._results, values, recording.differentiable, strict=False)
         self.outputs = [_output(*each) for each in found]
         self._keep_dropped_operands(recording)
@@ -127,10 +124,10 @@ class Capture:
         for update in self.updates:
             update.weights, update.grads = ([next(rest) for _ in update.members] for _ in range(2))
         # A sparse gradient is given out as its values and its ids.
-        self._sparse = {}
+        sparse = {}
         for at, output in enumerate(self.outputs[:]):
             if isinstance(output.value, Value) and (rows := rows_of(output.value)):
-                self._sparse[at] = len(self.outputs), tuple(self._results[at].shape)
+                sparse[at] = len(self.outputs), tuple(self._results[at].shape)
                 self.outputs[at] = Output(Layout(tuple(range(rows.values.ndim))), rows.values)
                 self.outputs.append(Output(Layout((0,)), rows.ids))
                 self._results.append(
@@ -152,33 +149,17 @@ class Capture:
             self._values[id(operand.real)] = self._values[id(operand.traced)] = value
         self.loss = None if recording.loss is None else self._value_of(recording.loss)
         self.result = self._in_values(recording.result)
-        self._kinds = [getattr(x, "dtype", None) for x in self._results]
-        self.outputs = [x for at, x in enumerate(self.outputs) if at not in self._views]
-        self._made = [at for at in range(len(self._results)) if at not in self._views]
+        self.outputs = [x for at, x in enumerate(self.outputs) if at not in recording.views]
 
         self.at_storage_start, leftovers = recording.at_storage_start, recording.leftovers
-        self._build_result, self._effects = leftovers.build_result, leftovers.effects
-        self._read_late = leftovers.read_late
         # Effects are writes to objects, and also what is only shown, such as a warning.
-        self.has_effects, self.assigns = bool(self._effects), leftovers.assigns
-        # Results that the model moves to the CPU are made on the GPU, and then fetched.
-        self._fetched = set(self._made) - on_gpu.keys() if self.device.startswith("cuda") else set()
-        # A function from the outputs to the result, if that needs no more than to be put together.
-        self.pick = self._picker(recording.result)
+        self.has_effects, self.assigns = bool(leftovers.effects), leftovers.assigns
+        is_cuda = self.device.startswith("cuda")
+        fetched = {at for at in range(len(self._results)) if is_cuda and at not in on_gpu}
+        dtypes = [to_torch(x.value.dtype) for x in self.outputs]
+        finisher = Finisher(recording, self._results, dtypes, sparse, fetched)
+        self.finish, self.pick = finisher.finish, finisher.pick
         self._results, self._values = [], {}
-
-    def _picker(self, result: Any) -> Callable[[Sequence[Tensor]], Any] | None:
-        if self._sparse or self.has_effects or self._read_late or self._fetched:
-            return None
-        made = zip(self._made, self.outputs, strict=False)
-        places = {
-            id(self._results[at]): place
-            for place, (at, output) in enumerate(made)
-            if self._kinds[at] == to_torch(output.value.dtype)
-        }
-        parts = result if type(result) is tuple and len(result) > 1 else [result]
-        chosen = [places[id(x)] for x in parts if id(x) in places]
-        return operator.itemgetter(*chosen) if len(chosen) == len(parts) else None
 
     def _keep_dropped_operands(self, recording: Recording) -> None:
         chosen = [
@@ -238,35 +219,6 @@ class Capture:
         inputs = [*(x.stored for x in self.inputs), *(y for x in self.updates for y in x.results)]
         graph = Graph(tuple(inputs), tuple(x.value for x in outputs))
         return with_seed(graph, self.seed)
-
-    def finish(
-        self,
-        outputs: Sequence[Tensor],
-        inputs: Sequence[Tensor],
-        objects: Sequence[Any],
-        effects: bool = True,
-    ) -> Any:
-        """What the model returns, after its side effects. `objects` are those that it refers to."""
-        if self.pick:
-            return self.pick(outputs)
-        results: list[Any] = [None] * len(self._kinds)
-        for at, output in zip(self._made, outputs, strict=False):
-            output, dtype = output.cpu() if at in self._fetched else output, self._kinds[at]
-            results[at] = output.item() if dtype is None else unpack(output, dtype)
-        for at, (ids, shape) in self._sparse.items():
-            parts = results[ids][None], results[at]
-            results[at] = torch.sparse_coo_tensor(*parts, shape, check_invariants=False)
-        for at, view in self._views.items():
-            base = inputs[view.position] if view.of_input else results[view.position]
-            results[at] = view.make(base, results)
-        values = {(OUTPUT, at): x for at, x in enumerate(results)}
-        values.update({(OBJECT, at): x for at, x in enumerate(objects)})
-        for function, builders in self._effects if effects else ():
-            function(*(build(values) for build in builders))
-        if self._read_late:
-            reads = [(place, values[key]) for place, key in self._read_late]  # type: ignore[index]
-            require_unchanged_until_backward(outputs, reads)
-        return self._build_result(values)
 
 
 def describe(tensor: Tensor) -> tuple[Any, ...]:

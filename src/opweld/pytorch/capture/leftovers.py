@@ -30,18 +30,18 @@ class Leftovers:
         self.places: list[Place] = []
         self._keys: dict[int, tuple[str, int]] = {}
         templates = Templates(ledger, self._key_of)
-        self.build_result = templates.builder(result)
+        self.build_result, self.constants = templates.builder(result), templates.constants
         effects = ledger.journal.effects(ledger.has_read)
         self.assigns = any(x.is_write for x in effects)
-        self.effects = [(x.function, list(map(templates.builder, x.args))) for x in effects]
+        self.effects = [(x.function, templates.arguments(x.args)) for x in effects]
         for tensor, name in ledger.decorated:
             if id(tensor) in self._keys and name in vars(tensor):
                 args = tensor, name, vars(tensor)[name]
-                self.effects.append((setattr, list(map(templates.builder, args))))
+                self.effects.append((setattr, templates.arguments(args)))
         for operand in operands.tensors:
             if operand.rebound is not None:
                 args = operand.real, "data", operand.rebound.detach()
-                self.effects.insert(0, (setattr, list(map(templates.builder, args))))
+                self.effects.insert(0, (setattr, templates.arguments(args)))
                 self.assigns = True
         # What a hook or a custom backward reads must hold until the backward runs.
         late = dict.fromkeys(ledger.read_by_backward if has_histories else ())

@@ -3,9 +3,10 @@ it stored."""
 
 import collections
 import functools
+import operator
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from opweld.pytorch.guards import kinds
 from opweld.pytorch.guards.kinds import CELL_CONTENTS, MISSING, container_base, is_a
 from opweld.pytorch.guards.ledger import Ledger
 
-# Takes the call's own values by key. It adds each object that it makes, which may occur again.
+# Takes the `constants` and the call's own values by key. It adds each object that it makes, which may occur again.
 Builder = Callable[[dict[Any, Any]], Any]
 _HOLDERS = (object, types.SimpleNamespace, collections.defaultdict, *kinds.CONTAINERS)
 
@@ -25,15 +26,20 @@ class Templates:
 
     def __init__(self, ledger: Ledger, key_of: Callable[[Any], Any]) -> None:
         self._ledger, self._key_of = ledger, key_of
+        self.constants: dict[Any, Any] = {}
         self._builders: dict[int, tuple[Any, Builder]] = {}
 
+    def arguments(self, given: Sequence[Any]) -> Builder:
+        """Gives them all. Usually that takes no Python, which counts where each weight has a call."""
+        keys = list(map(self._key, given))
+        if len(keys) > 1 and None not in keys:
+            return operator.itemgetter(*keys)
+        builders = list(map(self.builder, given))
+        return lambda values: [build(values) for build in builders]
+
     def builder(self, x: Any) -> Builder:
-        if (key := self._key_of(x)) is not None:
-            return lambda values: values[key]
-        is_own_function = type(x) is types.FunctionType and not self._ledger.place_of(x)
-        if kinds.is_plain(x) or kinds.is_unique(x) and not is_own_function:
-            self._ledger.deep(x)
-            return lambda _: x
+        if (key := self._key(x)) is not None:
+            return operator.itemgetter(key)
         if id(x) not in self._builders:
             number, plan = len(self._builders), list[Any]()
 
@@ -47,6 +53,15 @@ class Templates:
             self._builders[id(x)] = x, build
             plan += self._plan(x)
         return self._builders[id(x)][1]
+
+    def _key(self, x: Any) -> Any:
+        if (key := self._key_of(x)) is not None:
+            return key
+        is_own_function = type(x) is types.FunctionType and not self._ledger.place_of(x)
+        if kinds.is_plain(x) or kinds.is_unique(x) and not is_own_function:
+            self._ledger.deep(x)
+            self.constants[key := ("constant", id(x))] = x
+        return key
 
     def _plan(self, x: Any) -> list[Any]:
         """A function that makes the object, then those that fill it, as it may hold itself."""
