@@ -35,6 +35,8 @@ _SUM_LATENCY = 4
 STORE_FACTOR = 1.5
 # This share of the shorter of instructions and traffic is hidden behind the longer.
 OVERLAP = 0.5
+# The cycles for each byte of a result that changes cores, as between the chiplets of Zen 5.
+_CROSSING = 0.5
 # One core may be slower than another by this share, if only because another thread runs on it.
 UNEVEN = 0.5
 
@@ -102,6 +104,15 @@ def is_unforeseen(load: Load, written: Container[Buffer], machine: Machine) -> b
 def between_kernels(count: float, size: float, machine: Machine) -> float:
     """The time to fetch `count` bytes of a buffer of `size`, with a few others like it about."""
     return traffic(count, max(4 * size / machine.cores, 2 * machine.level1_bytes), machine)
+
+
+def crossing(operand_bytes: float, result: Buffer, machine: Machine) -> float:
+    """What it costs to share out a product of many rows by its columns.
+
+    The kernels around it keep each row with one core, so its lines change cores before and after.
+    """
+    is_tall = operand_bytes > machine.level2_bytes / 4 and not machine.is_gpu
+    return is_tall * _CROSSING * result.likely_bytes
 
 
 def kernel_cycles(work: float, tasks: float, machine: Machine, *, may_grow: bool = False) -> float:

@@ -102,8 +102,18 @@ def _demand_of(stage: Stage, cut: Cut, cycles: float, machine: Machine) -> Deman
         else 0
     )
     block = sizes.estimate(stage.points) if machine.is_gpu else 0
+    is_by_columns = stage.is_matmul and cut.width > 1
+    crossing = cost.crossing(shared, stage.buffer, machine) if is_by_columns else 0
     return Demand(
-        cycles, cycles * (cut.width > 1), refills, moved, widest, pieces, shared, 1, block
+        cycles + crossing,
+        cycles * (cut.width > 1),
+        refills,
+        moved,
+        widest,
+        pieces,
+        shared,
+        1,
+        block,
     )
 
 
