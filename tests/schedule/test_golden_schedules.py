@@ -141,3 +141,15 @@ def test_a_product_is_cut_into_blocks_whose_panels_stay_in_cache():
         return format_program(program).count("dot(")
 
     assert (products(4 << 20), products(1 << 20)) == (1, 3)
+
+
+def test_a_tall_product_keeps_the_rows_of_the_norm_after_it():
+    def joined_heads(heads, weight):
+        rows = ops.reshape(
+            ops.transpose(ops.tanh(heads) @ heads[..., :32, :], (0, 2, 1, 3)), (4, 64, 384)
+        )
+        return ops.layer_norm(rows @ weight).output
+
+    machine = dataclasses.replace(MACHINE, level1_bytes=48 << 10, cores=2)
+    program = scheduled(joined_heads, floats(4, 12, 64, 32), floats(384, 384), machine=machine)
+    assert {"matmul", "sqrt"} <= {node.op.name for node in program.steps[-1].nodes}
