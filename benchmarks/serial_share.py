@@ -5,12 +5,12 @@
     python serial_share.py gcn_train norm     workloads or groups by name
 
 Method. A step is scheduled for each number of cores, and its kernels are then timed on one thread
-of this machine. Each time is the least of several runs. Serial time is Python's, that of the native
-code between kernels, and that of each wave of kernels that would start no threads; a branch or a
-loop counts as serial too. The chain adds up the serial time and the longest task of every other
-wave, so no number of cores makes a step shorter. Both are shares of the step on one thread, as
-scheduled for the most cores, and so is Python's part of the serial time. The allocator is set as in
-the race.
+of this machine. Each time is the least of several runs. Serial time is that of the call around the
+phases, in Python or not, that of the native code between kernels, and that of each wave of kernels
+that would start no threads; a branch or a loop counts as serial too. The chain adds up the serial
+time and the longest task of every other wave, so no number of cores makes a step shorter. Both are
+shares of the step on one thread, as scheduled for the most cores, and so is the call's part of the
+serial time. The allocator is set as in the race.
 
 The speed-ups are modelled and not measured. A kernel's tasks are taken as equal, the threads claim
 them in order, and each start of the threads costs START_SECONDS. Shared bandwidth, shared caches
@@ -124,15 +124,15 @@ def describe(watch: Stopwatch, name: str) -> str:
 
     for _ in range(WARM_STEPS):
         step()
-    alone, python = map(min, zip(*(watch.outside(step) for _ in range(RUNS)), strict=True))
+    alone, call = map(min, zip(*(watch.outside(step) for _ in range(RUNS)), strict=True))
     gains = []
     for cores in CORES:
-        waves = [Wave([(python, 1)], True), *waves_of_step(watch, step, cores)]
+        waves = [Wave([(call, 1)], True), *waves_of_step(watch, step, cores)]
         gains.append(f"{alone / sum(wave.modelled(cores) for wave in waves):11.1f}x")
     whole = sum(wave.seconds for wave in waves)
     serial = sum(wave.seconds for wave in waves if wave.is_serial) / whole
     chain, starts = sum(wave.chain for wave in waves) / whole, sum(not x.is_serial for x in waves)
-    shares = "".join(f"{x:9.1%}" for x in (serial, python / whole, chain))
+    shares = "".join(f"{x:9.1%}" for x in (serial, call / whole, chain))
     return f"{name:28}{alone * 1e3:10.2f}{shares}{starts:8}{''.join(gains)}"
 
 
@@ -150,7 +150,7 @@ def main() -> None:
     print("measured on one thread; the speed-ups over one thread are a MODEL, not a measurement")
     models = "".join(f"{f'model, {cores}':>12}" for cores in CORES)
     print(
-        f"{'workload':28}{'step, ms':>10}{'serial':>9}{'Python':>9}{'chain':>9}{'starts':>8}{models}"
+        f"{'workload':28}{'step, ms':>10}{'serial':>9}{'call':>9}{'chain':>9}{'starts':>8}{models}"
     )
     with (watch := Stopwatch()).installed():
         for name in names:

@@ -1,4 +1,4 @@
-"""Times native code apart from Python, and each of its kernels."""
+"""Times the phases of a call apart from the rest of it, and each of its kernels."""
 
 import contextlib
 import ctypes
@@ -77,7 +77,7 @@ class Stopwatch:
         return self._timing(self._code.address("stamp"))
 
     def outside(self, run: Callable[[], object]) -> tuple[float, float]:
-        """The seconds of a run, and those of them that are not in native code."""
+        """The seconds of a run, and those of them that are in no phase."""
         self._total.value, start = 0, time.perf_counter()
         run()
         whole = time.perf_counter() - start
