@@ -58,7 +58,7 @@ def in_waves(
 def _reads_together(
     steps: Sequence[Step], conflicts: Sequence[set[int]], numbers: Sequence[int]
 ) -> dict[int, int]:
-    """Reading a size returns to Python, so it waits for others where it can. Gives its new wave."""
+    """Reading a size ends a phase, so it waits for others where it can. Gives its new wave."""
     reads = [at for at, step in enumerate(steps) if isinstance(step, ReadSize)]
     # None passes the last, which is ahead of every write to an input.
     latest = dict.fromkeys(reads, max((numbers[at] for at in reads), default=0))

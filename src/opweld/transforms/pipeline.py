@@ -31,7 +31,7 @@ from opweld.transforms.winograd import winograd_choices
 def optimize(graph: Graph, log: RewriteLog, *, tables: bool = False) -> Graph:
     """From primitives to the graph that users see as "optimized".
 
-    Radial `tables` take memory, and a return to Python, which allocates it.
+    Radial `tables` take memory, and end a phase, since their size comes from data.
     """
     # Widening comes before folding, which would round Python's numbers to half precision.
     graph = simplify(widen_halves(graph))

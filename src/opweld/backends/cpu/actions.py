@@ -10,10 +10,9 @@ from array import array
 
 from opweld.backends.cpu import arena, frame
 from opweld.backends.cpu.addresses import HUGE_PAGE
-from opweld.backends.cpu.calling import ASKED, NONE, ask
-from opweld.backends.cpu.native import WORD, Word, native, prefetch, python
+from opweld.backends.cpu.calling import ASKED, NONE, ask, prefetch_bytes
+from opweld.backends.cpu.native import WORD, Word, native, python
 from opweld.backends.cpu.pools import address_of
-from opweld.schedule.machine import ALIGNMENT
 
 # The words that start a table. `SCRATCH` has the address of a word for the bytes that a run needed.
 FRAME, FRAME_BYTES, ARENAS, SCRATCH, RESULT_COUNT, TABLE_BYTES = range(ASKED + 1, ASKED + 7)
@@ -52,8 +51,8 @@ def run(table: Word, allocator: Word) -> Word:
 
     An exception that is raised comes from a signal's handler, and the run may have had its effects.
     """
-    _fetch(table, table[TABLE_BYTES])
-    _fetch(table[FRAME], table[FRAME_BYTES])
+    prefetch_bytes(table, table[TABLE_BYTES])
+    prefetch_bytes(table[FRAME], table[FRAME_BYTES])
     if not (results := python.PyList_New(table[RESULT_COUNT])):
         return 0
     # Another thread may walk the heap meanwhile, so no place stays empty.
@@ -158,12 +157,6 @@ def call(table: Word, operands: Word) -> Word:
 def _evaluate(table: Word, operands: Word) -> Word:
     operands[0](operands[1], table[FRAME])
     return -1 if python.PyErr_Occurred() else 0
-
-
-@native
-def _fetch(start: Word, count: Word) -> None:
-    while (count := count - ALIGNMENT) > -ALIGNMENT:
-        prefetch(start + count)
 
 
 @native

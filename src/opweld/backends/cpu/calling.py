@@ -12,7 +12,8 @@ from typing import Any
 
 from opweld.backends.cpu.frame import read_word
 from opweld.backends.cpu.jit import helper_code
-from opweld.backends.cpu.native import WORD, Word, native, python
+from opweld.backends.cpu.native import WORD, Word, native, prefetch, python
+from opweld.schedule.machine import ALIGNMENT
 
 # The first words of a table that native code can `ask` about: its owner, and what is asked.
 OBJECT, ASKED = range(2)
@@ -55,6 +56,14 @@ def ask(table: Word, method: Word, about: Word) -> Word:
     number = answer != NONE and python.PyLong_AsSsize_t(answer)
     python.Py_DecRef(answer)
     return number
+
+
+@native
+def prefetch_bytes(start: Word, count: Word) -> None:
+    end = start + count
+    while start < end:
+        prefetch(start)
+        start += ALIGNMENT
 
 
 def words_at(address: int, count: int) -> Any:

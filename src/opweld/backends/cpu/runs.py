@@ -51,8 +51,9 @@ class Run:
         self.pace: Pace | None = None
         self.observe: Observe | None = None
         self.series: Series | None = None
-        self._poll = None if plan.poll_word is None else Poll(self.words)
-        if self._poll and plan.poll_word is not None:
+        self._poll: Poll | None = None
+        if plan.poll_word is not None:
+            self._poll = Poll(self.words)
             self.words[plan.poll_word] = self._poll.address
 
         self._formulas: list[array[int]] = []

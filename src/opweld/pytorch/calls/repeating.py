@@ -45,19 +45,6 @@ class Repeat:
         self.run = object_function(_repeat.address, array("q", [*words, *spans, *ranges]))
 
 
-def repeat_for(
-    runnable: Runnable,
-    fit: Callable[..., bool],
-    spans: Sequence[int],
-    overlaps: OverlapCheck,
-    raise_versions: Callable[[], object],
-) -> Repeat | None:
-    code = runnable.launcher.driver.executable
-    if not isinstance(code, CpuExecutable):
-        return None
-    return Repeat(runnable, code, fit, spans, overlaps, raise_versions)
-
-
 @native
 def _repeat(words: Word, arguments: Word) -> Word:
     table = loans.borrow(words[_LOAN])

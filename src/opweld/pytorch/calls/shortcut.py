@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opweld.backends.cpu.executable import CpuExecutable
 from opweld.process.interrupts import is_interruption, uninterrupted
 from opweld.pytorch.calls.binding import MAX_BINDINGS
 from opweld.pytorch.calls.overlaps import OverlapCheck
 from opweld.pytorch.calls.profiling import is_rehearsal
-from opweld.pytorch.calls.repeating import Repeat, repeat_for
+from opweld.pytorch.calls.repeating import Repeat
 from opweld.pytorch.calls.runnable import end_run
 from opweld.pytorch.calls.versions import Binding, Found
 from opweld.pytorch.guards.seal import Seal
@@ -128,10 +129,14 @@ class Shortcut:
         if integers:
             self.binding.version.latest_numbers = integers, []
         elif not is_new and values is not None:
-            fit, spans = tensor_guard(tensors), list(map(byte_span, tensors))
-            repeat = repeat_for(self._runnable, fit, spans, self._overlaps, self._raise_versions)
-            self._usual = _Sizes(fit, values, spans, repeat)
+            self._usual = self._exact_sizes(tensors, values)
         return values
+
+    def _exact_sizes(self, tensors: list[Tensor], values: tuple[int, ...]) -> _Sizes:
+        fit, spans, repeat = tensor_guard(tensors), list(map(byte_span, tensors)), None
+        if isinstance(code := self._runnable.launcher.driver.executable, CpuExecutable):
+            repeat = Repeat(self._runnable, code, fit, spans, self._overlaps, self._raise_versions)
+        return _Sizes(fit, values, spans, repeat)
 
 
 class _ShortcutWithEffects(Shortcut):

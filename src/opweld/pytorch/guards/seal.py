@@ -4,7 +4,6 @@ A large step pushes the interpreter out of the caches, and then a guard in Pytho
 each of its lines. A seal asks for all the memory that it will read at once, so the waits overlap.
 """
 
-import ctypes
 import itertools
 import sys
 import types
@@ -13,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opweld.backends.cpu.calling import TYPE, short_function
+from opweld.backends.cpu.calling import TYPE, prefetch_bytes, short_function, words_at
 from opweld.backends.cpu.native import WORD, Word, int32, native, prefetch, python
 from opweld.pytorch.guards.kinds import MISSING, container_base
 from opweld.schedule.machine import ALIGNMENT
@@ -124,7 +123,7 @@ class Seal:
     def memory(self, address: int, count: int) -> None:
         """Some words. Those noted earlier must imply that these can still be read."""
         if self._is_new("memory", address, count):
-            self._words.extend((address, count, *(ctypes.c_int64 * count).from_address(address)))
+            self._words.extend((address, count, *words_at(address, count)))
             self.fetch(address, WORD * count)
 
     def fetch(self, address: int, count: int) -> None:
@@ -136,7 +135,7 @@ class Seal:
         """A dict ends with the addresses of its keys and, if it shares those, of its values."""
         if not _TAG:
             end, count = id(mapping) + dict.__basicsize__, dict.__len__(mapping)
-            keys, values = (ctypes.c_int64 * 2).from_address(end - 2 * WORD)
+            keys, values = words_at(end - 2 * WORD, 2)
             self.fetch(end - 2 * WORD, 2 * WORD)
             self.fetch(
                 keys, ALIGNMENT + (3 * WORD * count if count <= _MOST_FETCHED_ENTRIES else 0)
@@ -182,17 +181,14 @@ def _word_of(x: Any, name: str, value: Any) -> int | None:
         start, count = id(x), kind.__basicsize__ // WORD
     else:
         return None
-    words = list((ctypes.c_int64 * count).from_address(start))
+    words = list(words_at(start, count))
     return start + WORD * words.index(id(value)) if words.count(id(value)) == 1 else None
 
 
 @native
 def _check(table: Word, length: Word) -> Word:
     """The table has the lines to ask for, the words, the tags and the rows. A zero ends each part."""
-    at = 0
-    while at < WORD * length:
-        prefetch(table + at)
-        at += ALIGNMENT
+    prefetch_bytes(table, WORD * length)
     while table[0]:
         prefetch(table[0])
         table += WORD

@@ -16,7 +16,8 @@ from opweld.pytorch.guards import kinds
 from opweld.pytorch.guards.kinds import CELL_CONTENTS, MISSING, container_base, is_a
 from opweld.pytorch.guards.ledger import Ledger
 
-# Takes the `constants` and the call's own values by key. It adds each object that it makes, which may occur again.
+# Takes the `constants` and the call's own values by key. It adds each object that it makes, which
+# may occur again.
 Builder = Callable[[dict[Any, Any]], Any]
 _HOLDERS = (object, types.SimpleNamespace, collections.defaultdict, *kinds.CONTAINERS)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from opweld.backends.cpu.calling import short_function
+from opweld.backends.cpu.calling import short_function, words_at
 from opweld.backends.cpu.native import WORD, Word, increment_int32, native, prefetch
 from opweld.pytorch import private
 
@@ -43,7 +43,7 @@ def _owner_of_counter(x: Tensor) -> Tensor:
 
 
 def _words(x: Tensor) -> list[int]:
-    return list((ctypes.c_int64 * _WORDS_SEARCHED).from_address(private.records_of(x)[0]))
+    return list(words_at(private.records_of(x)[0], _WORDS_SEARCHED))
 
 
 @functools.cache
